@@ -1,0 +1,31 @@
+PYTHON ?= python3
+
+.PHONY: demo test quick lint bench
+
+demo: .venv/base
+	.venv/bin/checkpace plan examples/generated-sacct.txt --gpus 256 \
+		--save 90s --restore 5m --current 15m --size 800GB --keep 2
+
+test: .venv/dev
+	.venv/bin/pytest
+
+quick: .venv/dev
+	.venv/bin/pytest -m "not slow"
+
+lint: .venv/dev
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: .venv/dev
+	.venv/bin/python -m benchmarks
+
+.venv/base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/dev: .venv/base
+	.venv/bin/python -m pip install --quiet --editable ".[dev]"
+	touch $@

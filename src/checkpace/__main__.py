@@ -1,0 +1,3 @@
+from checkpace._cli.main import main
+
+main()

@@ -1,0 +1,250 @@
+"""The options that commands share, and their reading into a document's inputs.
+
+Each is named as its flag is, and messages use the flag's spelling.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from difflib import get_close_matches
+from functools import partial
+from typing import Any, TypedDict, TypeVar
+
+from checkpace._core import units
+from checkpace._core.documents.logs import Condition
+from checkpace._core.documents.plan import Costs, Limits, RestoreTier
+from checkpace._core.errors import InputError, quote
+from checkpace._core.units import Duration, Size
+from checkpace._core.vocabulary import CAUSES, MODELS, TREATMENTS
+from checkpace._core.wording import listing
+
+Path = str | os.PathLike[str]
+Names = str | Sequence[str]
+Pairs = Mapping[str, str] | Names
+"""A mapping, or texts like "KEY=VALUE"."""
+
+MOST_CANDIDATES = 1000
+T = TypeVar("T")
+
+
+class LogOptions(TypedDict, total=False):
+    gpus: int | None
+    nodes: int | None
+    gpus_per_node: int | None
+    fleet: int | None
+    causes: Names | None
+    treat: Pairs | None
+    burn_in: Duration | None
+    where: Pairs | None
+    column: Pairs | None
+    date_format: str | None
+    since: str | datetime | None
+    until: str | datetime | None
+
+
+class FitOptions(LogOptions, total=False):
+    by: Names | None
+
+
+class CostOptions(TypedDict, total=False):
+    save: Duration | None
+    lag: Duration | None
+    restore: Duration | None
+    restore_tier: Pairs | None
+    downtime: Duration | None
+    notice_share: str | float | None
+    grace: Duration | None
+    load_risk: str | float | None
+    size: Size | None
+    keep: int | None
+    retain: Duration | None
+    replication: float | None
+    compression: float | None
+    deduplication: float | None
+    bandwidth: Size | None
+    capacity: Size | None
+    rpo: Duration | None
+    step_time: Duration | None
+    candidates: str | Sequence[Duration] | None
+
+
+class PlanOptions(FitOptions, CostOptions, total=False):
+    mtbf: Duration | None
+    gpu_mtbf: Duration | None
+    model: str | None
+    current: Duration | None
+    tolerance: float | None
+    fixed: bool
+    time_limit: Duration | None
+    gpu_price: float | None
+    storage_price: float | None
+    io_price: float | None
+
+
+class ReplayOptions(LogOptions, CostOptions, total=False):
+    plan: Path | None
+
+
+def _choice(value: str, flag: str, choices: Sequence[str]) -> str:
+    if (word := value.strip().lower()) not in choices:
+        raise InputError(f"{flag} {quote(value)} is not known. Use {listing(choices, word='or')}.")
+    return word
+
+
+def _items(value: str | Iterable[T]) -> list[str | T]:
+    """A list, in which a text may hold several items between commas."""
+    items: list[str | T] = []
+    for each in [value] if isinstance(value, str) else value:
+        items += filter(None, map(str.strip, each.split(","))) if isinstance(each, str) else [each]
+    return list(dict.fromkeys(items))
+
+
+def _pairs(value: Pairs, flag: str, form: str) -> list[tuple[str, str]]:
+    if isinstance(value, Mapping):
+        return [(str(key), str(each)) for key, each in value.items()]
+    pairs = []
+    for text in [value] if isinstance(value, str) else value:
+        key, sign, each = text.partition("=")
+        if not (sign and key.strip()):
+            raise InputError(f"{flag} {quote(text)} is not of the form {form}. Write it so.")
+        pairs.append((key.strip(), each.strip()))
+    return pairs
+
+
+def _causes(value: Names, flag: str) -> tuple[str, ...]:
+    chosen = {_choice(each, flag, CAUSES) for each in _items(value) or [""]}
+    return tuple(cause for cause in CAUSES if cause in chosen)
+
+
+def _treat(value: Pairs, flag: str) -> dict[str, str]:
+    return {
+        state: _choice(as_, flag, TREATMENTS) for state, as_ in _pairs(value, flag, "STATE=CAUSE")
+    }
+
+
+def _where(value: Pairs, flag: str) -> tuple[Condition, ...]:
+    return tuple(
+        Condition(
+            column=column.removesuffix("!").strip(), value=each, equal=not column.endswith("!")
+        )
+        for column, each in _pairs(value, flag, "COLUMN=VALUE or COLUMN!=VALUE")
+    )
+
+
+def _column(value: Pairs, flag: str) -> dict[str, str]:
+    return {field.lower(): name for field, name in _pairs(value, flag, "FIELD=COLUMN")}
+
+
+def _tiers(value: Pairs, flag: str) -> tuple[RestoreTier, ...]:
+    tiers = tuple(
+        RestoreTier(
+            restore_s=units.duration(time, flag, zero=True),
+            up_to_age_s=None if when.endswith("%") else units.duration(when, flag),
+            share=units.share(when, flag) if when.endswith("%") else None,
+        )
+        for when, time in _pairs(value, flag, "AGE=TIME or SHARE%=TIME, like 30m=20s")
+    )
+    if sum(tier.share or 0 for tier in tiers) > 1 + 1e-9:
+        raise InputError(f"The shares of {flag} add up to more than 100%. Lower them.")
+    return tiers
+
+
+def _candidates(value: str | Sequence[Duration], flag: str) -> tuple[float, ...]:
+    if not 0 < len(items := _items(value)) <= MOST_CANDIDATES:
+        raise InputError(f"{flag} takes 1 to {MOST_CANDIDATES:,} intervals, like 2h,4h.")
+    return tuple(sorted({units.duration(each, flag) for each in items}))
+
+
+def _load_risk(value: str | float, flag: str) -> float:
+    if (risk := units.share(value, flag)) > 0.5:
+        raise InputError(f"{flag} {quote(value)} is over the limit of 50%. Write 1% as 1% or 0.01.")
+    return risk
+
+
+_or_zero = partial(units.duration, zero=True)
+_ratio = partial(units.number, least=1, most=1000)
+
+# For each option, its key in the inputs and its reader.
+_READERS: dict[str, tuple[str, Callable[[Any, str], object]]] = {
+    **{
+        name: (f"{name}_s", units.duration)
+        for name in (
+            "save",
+            "retain",
+            "rpo",
+            "step_time",
+            "mtbf",
+            "gpu_mtbf",
+            "current",
+            "time_limit",
+        )
+    },
+    **{
+        name: (f"{name}_s", _or_zero) for name in ("burn_in", "lag", "restore", "downtime", "grace")
+    },
+    **{name: (f"{name}_s", units.moment) for name in ("since", "until")},
+    **{name: (f"{name}_bytes", units.size) for name in ("size", "capacity")},
+    **{name: (name, units.count) for name in ("gpus", "nodes", "gpus_per_node", "keep")},
+    **{name: (name, _ratio) for name in ("replication", "compression", "deduplication")},
+    **{name: (name, units.number) for name in ("gpu_price", "storage_price", "io_price")},
+    "fleet": ("fleet", partial(units.count, most=1_000_000)),
+    "bandwidth": ("bandwidth_bytes_per_s", partial(units.size, per_second=True)),
+    "notice_share": ("notice_share", units.share),
+    "load_risk": ("load_risk", _load_risk),
+    "tolerance": ("tolerance", lambda value, flag: units.number(value, flag, most=50) / 100),
+    "model": ("model", partial(_choice, choices=MODELS)),
+    "causes": ("causes", _causes),
+    "treat": ("treat", _treat),
+    "where": ("where", _where),
+    "column": ("column", _column),
+    "by": ("by", lambda value, flag: tuple(_items(value))),
+    "restore_tier": ("restore_tiers", _tiers),
+    "candidates": ("candidates_s", _candidates),
+    "date_format": ("date_format", lambda value, flag: value),
+    "fixed": ("fixed", lambda value, flag: value),
+    "plan": ("plan", lambda value, flag: os.fspath(value)),
+}
+
+
+def read_options(
+    logs: Iterable[Path | Iterable[Path]], options: Mapping[str, object], allowed: Iterable[str]
+) -> dict[str, Any]:
+    """The inputs that were given, by their keys in the document."""
+    for name in options.keys() - set(allowed):
+        hint = "".join(f"; did you mean {near!r}?" for near in get_close_matches(name, allowed, 1))
+        raise TypeError(f"unexpected keyword argument {name!r}{hint}")
+    paths = [
+        os.fspath(path)
+        for each in logs
+        for path in ([each] if isinstance(each, str | os.PathLike) else each)
+    ]
+    if paths.count("-") > 1:
+        raise InputError("Standard input can be read only once. Give - once.")
+    inputs: dict[str, Any] = {"logs": tuple(paths)}
+    for name, value in options.items():
+        if value is not None:
+            key, reader = _READERS[name]
+            inputs[key] = reader(value, f"--{name.replace('_', '-')}")
+    if "gpus" in inputs and "nodes" in inputs:
+        raise InputError("Give --gpus or --nodes, not both. --gpus-per-node relates the two.")
+    if inputs.get("since_s", -float("inf")) >= inputs.get("until_s", float("inf")):
+        raise InputError("--since is not before --until. Swap them.")
+    return inputs
+
+
+def require_save(inputs: Mapping[str, object]) -> None:
+    if "save_s" not in inputs:
+        raise InputError(
+            "--save is missing. Give the wall time that one save adds, like --save 90s."
+        )
+
+
+def check_costs(costs: Costs, limits: Limits) -> None:
+    if costs.restore_tiers and not costs.restore_s:
+        raise InputError("--restore-tier needs --restore, the time of every other restore. Add it.")
+    for flag, given in (
+        ("--bandwidth", limits.bandwidth_bytes_per_s),
+        ("--capacity", limits.capacity_bytes),
+    ):
+        if given and not limits.size_bytes:
+            raise InputError(f"{flag} needs the size of a checkpoint. Add it, like --size 800GB.")

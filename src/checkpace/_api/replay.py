@@ -1,0 +1,77 @@
+from collections.abc import Iterable
+from typing import Any, Unpack
+
+from checkpace._api.options import Path, ReplayOptions, check_costs, read_options, require_save
+from checkpace._core import intervals
+from checkpace._core.documents.base import Finding
+from checkpace._core.documents.plan import Costs, Limits, Plan, Replay, ReplayInputs
+from checkpace._core.vocabulary import Progress
+from checkpace._core.wording import counted
+from checkpace._failures.lives import lives
+from checkpace._history.read import read_history
+from checkpace._planning import risks
+from checkpace._planning.choice import default_candidates
+from checkpace._planning.constraints import Constraints
+from checkpace._planning.replay import Schedule, replay_attempts
+
+_FEW_INTERRUPTIONS = 30
+
+
+def replay(
+    *logs: Path | Iterable[Path], progress: Progress | None = None, **options: Unpack[ReplayOptions]
+) -> Replay:
+    """An interrupted attempt of length u keeps T floor((u - R - L) / (T + C)) of its work.
+
+    The options are the flags of `checkpace replay`, such as `candidates="1h,2h"` or
+    `plan="plan.json"`. Raises `InputError` for bad input.
+    """
+    given = read_options(logs, options, ReplayOptions.__annotations__)
+    plan = Plan._load(given["plan"]) if "plan" in given else None
+    if plan:
+        given = _inherited(plan, given) | given
+    require_save(given)
+    inputs = ReplayInputs(**given)
+    check_costs(inputs, inputs)
+    history = read_history(inputs, progress)
+    ran = lives(history, inputs)
+    interruptions = int(ran.interrupted.sum())
+
+    intervals_s = set(inputs.candidates_s)
+    if plan:
+        intervals_s = intervals_s or {each.interval_s for each in plan.candidates}
+        intervals_s |= {plan.interval_s} if plan.interval_s else set()
+    elif not intervals_s:
+        young_s = intervals.young(inputs.save_s, float(ran.length_s.sum()) / max(interruptions, 1))
+        intervals_s = set(default_candidates(young_s)[-8:])
+    schedules: list[Schedule] = [(each,) for each in sorted(intervals_s)]
+    schedules += [plan.schedule_s] if plan and plan.schedule_s else []
+
+    costs = risks.effective_costs(inputs, inputs, ran.downtime_s)
+    findings = [*ran.findings, *history.findings, *risks.notice_findings(inputs, inputs, None)]
+    if interruptions < _FEW_INTERRUPTIONS:
+        message = (
+            f"A replay of {counted(interruptions, 'interruption')} rewards whichever interval "
+            "happened to save just before them. Trust checkpace plan, or export a longer period."
+        )
+        findings.insert(0, Finding(code="few_events", message=message))
+    return Replay(
+        findings=tuple(findings),
+        inputs=inputs,
+        attempts=len(ran.length_s),
+        interruptions=interruptions,
+        downtime_s=costs.downtime_s or 0.0,
+        candidates=tuple(
+            replay_attempts(ran.length_s, ran.interrupted, schedules, Constraints(inputs, costs))
+        ),
+        planned_interval_s=plan.interval_s if plan else None,
+        planned_loss=plan.expected.total_loss if plan and plan.expected else None,
+        rows=history.rows,
+    )
+
+
+def _inherited(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
+    """The plan's costs, job and meaning of an interruption, unless flags say otherwise."""
+    keys = [*Costs.model_fields, *Limits.model_fields, "causes", "burn_in_s", "treat"]
+    if plan.fit and not given.keys() & {"gpus", "nodes"}:
+        keys += ["gpus", "nodes", "gpus_per_node"]
+    return {key: getattr(plan.inputs, key) for key in keys} | {"downtime_s": plan.downtime_s}

@@ -1,0 +1,38 @@
+from typing import Annotated
+
+import typer
+
+from checkpace._cli.fit import fit
+from checkpace._cli.plan import plan
+from checkpace._cli.replay import replay
+from checkpace._core.version import __version__
+
+# Plain help: Rich's takes longer to import than the rest of --help takes to run.
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (plan, fit, replay):
+    app.command(no_args_is_help=True)(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"checkpace {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """How often to checkpoint a training job, from your scheduler's log."""
+
+
+def main() -> None:
+    app(prog_name="checkpace")

@@ -1,0 +1,1 @@
+"""The schema of every document that checkpace writes."""

@@ -1,0 +1,89 @@
+"""What all documents share, and their files."""
+
+import os
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from checkpace._core.errors import InputError
+from checkpace._core.version import __version__
+
+_LARGEST_BYTES = 256 * 2**20
+
+
+class Record(BaseModel):
+    """Frozen and strict JSON: an unknown or unbounded value is None, never NaN or infinity."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def _extending(cls, base: "Record", **fields: object) -> Self:
+        """One with the fields of `base` and these."""
+        return cls.model_validate(dict(base) | fields)
+
+
+class Finding(Record):
+    """A warning as data: what was seen, why it matters and what to do."""
+
+    code: str
+    message: str
+
+
+class Document(Record):
+    kind: str
+    version: Literal[1] = 1
+    written_by: str = f"checkpace {__version__}"
+    findings: tuple[Finding, ...] = ()
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the document. A failure leaves an earlier file at `path` as it was."""
+        text = self.to_json() + "\n"
+        try:
+            if Path(path).exists() and not Path(path).is_file():
+                # Renaming onto a pipe or a device would replace it.
+                Path(path).write_text(text, encoding="utf-8")
+            else:
+                _replace(Path(path).resolve(), text)
+        except OSError as error:
+            raise InputError(
+                f"{path}: cannot be written: {error.strerror}. Choose another file."
+            ) from None
+
+    @classmethod
+    def _load(cls, path: str | os.PathLike[str]) -> Self:
+        kind = cls.model_fields["kind"].default
+        remedy = f"Make one with: checkpace {kind} ... -o FILE"
+        try:
+            with Path(path).open("rb") as file:
+                data = file.read(_LARGEST_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read: {error.strerror}. {remedy}") from None
+        if len(data) > _LARGEST_BYTES:
+            raise InputError(f"{path}: is over the limit of 256 MiB for a {kind}. {remedy}")
+        try:
+            return cls.model_validate_json(data.decode("utf-8-sig", errors="replace"))
+        except ValidationError as error:
+            first = error.errors()[0]
+            if first["loc"] == ("version",):
+                remedy = "Upgrade checkpace to read it."
+            place = ".".join(map(str, first["loc"])) or "text"
+            raise InputError(
+                f"{path}: is not a {kind} that this checkpace reads "
+                f"({place}: {first['msg']}). {remedy}"
+            ) from None
+
+
+def _replace(target: Path, text: str) -> None:
+    draft = target.with_name(f".checkpace-{os.urandom(8).hex()}")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

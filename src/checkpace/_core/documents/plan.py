@@ -1,0 +1,197 @@
+"""The documents of `checkpace plan` and `checkpace replay`."""
+
+from typing import Literal
+
+from checkpace._core.documents.base import Document, Finding, Record
+from checkpace._core.documents.fit import Fit, Mtbf
+from checkpace._core.documents.logs import LogInputs, Rows
+from checkpace._core.vocabulary import Model
+
+
+class RestoreTier(Record):
+    """A restore time for checkpoints up to an age, or for a share of all restores."""
+
+    restore_s: float
+    up_to_age_s: float | None = None
+    share: float | None = None
+
+
+class Costs(Record):
+    save_s: float
+    lag_s: float = 0.0
+    restore_s: float = 0.0
+    restore_tiers: tuple[RestoreTier, ...] = ()
+    downtime_s: float | None = None
+    notice_share: float = 0.0
+    grace_s: float | None = None
+    load_risk: float = 0.0
+
+
+class Limits(Record):
+    """What a checkpoint takes in storage, and what bounds the interval."""
+
+    size_bytes: float | None = None
+    keep: int | None = None
+    retain_s: float | None = None
+    replication: float = 1.0
+    compression: float = 1.0
+    deduplication: float = 1.0
+    bandwidth_bytes_per_s: float | None = None
+    capacity_bytes: float | None = None
+    rpo_s: float | None = None
+    step_time_s: float | None = None
+
+
+class PlanInputs(LogInputs, Costs, Limits):
+    mtbf_s: float | None = None
+    gpu_mtbf_s: float | None = None
+    model: Model | None = None
+    candidates_s: tuple[float, ...] = ()
+    current_s: float | None = None
+    tolerance: float = 0.005
+    fixed: bool = False
+    time_limit_s: float | None = None
+    gpu_price: float | None = None
+    storage_price: float | None = None
+    io_price: float | None = None
+
+
+class Outcome(Record):
+    """What one way of checkpointing costs. The three losses add up to `total_loss`."""
+
+    save_loss: float
+    rework_loss: float
+    restart_loss: float
+    total_loss: float
+    saves_per_day: float
+    bytes_per_day: float | None
+    bytes_retained: float | None
+    rejected_by: tuple[str, ...] = ()
+
+
+class Candidate(Outcome):
+    interval_s: float
+
+
+class Scenario(Record):
+    """The decision made again at another failure rate."""
+
+    name: Literal["low", "high", "half", "double", "without_crashes"]
+    mtbf_s: float
+    interval_s: float
+    total_loss: float
+    """Of the plan as adopted, should this rate be the true one."""
+    regret: float
+    holds: bool
+
+
+class Sensitivity(Record):
+    scenarios: tuple[Scenario, ...]
+    holds: bool
+    holds_from_mtbf_s: float | None
+    holds_to_mtbf_s: float | None
+    exposure_factor: float | None
+    """How many times the present exposure would settle a choice that does not hold."""
+    robust_interval_s: float | None
+    """The longest candidate that holds at both ends, where the adopted one does not."""
+
+
+class Bill(Record):
+    """Compute lost each day, and money for each productive hour at the user's own prices."""
+
+    gpu_hours_lost_per_day: float | None
+    node_hours_lost_per_day: float | None
+    tolerance_gpu_hours_per_day: float | None
+    gained_gpu_hours_per_day: float | None
+    gpu_cost_per_productive_hour: float | None
+    storage_cost_per_productive_hour: float | None
+    io_cost_per_productive_hour: float | None
+    cost_per_productive_hour: float | None
+
+
+class Notices(Record):
+    needed_s: float
+    fits: bool | None
+    share: float
+    """The share of interruptions that the plan counts as ending in a durable save."""
+
+
+class LoadRisk(Record):
+    keep: int
+    none_loads: float
+    none_loads_with_one_more: float
+    between_losses_s: float | None
+    between_losses_with_one_more_s: float | None
+    one_more_bytes: float | None
+
+
+class Decision(Record):
+    interval_s: float | None
+    """The adopted fixed interval; None when no candidate is feasible."""
+    interval_steps: int | None = None
+    schedule_s: tuple[float, ...] | None = None
+    schedule_steps: tuple[int, ...] | None = None
+    expected: Outcome | None = None
+    """Of the schedule where one is adopted, and otherwise of `interval_s`."""
+    keeps_current: bool | None = None
+    gain: float | None = None
+    model: Model | None = None
+    mtbf: Mtbf | None = None
+    downtime_s: float | None = None
+    optimum_s: float | None = None
+    optimum: Candidate | None = None
+    young_s: float | None = None
+    daly_s: float | None = None
+    tolerance_from_s: float | None = None
+    tolerance_to_s: float | None = None
+    candidates: tuple[Candidate, ...] = ()
+    sensitivity: Sensitivity | None = None
+    bill: Bill | None = None
+    last_save_s: float | None = None
+    notices: Notices | None = None
+    load_risk: LoadRisk | None = None
+    findings: tuple[Finding, ...] = ()
+
+    def candidate(self, interval_s: float | None) -> Candidate | None:
+        return next((each for each in self.candidates if each.interval_s == interval_s), None)
+
+
+class PlanSegment(Decision):
+    labels: dict[str, str]
+    attempts: int
+    events: int
+
+
+class Plan(Decision, Document):
+    kind: Literal["plan"] = "plan"
+    inputs: PlanInputs
+    segments: tuple[PlanSegment, ...] = ()
+    fit: Fit | None = None
+
+
+class Replayed(Candidate):
+    """With `schedule_s`, `interval_s` is the schedule's mean interval in this replay."""
+
+    schedule_s: tuple[float, ...] | None = None
+    total_loss_low: float | None
+    total_loss_high: float | None
+    excess_low: float | None
+    """With `excess_high`, the 95% range of this loss less the lowest candidate's."""
+    excess_high: float | None
+
+
+class ReplayInputs(LogInputs, Costs, Limits):
+    candidates_s: tuple[float, ...] = ()
+    plan: str | None = None
+
+
+class Replay(Document):
+    kind: Literal["replay"] = "replay"
+    inputs: ReplayInputs
+    attempts: int
+    interruptions: int
+    downtime_s: float
+    candidates: tuple[Replayed, ...]
+    planned_interval_s: float | None
+    planned_loss: float | None
+    rows: Rows

@@ -1,0 +1,120 @@
+"""Read the durations, sizes, shares and times that users type."""
+
+import math
+import re
+import time
+from datetime import UTC, datetime, timedelta
+from numbers import Real
+
+import pytimeparse2
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from checkpace._core.errors import InputError, quote
+
+Duration = str | float | timedelta
+"""Text with a unit, such as "6m", or a number of seconds."""
+
+Size = str | float
+"""Text with a unit, such as "800GB", or a number of bytes."""
+
+SHORTEST_S = 1e-3
+LONGEST_S = 1e13
+_LARGEST_BYTES = 1e24
+
+
+def read_duration(text: str) -> float | None:
+    """Seconds, or None unless the text is a duration whose unit is beyond doubt."""
+    text = text.strip()
+    # The parser takes "90" for seconds, "1:30" for minutes, and "1.2.3s" for zero.
+    bare = re.fullmatch(r"[-+\s]*([\d._]+(e[-+]?\d+)?|\d*:[\d.]+)", text, re.IGNORECASE)
+    if len(text) > 60 or bare or re.search(r"\.\d*\.|\.(?!\d)|\d,\d", text):
+        return None
+    seconds = pytimeparse2.parse(re.sub(r"^(\d+)-(?=\d+:\d+:)", r"\1d ", text))
+    return float(seconds) if isinstance(seconds, int | float) else None
+
+
+def duration(value: Duration, flag: str, *, zero: bool = False) -> float:
+    """A flag's duration in seconds; `zero` says whether none at all makes sense."""
+    if isinstance(value, timedelta):
+        seconds: float | None = value.total_seconds()
+    elif isinstance(value, str):
+        seconds = 0.0 if value.strip() == "0" else read_duration(value)
+    else:
+        seconds = float(value)
+    if seconds is None:
+        raise InputError(
+            f"{flag} {quote(value)} is not a duration with a unit. "
+            "Write it like 17s, 6m, 1h30m, 7d or 01:30:00."
+        )
+    if seconds < 0:
+        raise InputError(f"{flag} {quote(value)} is negative. Give a positive duration, like 6m.")
+    if not (SHORTEST_S <= seconds <= LONGEST_S or (zero and seconds == 0)):
+        raise InputError(f"{flag} {quote(value)} is out of range. Give 1ms to 300000 years.")
+    return seconds
+
+
+def size(value: Size, flag: str, *, per_second: bool = False) -> float:
+    """A flag's size in bytes, or its rate in bytes a second."""
+    example = "500MB/s or 10Gbit/s" if per_second else "800GB or 734GiB"
+    amount = math.nan
+    if isinstance(value, str):
+        text = value.strip().removesuffix("/s") if per_second else value.strip()
+        if re.search(r"[KMGT]b(ps)?$", text):
+            raise InputError(
+                f"{flag} {quote(value)} could mean bits or bytes. Write it like {example}."
+            )
+        # ByteSize ignores whatever follows the first word, so "1,5GB" would be one byte.
+        if re.fullmatch(r"\d{0,30}\.?\d{1,30}\s*[A-Za-z]+", text):
+            try:
+                amount = float(TypeAdapter(ByteSize).validate_python(text))
+            except ValidationError:
+                amount = math.nan
+    else:
+        amount = float(value)
+    if not 1 <= amount <= _LARGEST_BYTES:
+        raise InputError(
+            f"{flag} {quote(value)} is not a positive size with a unit. Write it like {example}."
+        )
+    return amount
+
+
+def share(value: str | float, flag: str) -> float:
+    """A fraction from "80%" or 0.8."""
+    text = str(value).strip()
+    try:
+        fraction = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        fraction = math.nan
+    if not 0 <= fraction <= 1:
+        raise InputError(f"{flag} {quote(value)} is not a share. Write it like 80% or 0.8.")
+    return fraction
+
+
+def number(value: float, flag: str, *, least: float = 0, most: float = 1e12) -> float:
+    if not (isinstance(value, Real) and least <= value <= most):
+        raise InputError(
+            f"{flag} {quote(value)} is out of range. Give a number from {least:g} to {most:,.0f}."
+        )
+    return float(value)
+
+
+def count(value: int, flag: str, *, most: int = 10_000_000) -> int:
+    if number(value, flag, least=1, most=most) != int(value):
+        raise InputError(f"{flag} {quote(value)} is not a whole number. Round it.")
+    return int(value)
+
+
+def moment(value: str | datetime, flag: str) -> float:
+    """Seconds since the epoch. A time with no zone is on the log's own clock, held as UTC."""
+    if isinstance(value, str):
+        text = value.strip()
+        if text.startswith("now"):
+            return time.time() - duration(text[3:].removeprefix("-") or "0", flag, zero=True)
+        try:
+            value = datetime.fromisoformat(text)
+        except ValueError:
+            raise InputError(
+                f"{flag} {quote(value)} is not a time. "
+                "Write it like 2026-03-30, 2026-03-30T08:00 or now-30d."
+            ) from None
+    return (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp()

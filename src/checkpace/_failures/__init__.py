@@ -1,0 +1,1 @@
+"""Failure rates, survival fits and their diagnostics."""

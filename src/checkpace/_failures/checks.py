@@ -1,0 +1,115 @@
+"""Findings about what would make a fitted rate mislead."""
+
+from collections.abc import Iterator, Mapping
+
+import polars as pl
+
+from checkpace._core.documents.base import Finding
+from checkpace._core.documents.fit import CauseFit, Estimate
+from checkpace._core.errors import quote
+from checkpace._core.vocabulary import HOUR, Cause
+from checkpace._core.wording import counted, figure, job_size, span
+from checkpace._failures.events import interrupted
+from checkpace._failures.subject import Subject
+from checkpace._history.states import End
+
+FEW_INCIDENTS = 10
+_FAR_LARGER = 2.0
+
+
+def check(subject: Subject, estimate: Estimate) -> Iterator[Finding]:
+    yield from _evidence(estimate)
+    yield from _sizes(subject, estimate.causes)
+    if "crash" in estimate.causes and not subject.fleet:
+        yield from _crashes(subject, estimate.causes["crash"])
+    mean, median = estimate.downtime_s, estimate.downtime_median_s
+    if mean and median is not None and mean > max(4 * median, HOUR):
+        yield Finding(
+            code="downtime_skewed",
+            message=f"The mean downtime is {span(mean)} but the median is {span(median)}, so a "
+            "few long waits set it. It moves the goodput and not the interval. To plan with "
+            "another value: --downtime",
+        )
+
+
+def _evidence(estimate: Estimate) -> Iterator[Finding]:
+    if not estimate.events:
+        yield Finding(
+            code="no_events",
+            message=f"No interruption counts among {counted(estimate.attempts, 'attempt')}, so "
+            "the log only bounds the failure rate, and a plan uses that bound. The true rate may "
+            "be far lower. Export a longer period.",
+        )
+    elif estimate.incidents < FEW_INCIDENTS:
+        yield Finding(
+            code="few_events",
+            message=f"The rate rests on {counted(estimate.events, 'interruption')} in "
+            f"{counted(estimate.incidents, 'incident')}, so it may be wrong several times over. "
+            "About 30 incidents fix the best interval to within a fifth. Export a longer "
+            "period, or all users (sacct -a).",
+        )
+
+
+def _sizes(subject: Subject, causes: Mapping[Cause, CauseFit]) -> Iterator[Finding]:
+    if not subject.inputs.job or subject.unit not in subject.samples:
+        return
+    job, unit = subject.inputs.job
+    largest = float(subject.samples[unit].sizes[-1])
+    if subject.fleet:
+        largest *= subject.fleet.nodes
+    if job > _FAR_LARGER * largest:
+        yield Finding(
+            code="job_larger_than_log",
+            message=f"A job on {job_size(job, unit)} is {figure(job / largest)} times the "
+            f"largest that the log covers ({largest:,.0f}). Its rate is extrapolated, and large "
+            "jobs have failures of their own. Fit again once it has run for a while.",
+        )
+    if unknown := subject.attempts[unit].null_count():
+        yield Finding(
+            code="size_unknown",
+            message=f"{unknown:,} of {counted(len(subject.attempts), 'attempt')} have no count "
+            f"of {unit}, so the job's rate does not use them. Export with sacct -P, or give "
+            "--gpus-per-node.",
+        )
+    hardware = causes.get("hardware")
+    if hardware and hardware.size_unit != unit and not subject.fleet:
+        yield Finding(
+            code="shared_nodes",
+            message="Jobs in the log share nodes, so hardware faults were scaled by nodes, at "
+            f"{job_size(subject.gpus_per_node or 0, 'gpus')} each. If your job's nodes differ: "
+            "--gpus-per-node",
+        )
+
+
+def _crashes(subject: Subject, crash: CauseFit) -> Iterator[Finding]:
+    attempts = subject.attempts
+    failed = int((attempts["ended"] == End.CRASH).sum())
+    if failed > crash.events:
+        yield Finding(
+            code="startup_crashes",
+            message=f"{failed - crash.events:,} of {counted(failed, 'failed attempt')} ended "
+            f"within {span(subject.burn_in_s)} of starting. They look like start-up errors, "
+            "which no checkpoint would help, so they were not counted. To count them: "
+            "--burn-in 0s",
+        )
+    if crash.events < 5:
+        return
+    counts = attempts.select(interrupted("crash", subject.burn_in_s)).to_series()
+    for field, what in (("user", "user"), ("name", "job name")):
+        if field not in attempts or attempts[f"{field}_key"].n_unique() == 1:
+            continue
+        crashes = attempts[[field, f"{field}_key"]].filter(counts).drop_nulls()
+        tally = crashes.group_by(pl.all()).len().sort("len", descending=True)
+        if len(tally) and 2 * tally["len"][0] > crash.events:
+            value, key, count = tally.row(0)
+            time = attempts["duration"]
+            share = float(time.filter(attempts[f"{field}_key"] == key).sum()) / float(
+                time.sum() or 1
+            )
+            yield Finding(
+                code="crashes_concentrated",
+                message=f"{count:,} of {counted(crash.events, 'crash')} come from one {what}, "
+                f"{quote(value)}, which has {share:.0%} of the run time. They may say more about "
+                "that code than about the cluster. To leave them out: "
+                f"--where {quote(f'{field}!={value}', 200)}",
+            )

@@ -1,0 +1,35 @@
+"""Downtime, from the gap between an interrupted attempt and the same job's next one."""
+
+import polars as pl
+
+from checkpace._core.vocabulary import DAY
+from checkpace._history.merge import job_columns
+from checkpace._history.states import End
+
+LONGEST_GAP_S = 14 * DAY
+"""A longer gap is taken for a job id that was used again."""
+
+
+def with_gaps(attempts: pl.DataFrame) -> pl.DataFrame:
+    """Add `gap`, which is null unless the attempt was interrupted and its job ran again."""
+    gaps = pl.repeat(None, len(attempts), dtype=pl.Float32, eager=True)
+    if "job" not in attempts:
+        return attempts.with_columns(gap=gaps)
+    job = job_columns(attempts)
+    interrupted = pl.col("ended") <= End.CRASH
+    jobs = attempts["job"].filter(attempts["ended"] <= End.CRASH).drop_nulls()
+    gap = pl.col("start").shift(-1) - pl.col("end")
+    found = (
+        attempts.select(*job, "ended", "start", "end")
+        .with_row_index("row")
+        .filter(pl.col("job").is_in(jobs.implode()))
+        .sort(*job, "start")
+        .with_columns(gap=gap.cast(pl.Float32))
+        .filter(
+            interrupted,
+            gap.is_between(0, LONGEST_GAP_S),
+            *(pl.col(name).eq_missing(pl.col(name).shift(-1)) for name in job),
+        )
+        .sort("row")
+    )
+    return attempts.with_columns(gap=gaps.scatter(found["row"], found["gap"])).drop("job")

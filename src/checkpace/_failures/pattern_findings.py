@@ -1,0 +1,92 @@
+"""Findings about interruptions that do not arrive steadily and one at a time."""
+
+from collections.abc import Iterator
+
+from checkpace._core.documents.base import Finding
+from checkpace._core.documents.fit import CalendarFit, CauseFit, Window
+from checkpace._core.errors import quote
+from checkpace._core.vocabulary import DAY, HOUR, Cause
+from checkpace._core.wording import clock_time, counted, figure, listing, span
+from checkpace._failures.rates import rate
+
+_WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+
+
+def pattern_findings(cause: Cause, fit: CauseFit) -> Iterator[Finding]:
+    if fit.largest_incident >= max(10, 0.05 * fit.events):
+        yield Finding(
+            code="large_incident",
+            message=f"One incident caused {fit.largest_incident:,} of {fit.events:,} {cause} "
+            "events, and the interval was widened to match. If it was planned maintenance, "
+            "leave that time out with --since or --until.",
+        )
+    if fit.age and fit.age.best != "constant":
+        yield Finding(
+            code="hazard_not_constant",
+            message=f"For {cause}, {fit.age.summary}. One mean time hides that, so plans use "
+            "the empirical model unless --model says otherwise.",
+        )
+    if fit.age and fit.age.p_value is not None and fit.age.piecewise and not fit.age.weibull:
+        yield Finding(
+            code="weibull_not_converged",
+            message=f"The Weibull fit for {cause} did not converge, as when all events share one "
+            f"age. The {fit.age.best} hazard is used. Check that the durations are real.",
+        )
+    if fit.calendar:
+        yield from _calendar(cause, fit, fit.calendar)
+    if fit.bad_nodes:
+        nodes = (
+            f"{quote(each.node)} ({each.incidents} where {figure(each.expected)} were due)"
+            for each in fit.bad_nodes
+        )
+        yield Finding(
+            code="bad_nodes",
+            message=f"{counted(len(fit.bad_nodes), 'node')} had far more hardware incidents than "
+            f"chance explains: {listing(nodes, 5)}. Repairing or excluding them lowers the rate "
+            "for every job (sbatch --exclude).",
+        )
+
+
+def _calendar(cause: Cause, fit: CauseFit, calendar: CalendarFit) -> Iterator[Finding]:
+    if calendar.bursts:
+        effect = "The interval was widened to match."
+        if fit.widening < calendar.dispersion:
+            mean = fit.mtbf and fit.mtbf.mtbf_s
+            wider = rate(fit.events, fit.events * (mean or 1), calendar.dispersion)
+            low, high = wider.low_s or 0, wider.high_s or 0
+            ends = f"{span(low)} to {span(high)}" if mean else f"{low:.0%} to {high:.0%} of it"
+            effect = f"The mean time's interval takes them one by one; by bursts it is {ends}."
+        yield Finding(
+            code="bursts",
+            message=f"The {cause} events come in bursts, so the log tells less than their number "
+            f"suggests, and some weeks will be much worse than the mean. {effect}",
+        )
+    if drift := calendar.drift:
+        middle = clock_time(drift.middle_s)
+        yield Finding(
+            code="drift",
+            message=f"The {cause} rate is {'rising' if drift.ratio > 1 else 'falling'}: since "
+            f"{middle} it is {figure(drift.ratio)} times what it was before. The fit is their "
+            f"average. To plan for the present: --since {middle}",
+        )
+    if window := calendar.maintenance:
+        day = _WEEKDAYS[int(window.from_s // DAY)]
+        yield Finding(
+            code="maintenance_window",
+            message=f"{_excess(cause, window, f'on {day}s')} That looks like maintenance. A save "
+            "just before it costs less than a shorter interval all week.",
+        )
+    if window := calendar.time_of_day:
+        yield Finding(
+            code="time_of_day",
+            message=f"{_excess(cause, window, 'each day')} The mean holds for a job that runs "
+            "all day. For a shorter job, avoid those hours or save more often in them.",
+        )
+
+
+def _excess(cause: Cause, window: Window, days: str) -> str:
+    opens, closes = (int(s // HOUR) % 24 for s in (window.from_s, window.from_s + window.length_s))
+    return (
+        f"{window.events:,} {cause} events fell {days} from {opens:02}:00 to {closes:02}:00 (UTC, "
+        f"or as written if the log has no zone), where {figure(window.expected)} were due."
+    )

@@ -1,0 +1,107 @@
+"""Attempts as arrays, and their exposure by size and age."""
+
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from checkpace._core.vocabulary import SizeUnit
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+
+class Sample:
+    """The attempts of a table, sized in one unit. One with no such size carries no weight."""
+
+    def __init__(self, attempts: pl.DataFrame, unit: SizeUnit) -> None:
+        self.attempts = attempts
+        self.unit: SizeUnit = unit
+        self.exit: Floats = attempts["duration"].to_numpy()
+        self.entry: Floats | None = attempts["entry"].to_numpy() if "entry" in attempts else None
+        size = attempts[unit].fill_null(0)
+        distinct = size.unique().sort().to_numpy()
+        self.sizes: Floats = distinct[distinct > 0].astype(float)
+        # An index into `sizes`; an attempt with no size points just past its end.
+        codes = np.where(distinct > 0, np.searchsorted(self.sizes, distinct), len(self.sizes))
+        self.code = size.replace_strict(distinct, codes.astype(np.int32)).to_numpy()
+        self._totals: dict[float, Floats] = {}
+
+    def sized(self, rows: Indices) -> NDArray[np.bool_]:
+        return self.code[rows] < len(self.sizes)
+
+    def count(self, rows: Indices) -> Floats:
+        """How many of these attempts have each size."""
+        return np.bincount(self.code[rows], minlength=len(self.sizes) + 1)[:-1].astype(float)
+
+    def each(self, by_size: Floats) -> Floats:
+        """A value for each size, as one for each attempt."""
+        return np.append(by_size, 0.0)[self.code]
+
+    def time_past(self, age: float) -> Floats:
+        """Each attempt's time under observation beyond an age."""
+        since = age if self.entry is None else np.maximum(self.entry, age)
+        time = self.exit - since
+        np.maximum(time, 0, out=time)
+        return time
+
+    def total_past(self, age: float) -> Floats:
+        """`time_past`, summed for each size."""
+        if age not in self._totals:
+            totals = np.bincount(self.code, self.time_past(age), len(self.sizes) + 1)
+            self._totals[age] = totals[:-1].astype(float)
+        return self._totals[age]
+
+    def time_between(self, edges: Floats) -> Floats:
+        """Time under observation for each size (rows) between neighbouring ages (columns)."""
+        lived = self._exits.time_before(edges)
+        if self._entries:
+            lived -= self._entries.time_before(edges)
+        return np.maximum(np.diff(lived), 0)
+
+    def at_risk(self, ages: Floats) -> Indices:
+        """How many attempts of each size were under observation at each age."""
+        count = self._exits.reaching(ages)
+        return count - self._entries.reaching(np.maximum(ages, 1e-3)) if self._entries else count
+
+    @cached_property
+    def _exits(self) -> "_SortedAges":
+        return _SortedAges(self.exit, self.code, len(self.sizes))
+
+    @cached_property
+    def _entries(self) -> "_SortedAges | None":
+        return None if self.entry is None else _SortedAges(self.entry, self.code, len(self.sizes))
+
+
+class _SortedAges:
+    """Ages sorted once, each size on its own stretch of one axis. A query is then a search."""
+
+    def __init__(self, ages: Floats, code: NDArray[np.int32], sizes: int) -> None:
+        self._longest = float(ages.max())
+        stretch = 2.0 ** np.ceil(np.log2(self._longest + 2))
+        self._keys = code * stretch
+        self._keys += ages
+        self._keys.sort()
+        self._offsets = np.arange(sizes)[:, None] * stretch
+        self._firsts: Indices = np.searchsorted(self._keys, self._offsets)
+        self._ends: Indices = np.searchsorted(self._keys, self._offsets + stretch)
+        self._sums = np.zeros(len(ages) + 1)
+        for first, end, offset in zip(
+            self._firsts.flat, self._ends.flat, self._offsets.flat, strict=True
+        ):
+            np.subtract(self._keys[first:end], offset, out=self._sums[first + 1 : end + 1])
+        np.cumsum(self._sums, out=self._sums)
+
+    def reaching(self, ages: Floats) -> Indices:
+        return self._ends - self._find(ages)
+
+    def time_before(self, ages: Floats) -> Floats:
+        found = self._find(ages)
+        ended = self._sums[found] - self._sums[self._firsts]
+        return np.asarray(ended + (self._ends - found) * np.minimum(ages, self._longest))
+
+    def _find(self, ages: Floats) -> Indices:
+        return np.asarray(
+            self._keys.searchsorted(self._offsets + np.minimum(ages, self._longest + 1))
+        )

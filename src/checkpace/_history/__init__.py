@@ -1,0 +1,1 @@
+"""A reader for each log format, all giving one table of attempts."""

@@ -1,0 +1,191 @@
+"""CSV, TSV and sacct's parsable output.
+
+Polars reads the lines that have the header's number of separators. The rest are few, and go
+one by one, so that none is cut or padded in silence.
+"""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from checkpace._core.errors import InputError, quote
+from checkpace._history.header import Header
+from checkpace._history.streams import LONGEST_LINE_BYTES
+from checkpace._history.table import LINE, Table, text_frame
+from checkpace._history.unescaped import Unescaped
+
+_STAND_IN = "\x1f"
+
+
+class Delimited(Table):
+    def __init__(self, name: str, header: Header, blocks: Iterable[bytes]) -> None:
+        super().__init__(name, header.names)
+        self.from_slurm = header.from_slurm
+        self.format = "sacct" if self.from_slurm else "table"
+        self.decimal_comma = header.separator == ";"
+        self.other_lines = header.lines
+        self._blocks = blocks
+        self._line = header.lines + 1
+        self._written_separator = header.separator.encode()
+        self._separator = header.separator if len(self._written_separator) == 1 else _STAND_IN
+        self._quotes = not self.from_slurm or header.separator in ",;\t" or '"' in header.text
+        self._unescaped = Unescaped(self.header, self._separator) if self.from_slurm else None
+
+    def batches(self, wanted: Sequence[str]) -> Iterator[pl.DataFrame]:
+        unfinished = b""
+        for block in self._blocks:
+            if self._separator == _STAND_IN:
+                block = block.replace(self._written_separator, _STAND_IN.encode())
+            block = unfinished + block
+            ends, counts = _scan(block, ord(self._separator))
+            if (lengths := np.diff(ends, prepend=0)).max() > LONGEST_LINE_BYTES:
+                raise self.error(
+                    self._line + int(lengths.argmax()),
+                    "is over the limit of 1 MiB. Export it without the long columns.",
+                )
+            if self._quotes and b'"' in block:
+                batch, used = self._quoted(block, wanted, len(ends))
+            else:
+                batch, used = self._plain(block, wanted, ends, counts)
+            unfinished = block[ends[used - 1] if used else 0 :]
+            self._line += used
+            yield batch
+            if len(unfinished) > LONGEST_LINE_BYTES:
+                break
+        if unfinished:
+            raise self.error(
+                self._line,
+                "starts a row that never ends, as when a file is cut short or a quote is left "
+                "open. Export it again, or mend that line.",
+            )
+
+    def _plain(
+        self,
+        block: bytes,
+        wanted: Sequence[str],
+        ends: NDArray[np.intp],
+        counts: NDArray[np.uint32],
+    ) -> tuple[pl.DataFrame, int]:
+        """The block's rows, and how many of its lines they took."""
+        regular = counts == len(self.header) - 1
+        batch = self._parse(block, wanted, quote_char=None)
+        if regular.all():
+            return batch, len(ends)
+
+        def text(index: int) -> str:
+            start = ends[index - 1] if index else 0
+            return block[start : ends[index] - 1].decode(errors="replace")
+
+        records: dict[int, str] = {}
+        used, last = len(ends), -1
+        for first in np.flatnonzero(~regular).tolist():
+            if first <= last:
+                continue
+            last, line = first, text(first)
+            if self._is_filler(line) or (self._unescaped and self._unescaped.continues(line)):
+                self.other_lines += 1
+                continue
+            if not (self._unescaped and self._unescaped.begins(line)):
+                raise self._ragged(self._line + first, line, int(counts[first]) + 1)
+            separators = int(counts[first])
+            while separators < len(self.header) - 1 and last + 1 < len(ends):
+                last += 1
+                separators += int(counts[last])
+            if separators < len(self.header) - 1:
+                used = first
+                regular[first:] = False
+                break
+            records[self._line + first] = "\n".join(map(text, range(first, last + 1)))
+            regular[first : last + 1] = False
+            self.other_lines += last - first
+        return self._with_records(batch.filter(regular), records, wanted), used
+
+    def _quoted(self, block: bytes, wanted: Sequence[str], lines: int) -> tuple[pl.DataFrame, int]:
+        text = io.StringIO(block.decode(errors="replace"))
+        reader = csv.reader(text, delimiter=self._separator, skipinitialspace=True, strict=True)
+        picks = [self.header.index(name) for name in wanted]
+        rows, numbers, records, used = [], [], {}, 0
+        try:
+            for cells in reader:
+                if len(cells) == len(self.header):
+                    rows.append([cells[pick] or None for pick in picks])
+                    numbers.append(self._line + used)
+                elif self._is_filler(line := self._separator.join(cells)):
+                    self.other_lines += 1
+                elif self._unescaped and len(cells) > len(self.header):
+                    records[self._line + used] = line
+                else:
+                    raise self._ragged(self._line + used, line, len(cells))
+                self.other_lines += reader.line_num - used - 1
+                used = reader.line_num
+        except csv.Error as error:
+            # A value that is still open at the block's end may close in the next block.
+            if reader.line_num < lines or "end of data" not in str(error):
+                raise self.error(
+                    self._line + used,
+                    f"has a quoted value that cannot be read ({error}). "
+                    "Close the quote, and double any quote inside it.",
+                ) from None
+        return self._with_records(text_frame(rows, numbers, wanted), records, wanted), used
+
+    def _parse(self, block: bytes, wanted: Sequence[str], quote_char: str | None) -> pl.DataFrame:
+        names = [str(index) for index in range(len(self.header))]
+        return (
+            pl.scan_csv(
+                # Polars takes the number of columns from the first line, which may be ragged.
+                self._separator.join(names).encode() + b"\n" + block,
+                schema=dict.fromkeys(names, pl.String),
+                separator=self._separator,
+                quote_char=quote_char,
+                truncate_ragged_lines=True,
+                encoding="utf8-lossy",
+            )
+            .select(pl.col(str(self.header.index(name))).alias(name) for name in wanted)
+            .collect()
+            .select((pl.int_range(pl.len()) + self._line).alias(LINE), pl.all())
+        )
+
+    def _with_records(
+        self, batch: pl.DataFrame, records: dict[int, str], wanted: Sequence[str]
+    ) -> pl.DataFrame:
+        if not (records and self._unescaped):
+            return batch
+        lines = pl.Series(LINE, list(records), pl.Int64)
+        cells, failed = self._unescaped.split(list(records.values()), wanted)
+        if failed.any():
+            number = lines.filter(failed)[0]
+            line = records[number].partition("\n")[0]
+            raise self._ragged(number, line, line.count(self._separator) + 1)
+        return pl.concat([batch, cells.insert_column(0, lines)])
+
+    def _is_filler(self, line: str) -> bool:
+        return not line.replace(self._separator, "").strip() or line.startswith(("#", "```"))
+
+    def _ragged(self, number: int, line: str, fields: int) -> InputError:
+        remedy = (
+            "Export it again with sacct -P and JobName last"
+            if self.from_slurm
+            else "Quote any value that holds the separator"
+        )
+        return self.error(
+            number,
+            f"has {fields} fields where the header has {len(self.header)}: {quote(line)}. "
+            f"{remedy}, or remove the line.",
+        )
+
+
+def _scan(block: bytes, separator: int) -> tuple[NDArray[np.intp], NDArray[np.uint32]]:
+    """Where each line ends, and how many separators it holds."""
+    data = np.frombuffer(block, np.uint8)
+    ends = np.flatnonzero(data == ord("\n")) + 1
+    # One bit for each byte lets a count cover 64 bytes at a time.
+    bits = np.packbits(data == separator, bitorder="little")
+    words = np.pad(bits, (0, 8 - len(bits) % 8)).view("<u8")
+    word = ends >> 6
+    past_end = np.bitwise_count(words[word] >> (ends & 63).astype(np.uint64))
+    before_end = np.cumsum(np.bitwise_count(words), dtype=np.uint32)[word] - past_end
+    return ends, np.diff(before_end, prepend=np.uint32(0))

@@ -1,0 +1,75 @@
+"""Findings about how a log was exported."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from checkpace._core.documents.base import Finding
+from checkpace._core.documents.logs import LogInputs
+from checkpace._core.vocabulary import DAY
+from checkpace._core.wording import clock_time, counted, span
+from checkpace._history import merge
+from checkpace._history.states import End
+from checkpace._history.table import Table
+
+_RUNAWAY_S = 180 * DAY
+
+
+def check_file(table: Table, attempts: pl.DataFrame, inputs: LogInputs) -> Iterator[Finding]:
+    if table.from_slurm and not table.shows_requeues and not _shows_a_requeue(attempts):
+        yield Finding(
+            code="no_duplicates",
+            message=f"No job in {table.name} ran twice. Without --duplicates, sacct shows only "
+            "the last run of a requeued job, so the failures before it vanish. If the export "
+            "did not use sacct --duplicates (-D), make it again.",
+        )
+    if not table.from_slurm and (alike := merge.count_alike(attempts)):
+        yield Finding(
+            code="rows_alike",
+            message=f"{table.name} has {counted(alike, 'row')} with the id, start and duration of "
+            "another. Each was counted, as is right for the tasks of an array. If they are "
+            "repeats, they narrow the interval: remove them, or pass each export as its own file.",
+        )
+    window = table.window_start_s
+    if window and inputs.since_s is None and (early := int((attempts["start"] < window).sum())):
+        yield Finding(
+            code="export_window",
+            message=f"{table.name} was exported from {clock_time(window)}, and has "
+            f"{counted(early, 'attempt')} that began earlier. Only survivors of that earlier time "
+            f"are listed, which lowers the rate. To leave it out: --since {clock_time(window)}",
+        )
+    running = attempts["duration"].filter(attempts["ended"] == End.RUNNING)
+    if len(runaway := running.filter(running > _RUNAWAY_S)):
+        yield Finding(
+            code="runaway_jobs",
+            message=f"{table.name} has {counted(len(runaway), 'attempt')} still running after "
+            f"{span(_RUNAWAY_S)}. A record that the scheduler never closed adds exposure that is "
+            "not real. Check with sacctmgr show runawayjobs, and export again.",
+        )
+
+
+def _shows_a_requeue(attempts: pl.DataFrame) -> bool:
+    if "job" not in attempts.columns:
+        return False
+    whole_jobs = attempts["part"].fill_null(0) == 0
+    return bool(merge.shared(attempts["job"].filter(whole_jobs)).any())
+
+
+def check_states(attempts: pl.DataFrame, from_slurm: bool) -> Iterator[Finding]:
+    ended = attempts["ended"]
+    interrupted = int((ended <= End.CRASH).sum())
+    # A cluster always has completed jobs; a table of one run's attempts may have none.
+    lacks_usual = from_slurm and interrupted and not (ended == End.COMPLETED).any()
+    if interrupted == len(ended) > 1 or lacks_usual:
+        yield Finding(
+            code="filtered_by_state",
+            message=f"{interrupted:,} of {counted(len(ended), 'attempt')} were interrupted and "
+            "none completed, as in an export filtered by state. The time that other jobs ran is "
+            "then missing, and the rate comes out too high. Export every state.",
+        )
+    elif not interrupted and len(ended) >= 100:
+        yield Finding(
+            code="filtered_by_state",
+            message=f"None of {len(ended):,} attempts failed, even at start-up, as in an export "
+            "filtered by state. The rate would then come out too low. Export every state.",
+        )

@@ -1,0 +1,78 @@
+"""The one table of attempts that every log becomes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from checkpace._core.documents.base import Finding
+from checkpace._core.documents.logs import Rows
+from checkpace._core.errors import InputError
+from checkpace._history.selection import label_column
+from checkpace._history.states import End
+
+MOST_SEGMENTS = 10_000
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """The nodes that a fault log covers, and for how long."""
+
+    nodes: int
+    since_s: float
+    until_s: float
+
+
+@dataclass(frozen=True)
+class History:
+    attempts: pl.DataFrame
+    """Always `ended` (an `End`), `start`, `end`, `duration`, `gpus` and `nodes`, of which only
+    `ended` and `duration` are never null. Where the log has them: `job`, `cluster`, `nodelist`,
+    and `user` and `name` (of crashes only, with a `_key` for every row). After `--since`,
+    `entry` is the age at which an attempt came under observation.
+
+    For a fault log, an attempt is one node's time in service.
+    """
+    rows: Rows
+    findings: tuple[Finding, ...]
+    fleet: Fleet | None = None
+
+    def segments(self, by: Sequence[str]) -> Iterator[tuple[dict[str, str], pl.DataFrame]]:
+        """Each segment's labels and attempts. Labels that differ only in case are one."""
+        if not by:
+            return
+        names = [label_column(index) for index in range(len(by))]
+        labels = self.attempts.select(_one_spelling(self.attempts[name]) for name in names)
+        groups = labels.with_row_index("rows").drop_nulls().group_by(names).agg("rows")
+        if len(groups) > MOST_SEGMENTS:
+            raise InputError(
+                f"--by {', '.join(by)} gives {len(groups):,} segments, over the limit of "
+                f"{MOST_SEGMENTS:,}. Choose a coarser column, or narrow the log with --where."
+            )
+        groups = groups.sort(
+            key
+            for name in names
+            for text in [pl.col(name).cast(pl.String)]
+            for key in (text.cast(pl.Float64, strict=False), text)
+        )
+        for values, rows in zip(groups.select(names).rows(), groups["rows"], strict=True):
+            yield dict(zip(by, values, strict=True)), self._segment(rows)
+
+    def _segment(self, rows: pl.Series) -> pl.DataFrame:
+        if not self.fleet:
+            return self.attempts[rows]
+        # Every node is exposed to every kind of fault, so segments share the whole exposure.
+        ended = self.attempts["ended"]
+        only = pl.repeat(End.CENSORED, len(ended), dtype=pl.UInt8, eager=True)
+        return self.attempts.with_columns(ended=only.scatter(rows, ended.gather(rows)))
+
+
+def _one_spelling(labels: pl.Series) -> pl.Series:
+    counts = labels.drop_nulls().value_counts(name="\0n").cast({labels.name: pl.String})
+    written = counts.sort("\0n", labels.name, descending=[True, False])[labels.name]
+    usual = written.to_frame("text").select(
+        pl.first("text").over(pl.col("text").str.to_lowercase())
+    )["text"]
+    if (usual == written).all():
+        return labels
+    return labels.cast(pl.String).replace(written, usual).cast(pl.Categorical)

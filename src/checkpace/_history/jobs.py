@@ -1,0 +1,234 @@
+"""Turn a table of jobs into attempts."""
+
+import polars as pl
+
+from checkpace._core.documents.base import Finding
+from checkpace._core.documents.logs import LogInputs
+from checkpace._core.errors import InputError
+from checkpace._core.vocabulary import SACCT_COMMAND
+from checkpace._core.wording import counted
+from checkpace._history import columns, quantities
+from checkpace._history.cells import Cells
+from checkpace._history.selection import NOT_SELECTED, Selection, derived
+from checkpace._history.states import End, States
+from checkpace._history.table import LINE, Table
+from checkpace._history.times import Clock
+
+_UNITS_MISTAKEN = {60.0: "min", 3600.0: "h", 86400.0: "d", 1e-3: "ms"}
+
+
+class JobReader:
+    def __init__(self, table: Table, inputs: LogInputs) -> None:
+        self.table = table
+        self.clock = Clock(inputs.date_format)
+        self.states = States(inputs.treat)
+        self.selection = Selection(table, inputs, columns.JOB_FIELDS)
+        self.fields = self.selection.fields
+        self._inputs = inputs
+        self._first_gap: int | None = None
+        self._require_columns()
+
+    def read(self) -> pl.DataFrame:
+        """A row for each record of a job, with the columns of `History.attempts`."""
+        parts = [self._attempts(batch) for batch in self.selection.batches()]
+        self.states.refuse_unknown(f"{self.table.name}, {self.table.place}")
+        if not parts:
+            return pl.DataFrame()
+        if self._first_gap:
+            self._find(
+                "missing_values",
+                f"{self.table.name} has {counted(self.table.left_out['has no duration'], 'row')} "
+                f"with no duration, the first at {self.table.place} {self._first_gap}. They were "
+                "left out, which biases the rate if they ended unlike the rest. Fill them in.",
+            )
+        return self._close_running(pl.concat(parts, rechunk=False))
+
+    def _require_columns(self) -> None:
+        have = self.fields.keys() | self.selection.constants.keys()
+        needs = {
+            "the state (--column state=COLUMN)": "state" in have,
+            "a duration, or a start and an end (--column duration=COLUMN)": "duration" in have
+            or {"start", "end"} <= have,
+            "the size (--column gpus=COLUMN, or --column nodes=1 if every job had one node)": any(
+                field in have for field in columns.SIZE_FIELDS
+            ),
+        }
+        if missing := [what for what, met in needs.items() if not met]:
+            again = f" Export it with:\n{SACCT_COMMAND}" if self.table.from_slurm else ""
+            raise InputError(
+                f"{self.table.name}: has no column for {', nor for '.join(missing)}. "
+                f"{columns.describe(self.table.header)}{again}"
+            )
+
+    def _attempts(self, batch: pl.DataFrame) -> pl.DataFrame:
+        batch = self._without_steps(batch)
+        batch = batch.with_columns(size.alias(derived(size.name)) for size in self._sizes(batch))
+        if self._inputs.where:
+            batch = self.table.without(batch, ~self.selection.matches(batch), NOT_SELECTED)
+        ended = self.states.read(self._cells(batch, "state"))
+        frame = pl.DataFrame(
+            [
+                ended.alias("ended"),
+                *self._times(batch),
+                batch[derived("gpus")].alias("gpus"),
+                batch[derived("nodes")].alias("nodes"),
+                *self._identity(batch, crashed=ended == End.CRASH),
+                *self.selection.labels(batch),
+            ]
+        )
+        idle = frame["duration"].fill_null(0) == 0
+        never_ran = (ended == End.PENDING) | (idle & self._had_nothing(batch, frame))
+        open_ended = (ended == End.RUNNING) & frame["start"].is_not_null()
+        gap = frame["duration"].is_null() & ~open_ended & ~never_ran
+        if gap.any():
+            self._first_gap = self._first_gap or batch[LINE].filter(gap)[0]
+            frame = self.table.without(frame, gap, "has no duration")
+            never_ran = never_ran.filter(~gap.fill_null(False))
+        return self.table.without(frame, never_ran, "never ran")
+
+    def _without_steps(self, batch: pl.DataFrame) -> pl.DataFrame:
+        field = "raw_id" if "raw_id" in self.fields else "id"
+        if field not in self.fields or batch[self.fields[field]].dtype != pl.String:
+            return batch
+        cells = self._cells(batch, field)
+        step = cells.values.str.contains(".", literal=True)
+        if not self.table.from_slurm and not cells.values.str.ends_with(".batch").any():
+            return batch
+        cut = cells.values.str.ends_with("+") & ~step
+        if cut.any():
+            cells.refuse(
+                cut & ~cells.values.str.contains("[", literal=True),
+                "is cut short, so jobs cannot be told from their steps. Export it with sacct -P.",
+            )
+        return self.table.without(batch, step, "is a step of a job")
+
+    def _sizes(self, batch: pl.DataFrame) -> list[pl.Series]:
+        lists = [
+            quantities.resources(self._cells(batch, field))
+            for field in ("tres", "gres")
+            if field in self.fields
+        ]
+        sizes = []
+        for field in ("gpus", "nodes"):
+            size = pl.repeat(
+                self.selection.constants.get(field), len(batch), dtype=pl.Float32, eager=True
+            )
+            if field in self.fields and field not in self.selection.constants:
+                size = quantities.counts(self._cells(batch, field), field)
+            if lists and size.has_nulls():
+                listed = pl.select(pl.max_horizontal(each[field] for each in lists)).to_series()
+                size = size.fill_null(listed)
+            sizes.append(size.alias(field))
+        if "gres" in self.fields and "tres" not in self.fields:
+            sizes[0] = sizes[0].fill_null(0)
+        return sizes
+
+    def _times(self, batch: pl.DataFrame) -> list[pl.Series]:
+        unknown = pl.repeat(None, len(batch), dtype=pl.Float64, eager=True)
+        start, end = (
+            self.clock.read(self._cells(batch, field)) if field in self.fields else unknown
+            for field in ("start", "end")
+        )
+        duration = unknown
+        if "duration" in self.fields:
+            duration = quantities.durations(self._cells(batch, "duration"))
+            if not self.table.from_slurm:
+                self._check_unit(batch, (end - start) / duration)
+        if duration.has_nulls() and "end" in self.fields:
+            # Only now: Elapsed survives clock changes and excludes suspension, and this does not.
+            spanned = end - start
+            self._cells(batch, "end").refuse(
+                duration.is_null() & (spanned < 0),
+                "is before the start. If the clocks changed then, export a duration too.",
+            )
+            if "suspended" in self.fields and self.table.from_slurm:
+                paused = quantities.durations(self._cells(batch, "suspended"))
+                spanned = (spanned - paused.fill_null(0)).clip(0)
+            duration = duration.fill_null(spanned)
+        if "start" not in self.fields:
+            start = end - duration
+        return [
+            start.alias("start"),
+            end.fill_null(start + duration).alias("end"),
+            duration.alias("duration"),
+        ]
+
+    def _check_unit(self, batch: pl.DataFrame, ratios: pl.Series) -> None:
+        ratio = ratios.filter(ratios.is_finite()).median()
+        for scale, unit in _UNITS_MISTAKEN.items():
+            if isinstance(ratio, float) and abs(ratio / scale - 1) < 0.05:
+                self._cells(batch, "duration").refuse(
+                    ratios.is_finite(),
+                    "does not match that row's start and end, as if it were in another unit. "
+                    f"End the column's name with its unit, as in duration_{unit}.",
+                )
+
+    def _identity(self, batch: pl.DataFrame, crashed: pl.Series) -> list[pl.Series]:
+        """Texts as hashes and categories, which keeps ten million rows small."""
+        text = {
+            field: batch[self.fields[field]].cast(pl.String)
+            for field in ("id", "raw_id", "cluster", "nodelist", "user", "name")
+            if field in self.fields
+        }
+        kept = [text[f].cast(pl.Categorical).alias(f) for f in ("cluster", "nodelist") if f in text]
+        if (
+            "id" in text
+            and self.table.from_slurm
+            and text["id"].str.contains("+", literal=True).any()
+        ):
+            if "raw_id" in text:
+                text["id"] = text["raw_id"].zip_with(text["id"].str.ends_with("+"), text["id"])
+            part = text["id"].str.extract(r"\+(\d+)$").cast(pl.UInt8, strict=False)
+            text["id"] = text["id"].str.replace(r"\+\d+$", "")
+        else:
+            part = pl.repeat(None, len(batch), dtype=pl.UInt8, eager=True)
+        if "raw_id" in text and ("id" not in text or len(self._inputs.logs) > 1):
+            kept.append(_hashed(text["raw_id"]).alias("raw_job"))
+        if "id" in text or "raw_id" in text:
+            kept += [
+                _hashed(text.get("id", text.get("raw_id", part))).alias("job"),
+                part.alias("part"),
+            ]
+        for field in ("user", "name"):
+            if field in text:
+                kept.append(
+                    text[field].hash().cast(pl.UInt32, wrap_numerical=True).alias(f"{field}_key")
+                )
+                if_crashed = text[field].zip_with(crashed, text[field].clear(len(batch)))
+                kept.append(if_crashed.cast(pl.Categorical).alias(field))
+        return kept
+
+    def _had_nothing(self, batch: pl.DataFrame, frame: pl.DataFrame) -> pl.Series:
+        """Rows with no sign of a start. Slurm stamps one even on a job cancelled in the queue."""
+        nothing = (frame["ended"] == End.CENSORED) & frame["duration"].is_null()
+        if "start" in self.fields:
+            nothing = frame["start"].is_null()
+        if "tres" in self.fields:
+            nothing |= batch[self.fields["tres"]].is_null()
+        if "nodelist" in self.fields:
+            nothing |= batch[self.fields["nodelist"]].cast(pl.String) == "None assigned"
+        return nothing.fill_null(False)
+
+    def _close_running(self, attempts: pl.DataFrame) -> pl.DataFrame:
+        if not (running := attempts["duration"].null_count()):
+            return attempts
+        last = attempts.select(pl.max_horizontal(pl.max("start"), pl.max("end"))).item()
+        self._find(
+            "still_running",
+            f"{self.table.name} has {counted(running, 'running attempt')} with no duration. "
+            "They count up to the file's last time, which may understate their exposure. "
+            "To be exact, export a duration too.",
+        )
+        return attempts.with_columns(
+            pl.col("duration").fill_null(last - pl.col("start")), pl.col("end").fill_null(last)
+        )
+
+    def _cells(self, batch: pl.DataFrame, field: str) -> Cells:
+        return Cells.of(self.table, batch, self.fields[field])
+
+    def _find(self, code: str, message: str) -> None:
+        self.table.findings.append(Finding(code=code, message=message))
+
+
+def _hashed(ids: pl.Series) -> pl.Series:
+    return ids.hash().set(ids.is_null(), None) if ids.has_nulls() else ids.hash()

@@ -1,0 +1,155 @@
+"""Make one attempt of the records that describe it."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from checkpace._core.documents.base import Finding
+from checkpace._history.states import End
+from checkpace._history.table import without
+
+_REPEAT = "repeats an attempt"
+_ROW = "row"
+
+
+def job_columns(frame: pl.DataFrame) -> list[str]:
+    return [name for name in ("cluster", "job") if name in frame.columns]
+
+
+def shared(keys: pl.Series) -> pl.Series:
+    """Which keys occur more than once. Sorting needs a fraction of a hash table's memory."""
+    ordered = np.sort(keys.drop_nulls().to_numpy())
+    repeated = pl.Series(ordered[1:][ordered[1:] == ordered[:-1]], dtype=keys.dtype)
+    return keys.is_in(repeated.unique().implode()).fill_null(False)
+
+
+def _drop_repeats(frame: pl.DataFrame, keys: pl.Series, left_out: Counter[str]) -> pl.DataFrame:
+    """Keep the fullest record of each key: a finished one, or else the longest."""
+    rivalled = shared(keys)
+    if not rivalled.any():
+        return frame
+    rivals = pl.DataFrame({"key": keys, "ended": frame["ended"], "duration": frame["duration"]})
+    losers = (
+        rivals.with_row_index(_ROW)
+        .filter(rivalled)
+        .sort(pl.col("ended") >= End.RESIZED, -pl.col("duration"), "ended", _ROW)
+        .filter(~pl.col("key").is_first_distinct())[_ROW]
+    )
+    return without(frame, (rivalled & False).scatter(losers.sort(), True), _REPEAT, left_out)
+
+
+def within_file(frame: pl.DataFrame, left_out: Counter[str]) -> pl.DataFrame:
+    """Count each (cluster, id, start) once."""
+    if "job" not in frame.columns:
+        return frame
+    known = pl.col("job").is_not_null() & pl.col("start").is_not_null()
+    keys = frame.select(pl.when(known).then(_key([*job_columns(frame), "part", "start"])))
+    return _drop_repeats(frame, keys.to_series(), left_out)
+
+
+def count_alike(frame: pl.DataFrame) -> int:
+    if "job" not in frame.columns:
+        return 0
+    key = _key([*job_columns(frame), "start", "duration"]).filter(pl.col("job").is_not_null())
+    return int(shared(frame.select(key).to_series()).sum())
+
+
+def _key(parts: Sequence[str | pl.Expr]) -> pl.Expr:
+    key = pl.lit(0, pl.UInt64)
+    for seed, part in enumerate(parts):
+        key ^= (pl.col(part) if isinstance(part, str) else part).hash(seed)
+    return key
+
+
+def across_files(
+    frames: Sequence[pl.DataFrame], same_clock: bool, left_out: Counter[str]
+) -> tuple[pl.DataFrame, list[Finding]]:
+    """Join the files, with an attempt that several of them hold counted once."""
+    if len(frames) == 1:
+        return frames[0].drop("raw_job", strict=False), []
+    common = set.intersection(*(set(frame.columns) for frame in frames))
+    has_starts = all(frame["start"].null_count() < len(frame) for frame in frames)
+    # Zones differ by whole quarters of an hour, so this much of a local time is comparable.
+    start = pl.col("start") if same_clock else pl.col("start") % 900
+    parts: list[str | pl.Expr] = [name for name in ("cluster",) if name in common]
+    if "job" in common:
+        parts += ["raw_job"] if "raw_job" in common else ["job", "part"]
+        parts += [start] if has_starts else ["duration", "ended"]
+    else:
+        parts += [start, "duration", "ended", *(name for name in ("nodelist",) if name in common)]
+    joined = pl.concat(frames, how="diagonal", rechunk=False).drop("raw_job", strict=False)
+    if "job" not in common and not has_starts:
+        message = (
+            "These logs have neither job ids nor start times, so an attempt that is in two of "
+            "them counts twice and the interval comes out too narrow. Pass logs that do not "
+            "overlap, or name the id with --column id=COLUMN."
+        )
+        return joined, [Finding(code="overlap_unknown", message=message)]
+    keys = pl.concat([_numbered(frame, _key(parts)) for frame in frames])
+    return _drop_repeats(joined, keys, left_out), []
+
+
+def _numbered(frame: pl.DataFrame, key: pl.Expr) -> pl.Series:
+    """Tell apart the rows of one file that are alike, so that only other files can repeat them."""
+    keys = frame.select(key).to_series()
+    if not shared(keys).any():
+        return keys
+    nth = pl.col("duration").rank("ordinal").over("key") - 1
+    return frame.select("duration", key=keys).select(pl.col("key") + nth).to_series()
+
+
+def join_parts(frame: pl.DataFrame, left_out: Counter[str]) -> pl.DataFrame:
+    """One attempt for a heterogeneous job's components, and for a resized job's records."""
+    if "job" not in frame.columns:
+        return frame
+    job = job_columns(frame)
+    if frame["part"].null_count() < len(frame):
+        frame = _combine(
+            frame,
+            frame["part"].is_not_null(),
+            [*job, "start"],
+            [pl.max("duration"), *(_known(name, pl.sum(name)) for name in ("gpus", "nodes"))],
+            "is a component of a heterogeneous job",
+            left_out,
+        )
+    resized = frame["ended"] == End.RESIZED
+    if resized.any():
+        # A record continues the one before it if that ended by resizing.
+        run = (pl.col("ended").shift() != End.RESIZED).fill_null(True).cum_sum()
+        weight = pl.col("duration") + 1e-9
+        sizes = (
+            _known(name, (pl.col(name) * weight).sum() / weight.sum()) for name in ("gpus", "nodes")
+        )
+        frame = _combine(
+            frame,
+            frame["job"].is_in(frame["job"].filter(resized).implode()),
+            [*job, run.over(job).alias("run")],
+            [pl.sum("duration"), *sizes],
+            "continues a resized job",
+            left_out,
+        )
+    return frame.drop("part")
+
+
+def _known(name: str, value: pl.Expr) -> pl.Expr:
+    return pl.when(pl.col(name).is_not_null().any()).then(value).cast(pl.Float32).alias(name)
+
+
+def _combine(
+    frame: pl.DataFrame,
+    chosen: pl.Series,
+    group: Sequence[str | pl.Expr],
+    sums: Sequence[pl.Expr],
+    reason: str,
+    left_out: Counter[str],
+) -> pl.DataFrame:
+    chosen = chosen.fill_null(False)
+    records = frame.filter(chosen).sort("start", "part")
+    taken = ["ended", "end", "duration", "gpus", "nodes", *(g for g in group if isinstance(g, str))]
+    combined = records.group_by(group, maintain_order=True).agg(
+        pl.min("ended"), pl.max("end"), *sums, pl.exclude(taken).drop_nulls().first()
+    )
+    left_out[reason] += len(records) - len(combined)
+    return pl.concat([frame.filter(~chosen), combined.select(frame.columns)], rechunk=False)

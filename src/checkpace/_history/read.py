@@ -1,0 +1,196 @@
+"""Read logs of any format into one history, accounting for every row."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import polars as pl
+
+from checkpace._core.documents.base import Finding
+from checkpace._core.documents.logs import LogInputs, Rows, Source
+from checkpace._core.errors import InputError, quote
+from checkpace._core.vocabulary import SACCT_COMMAND, Progress
+from checkpace._core.wording import listing
+from checkpace._history import columns, export_checks, faults, merge
+from checkpace._history.formats import open_table
+from checkpace._history.history import Fleet, History
+from checkpace._history.jobs import JobReader
+from checkpace._history.kubernetes import Pods
+from checkpace._history.states import End
+from checkpace._history.streams import open_stream
+from checkpace._history.table import Table, without
+
+Reader = JobReader | faults.FaultReader
+
+
+def read_history(inputs: LogInputs, progress: Progress | None = None) -> History:
+    if not inputs.logs:
+        raise InputError(f"Give a log, such as the output of:\n{SACCT_COMMAND}")
+    fields = columns.JOB_FIELDS | columns.FAULT_FIELDS
+    for field in inputs.column.keys() - fields:
+        raise InputError(
+            f"--column {quote(field)} is not a field. Use {listing(fields, 20, 'or')}."
+        )
+    readers, frames = [], []
+    for table in _tables(inputs, progress):
+        reader, frame = _read_table(table, inputs)
+        readers.append(reader)
+        frames += [frame] if len(frame) else []
+        del frame
+    if len({type(reader) for reader in readers}) > 1:
+        raise InputError(
+            "Logs of jobs and logs of node faults would count the same failure twice. "
+            "Pass one kind at a time."
+        )
+    left_out = sum((reader.table.left_out for reader in readers), Counter[str]())
+    findings = [finding for reader in readers for finding in reader.table.findings]
+    findings += _unused_flags(readers, inputs)
+    _require_rows(sum(map(len, frames)), inputs, left_out)
+
+    fleet: Fleet | None = None
+    if isinstance(readers[0], faults.FaultReader):
+        attempts, fleet, more = faults.spells(frames, inputs, left_out)
+    else:
+        same_clock = len({reader.clock.has_zone for reader in readers}) == 1
+        attempts, more = merge.across_files(frames, same_clock, left_out)
+        frames.clear()
+        attempts = merge.join_parts(attempts, left_out)
+        unsized = attempts["gpus"].is_null() & attempts["nodes"].is_null()
+        attempts = without(attempts, unsized, "has no size", left_out)
+        attempts = _clip(attempts, inputs, left_out)
+        _require_rows(len(attempts), inputs, left_out)
+        more += export_checks.check_states(attempts, readers[0].table.from_slurm)
+    read = sum(reader.table.rows for reader in readers)
+    rows = Rows(
+        read=read,
+        used=read - left_out.total() if fleet else len(attempts),
+        left_out=dict((+left_out).most_common()),
+        sources=tuple(map(_source, readers)),
+    )
+    return History(_with_both_sizes(attempts, inputs), rows, _once([*findings, *more]), fleet)
+
+
+def _tables(inputs: LogInputs, progress: Progress | None) -> Iterator[Table]:
+    """Each is open until the next is asked for. All pod listings come last, as one."""
+    pods = None
+    for path in inputs.logs:
+        with open_stream(path, progress) as stream:
+            table = open_table(stream, inputs.column.values())
+            if not isinstance(table, Pods):
+                yield table
+            elif pods:
+                pods.absorb(table)
+                pods.name = "the set of pod listings"
+            else:
+                pods = table
+    if pods:
+        yield pods
+
+
+def _read_table(table: Table, inputs: LogInputs) -> tuple[Reader, pl.DataFrame]:
+    if faults.is_fault_log(table, inputs):
+        fault_reader = faults.FaultReader(table, inputs)
+        return fault_reader, fault_reader.read()
+    if inputs.fleet:
+        raise InputError(
+            f"{table.name}: is not a log of node faults, which --fleet is for. Drop --fleet, "
+            "or name the columns with --column node=COLUMN --column time=COLUMN. "
+            f"{columns.describe(table.header)}"
+        )
+    reader = JobReader(table, inputs)
+    attempts = reader.read()
+    if len(attempts):
+        # In other tables the tasks of an array may share their id and start, and all count.
+        if table.from_slurm or table.joined:
+            attempts = merge.within_file(attempts, table.left_out)
+        table.findings += export_checks.check_file(table, attempts, inputs)
+    return reader, attempts
+
+
+def _require_rows(count: int, inputs: LogInputs, left_out: Counter[str]) -> None:
+    if count:
+        return
+    names = listing("stdin" if path == "-" else path for path in inputs.logs)
+    if not +left_out:
+        raise InputError(f"{names}: has no rows. Export a longer period (sacct -a -S now-90days).")
+    reasons = "; ".join(f"{reason}: {rows:,}" for reason, rows in (+left_out).most_common())
+    raise InputError(
+        f"{names}: every row was left out ({reasons}). Export a period in which jobs ran, "
+        "and check any --where, --since and --until."
+    )
+
+
+def _clip(attempts: pl.DataFrame, inputs: LogInputs, left_out: Counter[str]) -> pl.DataFrame:
+    """Keep the exposure and the events between --since and --until."""
+    since, until = inputs.since_s, inputs.until_s
+    if since is None and until is None:
+        return attempts
+    if attempts["start"].has_nulls():
+        raise InputError(
+            "--since and --until need a start or end time for every attempt. "
+            "Name its column with --column start=COLUMN, or drop these flags."
+        )
+    outside = pl.lit(False)
+    clipped = {}
+    if since is not None:
+        outside |= pl.col("end") < since
+        clipped["entry"] = (since - pl.col("start")).clip(0, pl.col("duration"))
+    if until is not None:
+        outside |= pl.col("start") >= until
+        cut = pl.col("end") > until
+        clipped["ended"] = pl.when(cut).then(pl.lit(End.RUNNING, pl.UInt8)).otherwise("ended")
+        shorter = pl.min_horizontal("duration", until - pl.col("start"))
+        clipped["duration"] = pl.when(cut).then(shorter).otherwise("duration")
+        clipped["end"] = pl.col("end").clip(upper_bound=until)
+    unwanted = attempts.select(outside).to_series()
+    attempts = without(attempts, unwanted, "is outside --since and --until", left_out)
+    return attempts.with_columns(**clipped)
+
+
+def _with_both_sizes(attempts: pl.DataFrame, inputs: LogInputs) -> pl.DataFrame:
+    if not inputs.gpus_per_node:
+        return attempts
+    gpus, nodes = pl.col("gpus"), pl.col("nodes")
+    return attempts.with_columns(
+        gpus.fill_null(nodes * inputs.gpus_per_node),
+        nodes.fill_null((gpus / inputs.gpus_per_node).ceil()),
+    )
+
+
+def _unused_flags(readers: Sequence[Reader], inputs: LogInputs) -> list[Finding]:
+    for field, name in inputs.column.items():
+        if not any(
+            field in r.selection.constants or columns.find(r.table.header, name) for r in readers
+        ):
+            table = readers[0].table
+            raise columns.no_such_column(table.name, table.header, f"--column {field}={name}")
+    seen = set().union(*(reader.states.seen for reader in readers))
+    return [
+        Finding(
+            code="treat_unused",
+            message=f"No row has the state {quote(state)}, so its --treat changed nothing. "
+            "Check the spelling.",
+        )
+        for state in inputs.treat
+        if columns.key(state) not in seen
+    ]
+
+
+def _source(reader: Reader) -> Source:
+    table = reader.table
+    return Source(
+        name=table.name,
+        format=table.format,
+        rows=table.rows,
+        other_lines=table.other_lines,
+        columns=reader.fields,
+    )
+
+
+def _once(findings: list[Finding]) -> tuple[Finding, ...]:
+    """A hundred daily exports would otherwise repeat each finding a hundred times."""
+    counts = Counter(finding.code for finding in findings)
+    kept = [f for f in findings if counts[f.code] <= 3]
+    for code in (code for code, count in counts.items() if count > 3):
+        first = next(finding.message for finding in findings if finding.code == code)
+        kept.append(Finding(code=code, message=f"{first} (And {counts[code] - 1} more like it.)"))
+    return tuple(kept)

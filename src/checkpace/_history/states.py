@@ -1,0 +1,99 @@
+"""How an attempt ended, from the state that its log gives."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+
+import polars as pl
+
+from checkpace._core.errors import InputError, quote
+from checkpace._core.vocabulary import Cause, Treatment
+from checkpace._core.wording import counted, listing
+from checkpace._history.cells import Cells
+from checkpace._history.columns import key
+
+
+class End(IntEnum):
+    """In order of precedence: where records of one attempt differ, the lowest tells most."""
+
+    HARDWARE = 0
+    PREEMPTION = 1
+    CRASH = 2
+    COMPLETED = 3
+    CENSORED = 4
+    RESIZED = 5
+    RUNNING = 6
+    PENDING = 7
+
+    @classmethod
+    def of(cls, treatment: Cause | Treatment) -> "End":
+        return cls[treatment.upper()]
+
+
+_SPELLINGS = {
+    End.HARDWARE: "nodefail nf nodefailed nodefailure nodelost hardware hardwarefailure "
+    "deletionbytaintmanager deletionbypodgc",
+    End.PREEMPTION: "preempted pr preemption preempt evicted spotinterruption reclaimed "
+    "preemptionbyscheduler preemptionbykubescheduler evictionbyevictionapi terminationbykubelet",
+    End.CRASH: "failed f fail failure error errored crash crashed outofmemory oom oomkilled",
+    End.COMPLETED: "completed cd complete succeeded success successful finished done ok "
+    "pass passed",
+    End.CENSORED: "cancelled canceled ca cancel killed stopped timeout to timedout timelimit "
+    "deadline dl deadlineexceeded requeued rq requeue requeuehold requeuefed specialexit "
+    "bootfail bf revoked rv censored",
+    End.RESIZED: "resizing rs",
+    End.RUNNING: "running r suspended s completing cg configuring cf signaling stageout active",
+    End.PENDING: "pending pd queued waiting held resvdelhold",
+}
+_KNOWN = {name: end for end, names in _SPELLINGS.items() for name in names.split()}
+
+
+def usual_end(state: str) -> End | None:
+    return _KNOWN.get(key(state))
+
+
+class States:
+    """Maps one file's states, and gathers the unknown ones so that one error names them all."""
+
+    def __init__(self, treat: Mapping[str, Treatment]) -> None:
+        self._treat = {key(state): End.of(treatment) for state, treatment in treat.items()}
+        self._unknown: Counter[str] = Counter()
+        self._first_line: int | None = None
+        self.seen: set[str] = set()
+
+    def read(self, cells: Cells, usual: Callable[[str], End | None] = usual_end) -> pl.Series:
+        """`usual` gives the meaning of a state that `--treat` does not name."""
+        text = cells.values.cast(pl.String)
+        cells.refuse(text.is_null(), "every row needs a state. Fill it in, or remove that row.")
+        written = text.unique()
+        ends = cells.spread(
+            written, pl.Series([self._end(s, usual) for s in written], dtype=pl.UInt8)
+        )
+        if ends.has_nulls():
+            self._unknown.update(dict(text.filter(ends.is_null()).value_counts().iter_rows()))
+            self._first_line = self._first_line or cells.lines.filter(ends.is_null())[0]
+        return ends
+
+    def refuse_unknown(self, place: str) -> None:
+        if self._unknown:
+            common = self._unknown.most_common()
+            names = (f"{quote(state, 40)} ({counted(rows, 'row')})" for state, rows in common)
+            raise InputError(
+                f"{place} {self._first_line}: unknown state {listing(names)}. Say what each "
+                f"means, as in --treat {quote(common[0][0].strip() + '=censored')}. "
+                "The choices are hardware, preemption, crash and censored."
+            )
+
+    def _end(self, state: str, usual: Callable[[str], End | None]) -> int | None:
+        plain = re.sub(r"(?i)^\s*(cancell?ed) by\b.*", r"\1", state)
+        name = key(plain)
+        if plain.endswith("+"):
+            # Fixed-width output cut it short, which is harmless while one state alone fits.
+            fits = [full for full in _KNOWN | self._treat if full.startswith(name)]
+            if len({self._treat.get(full, _KNOWN.get(full)) for full in fits}) == 1:
+                name = fits[0]
+        self.seen |= {key(state), name}
+        default = usual(name if plain.endswith("+") else plain)
+        end = self._treat.get(key(state), self._treat.get(name, default))
+        return None if end is None else int(end)

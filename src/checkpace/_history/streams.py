@@ -1,0 +1,101 @@
+"""A log's bytes, from a file, gzip or standard input, in blocks of whole lines."""
+
+import codecs
+import gzip
+import io
+import os
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from checkpace._core.errors import InputError
+from checkpace._core.vocabulary import Progress
+
+BLOCK_BYTES = 8 * 2**20
+LONGEST_LINE_BYTES = 2**20
+LARGEST_WHOLE_BYTES = 2 * 2**30
+_HEAD_BYTES = 2**20
+
+
+class Stream:
+    def __init__(self, name: str, raw: IO[bytes], progress: Progress | None) -> None:
+        self.name = name
+        self._raw = self._data = raw
+        self._progress = progress
+        self._total = os.fstat(raw.fileno()).st_size if name != "stdin" and raw.seekable() else None
+        self._done = 0
+        if cast(io.BufferedReader, raw).peek(2).startswith(b"\x1f\x8b"):
+            self._data = cast(IO[bytes], gzip.GzipFile(fileobj=raw))
+        self.head = self._read(_HEAD_BYTES).removeprefix(codecs.BOM_UTF8)
+
+    @property
+    def file(self) -> IO[bytes] | None:
+        """The open file, where a reader may seek in it."""
+        return self._raw if self._total and self._data is self._raw else None
+
+    def report(self, done: int, total: int | None) -> None:
+        if self._progress:
+            self._progress(self.name, done, total)
+
+    def whole(self) -> bytearray:
+        data = bytearray(self.head)
+        stated = self._total or 0
+        while max(stated, len(data)) <= LARGEST_WHOLE_BYTES:
+            if not (block := self._read(BLOCK_BYTES)):
+                return data
+            data += block
+        raise InputError(
+            f"{self.name}: is over the limit of 2 GiB for a file that must be read whole. "
+            "Split it by date and pass every part, or export it as text."
+        )
+
+    def blocks(self) -> Iterator[bytes]:
+        """Blocks that end in a newline, with every kind of line end made one."""
+        rest, more = b"", self.head
+        while more:
+            ahead = self._read(BLOCK_BYTES)
+            if more.endswith(b"\r") and ahead.startswith(b"\n"):
+                more = more[:-1]
+            if b"\r" in more:
+                more = more.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            cut = more.rfind(b"\n") + 1
+            if cut:
+                yield b"".join((rest, memoryview(more)[:cut]))
+                rest = b""
+            rest += more[cut:]
+            if len(rest) > LONGEST_LINE_BYTES:
+                raise InputError(
+                    f"{self.name}: has a line over the limit of 1 MiB. "
+                    "Export one job on each line, without the long columns."
+                )
+            more = ahead
+        if rest:
+            yield rest + b"\n"
+
+    def _read(self, size: int) -> bytes:
+        try:
+            block = self._data.read(size)
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(
+                f"{self.name}: is damaged or cut short ({error}). Copy or export it again."
+            ) from None
+        self._done = self._raw.tell() if self._total else self._done + len(block)
+        self.report(self._done, self._total)
+        return block
+
+
+@contextmanager
+def open_stream(path: str, progress: Progress | None) -> Iterator[Stream]:
+    # Python opens the file, never Polars, which would take "s3://..." as an address to contact.
+    with ExitStack() as stack:
+        try:
+            raw = sys.stdin.buffer if path == "-" else stack.enter_context(Path(path).open("rb"))
+        except OSError as error:
+            raise InputError(
+                f"{path}: cannot be read: {error.strerror}. "
+                "Give the path of a log file, or - for standard input."
+            ) from None
+        yield Stream("stdin" if path == "-" else path, raw, progress)

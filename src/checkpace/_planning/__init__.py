@@ -1,0 +1,1 @@
+"""Loss models, limits, replay and the decision."""

@@ -1,0 +1,48 @@
+"""What a plan costs in compute and, at the user's own prices, in money."""
+
+from checkpace._core.documents.plan import Bill, Outcome, PlanInputs
+
+_HOURS_IN_MONTH = 730.0
+_GB = 1e9
+
+
+def bill(
+    expected: Outcome,
+    inputs: PlanInputs,
+    gpus_per_node: float | None,
+    *,
+    tolerated: float,
+    gained: float | None,
+) -> Bill:
+    gpus = job_gpus(inputs, gpus_per_node)
+
+    def hours(size: float | None, loss: float | None) -> float | None:
+        return 24 * size * loss if size and loss is not None else None
+
+    def cost(price: float | None, used_each_hour: float | None) -> float | None:
+        if price is None or used_each_hour is None or expected.total_loss > 1 - 1e-9:
+            return None
+        return price * used_each_hour / (1 - expected.total_loss)
+
+    retained, written = expected.bytes_retained, expected.bytes_per_day
+    parts = (
+        cost(inputs.gpu_price, gpus),
+        cost(inputs.storage_price, retained and retained / _GB / _HOURS_IN_MONTH),
+        cost(inputs.io_price, written and written / _GB / 24),
+    )
+    priced = [part for part in parts if part is not None]
+    return Bill(
+        gpu_hours_lost_per_day=hours(gpus, min(expected.total_loss, 1)),
+        node_hours_lost_per_day=hours(inputs.nodes, min(expected.total_loss, 1)),
+        tolerance_gpu_hours_per_day=hours(gpus, tolerated),
+        gained_gpu_hours_per_day=hours(gpus, gained),
+        gpu_cost_per_productive_hour=parts[0],
+        storage_cost_per_productive_hour=parts[1],
+        io_cost_per_productive_hour=parts[2],
+        cost_per_productive_hour=sum(priced) if priced else None,
+    )
+
+
+def job_gpus(inputs: PlanInputs, gpus_per_node: float | None) -> float | None:
+    each = inputs.gpus_per_node or gpus_per_node
+    return inputs.gpus or (inputs.nodes * each if inputs.nodes and each else None)

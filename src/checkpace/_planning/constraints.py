@@ -1,0 +1,94 @@
+"""What an interval asks of storage, and the limits that reject it."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from checkpace._core.documents.plan import Costs, Limits, Outcome
+from checkpace._core.vocabulary import DAY
+
+_ROUNDING = 1 + 1e-9
+
+
+@dataclass(frozen=True)
+class Constraints:
+    limits: Limits
+    costs: Costs
+
+    @property
+    def stored_bytes(self) -> float:
+        """What one checkpoint occupies."""
+        limits = self.limits
+        return (
+            (limits.size_bytes or 0)
+            * limits.replication
+            / limits.compression
+            / limits.deduplication
+        )
+
+    def retained(self, interval_s: float) -> float | None:
+        """The larger of what --keep and --retain hold, and never less than one checkpoint and
+        the next one, which must be written before the first can go."""
+        limits = self.limits
+        if not limits.size_bytes or not (limits.keep or limits.retain_s or limits.capacity_bytes):
+            return None
+        return self.stored_bytes * max((limits.keep or 1) + 1, (limits.retain_s or 0) / interval_s)
+
+    @cached_property
+    def floors(self) -> dict[str, float]:
+        """The shortest interval that each limit allows."""
+        limits = self.limits
+        # One save is in flight at a time, and one can follow only a whole step.
+        floors = {"lag": self.costs.lag_s, "step_time": limits.step_time_s or 0}
+        if limits.size_bytes and limits.bandwidth_bytes_per_s:
+            floors["bandwidth"] = limits.size_bytes / limits.bandwidth_bytes_per_s
+        if limits.capacity_bytes:
+            fits = (self.retained(math.inf) or 0) <= limits.capacity_bytes * _ROUNDING
+            by_age = self.stored_bytes * (limits.retain_s or 0) / limits.capacity_bytes
+            floors["capacity"] = by_age if fits else math.inf
+        return floors
+
+    @property
+    def shortest_s(self) -> float:
+        return max(self.floors.values())
+
+    @property
+    def longest_s(self) -> float:
+        return (self.limits.rpo_s or math.inf) - self.costs.save_s - self.costs.lag_s
+
+    @property
+    def feasible(self) -> bool:
+        return (
+            self.longest_s > 0
+            and self.shortest_s < math.inf
+            and not self.rejected_by(self.longest_s)
+        )
+
+    def nearest(self, interval_s: float) -> float:
+        """The feasible interval nearest to this one."""
+        return min(max(interval_s, self.shortest_s), self.longest_s)
+
+    def rejected_by(self, interval_s: float) -> tuple[str, ...]:
+        names = [name for name, floor in self.floors.items() if interval_s * _ROUNDING < floor]
+        return (*names, "rpo") if interval_s > self.longest_s * _ROUNDING else tuple(names)
+
+    def outcome(self, interval_s: float, save: float, rework: float, restart: float) -> Outcome:
+        size = self.limits.size_bytes
+        return Outcome(
+            save_loss=save,
+            rework_loss=rework,
+            restart_loss=restart,
+            total_loss=save + rework + restart,
+            saves_per_day=DAY / interval_s,
+            bytes_per_day=size and size * DAY / interval_s,
+            bytes_retained=self.retained(interval_s),
+            rejected_by=self.rejected_by(interval_s),
+        )
+
+    def steps(self, interval_s: float) -> int | None:
+        """The nearest whole number of steps, or the next nearest if only that is feasible."""
+        if not (step_s := self.limits.step_time_s):
+            return None
+        exact = interval_s / step_s
+        options = {max(math.floor(exact), 1), math.ceil(exact)}
+        return min(options, key=lambda n: (bool(self.rejected_by(n * step_s)), abs(n - exact)))

@@ -1,0 +1,161 @@
+"""What each way of checkpointing would have lost on attempts that really ran."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from checkpace._core.documents.plan import Costs, Replayed
+from checkpace._planning.constraints import Constraints
+from checkpace._planning.losses import rescued_share, restore_mix
+from checkpace._planning.survival import Floats
+
+Schedule = tuple[float, ...]
+"""Intervals after a launch, the last repeating. A fixed interval is a schedule of one."""
+
+_MOST_BLOCKS = 200
+_FEWEST_BLOCKS = 5
+_RESAMPLES = 2000
+_SPREAD = ("total_loss_low", "total_loss_high", "excess_low", "excess_high")
+
+
+@dataclass(frozen=True)
+class _Lives:
+    """Lengths in blocks of neighbouring attempts, so that resampling keeps bursts whole."""
+
+    length_s: Floats
+    bounds: NDArray[np.intp]
+
+    @classmethod
+    def of(cls, length_s: Floats, block: NDArray[np.intp], blocks: int) -> "_Lives":
+        return cls(length_s, np.searchsorted(block, np.arange(blocks + 1)))
+
+    def sums(self, values: Floats) -> Floats:
+        """For each block."""
+        filled = self.bounds[:-1] < self.bounds[1:]
+        sums = np.zeros(len(filled))
+        sums[filled] = np.add.reduceat(values, self.bounds[:-1][filled])
+        return sums
+
+
+class _Trial:
+    """The attempts of one kind under one restore time."""
+
+    def __init__(self, lives: _Lives, restore_s: float, costs: Costs) -> None:
+        self.lives = lives
+        self.costs = costs
+        self.training = np.maximum(lives.length_s - restore_s, 0)
+        self.total = lives.sums(self.training)
+        self.restoring = lives.sums(lives.length_s) - self.total
+        self._exposed = np.maximum(self.training - costs.lag_s, 0)
+
+    def saving(self, schedule: Schedule) -> Floats:
+        """Time spent in saves, of which the last may be cut short."""
+        save_s = self.costs.save_s
+        if len(schedule) == 1:
+            # In place, as this runs for each candidate on each attempt.
+            period = schedule[0] + save_s
+            periods = self.training / period
+            saves = np.floor(periods)
+            periods -= saves
+            np.maximum(periods, schedule[0] / period, out=periods)
+            partial = self.lives.sums(periods) * period - np.diff(self.lives.bounds) * schedule[0]
+            return self.lives.sums(saves) * save_s + partial
+        saves, _, since, following = self._progress(self.training, schedule)
+        return self.lives.sums(saves * save_s + np.maximum(since - following, 0))
+
+    def kept(self, schedule: Schedule) -> Floats:
+        """Work in durable checkpoints: T floor((u - R - L) / (T + C)) for a fixed interval."""
+        if len(schedule) == 1:
+            saves = self._exposed / (schedule[0] + self.costs.save_s)
+            return self.lives.sums(np.floor(saves, out=saves)) * schedule[0]
+        return self.lives.sums(self._progress(self._exposed, schedule)[1])
+
+    def newest(self, schedule: Schedule) -> Floats:
+        """Work in the last durable checkpoint of each attempt that made one."""
+        saves = self._progress(self._exposed, schedule)[0]
+        return self.lives.sums(np.r_[0, schedule][np.minimum(saves, len(schedule)).astype(int)])
+
+    def within(self, schedule: Schedule, time_s: float) -> Floats:
+        saves, _, since, _ = self._progress(self._exposed, schedule)
+        return np.array(((saves > 0) & (since <= time_s)).sum() / max(len(saves), 1))
+
+    def _progress(self, time: Floats, schedule: Schedule) -> tuple[Floats, Floats, Floats, Floats]:
+        """The saves finished by then, their work, the time since, and the interval under way."""
+        intervals = np.array(schedule)
+        work = np.r_[0, np.cumsum(intervals[:-1])]
+        ends = work + np.arange(len(work)) * self.costs.save_s
+        index = np.searchsorted(ends, time, "right") - 1
+        repeats, since = np.divmod(time - ends[index], intervals[index] + self.costs.save_s)
+        return index + repeats, work[index] + repeats * schedule[-1], since, intervals[index]
+
+
+def replay_attempts(
+    length_s: Floats,
+    interrupted: NDArray[np.bool_],
+    schedules: Sequence[Schedule],
+    constraints: Constraints,
+) -> list[Replayed]:
+    """Attempts come in order of time. A censored one loses no work."""
+    costs = constraints.costs
+    blocks = int(min(len(length_s), _MOST_BLOCKS, max(2 * np.sqrt(len(length_s)), 20)))
+    block = np.arange(len(length_s)) * blocks // len(length_s)
+    cut, whole = (
+        _Lives.of(length_s[kind], block[kind], blocks) for kind in (interrupted, ~interrupted)
+    )
+    restores = {costs.restore_s, *(tier.restore_s for tier in costs.restore_tiers)}
+    trials = {each: (_Trial(cut, each, costs), _Trial(whole, each, costs)) for each in restores}
+    interruptions = np.diff(cut.bounds)
+    notice_saves = interruptions * costs.notice_share * costs.save_s
+    downtime = interruptions * (costs.downtime_s or 0)
+    wall = cut.sums(cut.length_s) + whole.sums(whole.length_s) + downtime + notice_saves
+
+    def lost(schedule: Schedule) -> Floats:
+        """Seconds of saving, rework and restart in each block."""
+        parts = np.stack([notice_saves, np.zeros(blocks), downtime])
+        usual = trials[costs.restore_s][0]
+        for restore_s, share in restore_mix(costs, lambda time_s: usual.within(schedule, time_s)):
+            ended, censored = trials[restore_s]
+            saving = ended.saving(schedule)
+            rework = (1 - rescued_share(costs)) * (ended.total - saving - ended.kept(schedule))
+            if costs.load_risk:
+                rework += (1 - costs.notice_share) * costs.load_risk * ended.newest(schedule)
+            restoring = ended.restoring + censored.restoring
+            parts += share * np.stack([saving + censored.saving(schedule), rework, restoring])
+        return np.asarray(np.maximum(parts, 0))
+
+    seconds = np.stack([lost(schedule) for schedule in schedules])
+    losses = seconds.sum(axis=2) / wall.sum()
+    spreads = _spreads(seconds.sum(axis=1), wall)
+    results = []
+    for schedule, parts, spread in zip(schedules, losses.tolist(), spreads, strict=True):
+        interval_s = schedule[0]
+        if len(schedule) > 1 and parts[0]:
+            interval_s = max(costs.save_s * (1 - parts[0] - parts[2]) / parts[0], min(schedule))
+        rejected_by = {name for each in schedule for name in constraints.rejected_by(each)}
+        results.append(
+            Replayed._extending(
+                constraints.outcome(interval_s, *parts),
+                interval_s=interval_s,
+                schedule_s=schedule if len(schedule) > 1 else None,
+                rejected_by=sorted(rejected_by),
+                **dict(zip(_SPREAD, spread, strict=True)),
+            )
+        )
+    return results
+
+
+def _spreads(lost: Floats, wall: Floats) -> list[list[float | None]]:
+    """The 95% range of each loss, and of its excess over the lowest, by a block bootstrap.
+
+    All candidates share each resample, so the excess is far more certain than the loss.
+    """
+    blocks = len(wall)
+    if blocks < _FEWEST_BLOCKS:
+        return [[None] * 4 for _ in lost]
+    draws = np.random.default_rng(0).multinomial(blocks, np.full(blocks, 1 / blocks), _RESAMPLES).T
+    losses = lost @ draws / np.maximum(wall @ draws, 1e-300)
+    excess = losses - losses[lost.sum(axis=1).argmin()]
+    ends = np.concatenate([np.quantile(x, [0.025, 0.975], axis=1) for x in (losses, excess)])
+    return list(ends.T.tolist())

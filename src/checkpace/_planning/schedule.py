@@ -1,0 +1,103 @@
+"""The intervals that suit each age of an attempt, by dynamic programming."""
+
+import math
+
+import numpy as np
+
+from checkpace._core import intervals
+from checkpace._planning.losses import LossModel, rescued_share
+from checkpace._planning.survival import Floats
+
+MOST_SAVES = 1500
+"""The schedule's last interval repeats after about this many, or once few attempts are left."""
+_NEGLIGIBLE_HAZARD = math.log(1e4)
+_STEPS_IN_INTERVAL = 10
+_REACH = 8 * _STEPS_IN_INTERVAL
+
+
+def best_schedule(
+    model: LossModel, shortest_s: float, longest_s: float
+) -> tuple[float, ...] | None:
+    """Maximise the sum of (work of segment k) x S(time at which checkpoint k is durable).
+
+    A state is the age at which training resumes after a save. Under a constant hazard the best
+    interval never changes, so past the last change of hazard one interval repeats.
+    """
+    costs, survival = model.costs, model.survival
+    ages, horizon = _grid(model, shortest_s, longest_s)
+    rescued = rescued_share(costs)
+    risk = (1 - costs.notice_share) * costs.load_risk
+
+    def reward(work: Floats, durable: Floats, next_durable: Floats) -> Floats:
+        # Where a notice rescues the work, a periodic save only costs its time.
+        kept = ((1 - rescued) * work - rescued * costs.save_s) * durable
+        return kept - risk * work * (durable - next_durable)
+
+    def repeating(age: Floats, work: Floats) -> Floats:
+        period = work + costs.save_s
+        first = age + period + costs.lag_s
+        saves = survival.series(first, period)
+        return reward(work, saves, saves - survival(first))
+
+    usual = _steady_interval(model, float(survival.hazard(ages[horizon] + costs.lag_s)))
+    options = np.clip(usual * np.geomspace(1 / 16, 16, 161), shortest_s, longest_s)
+    tail = options[repeating(ages[horizon], options).argmax()]
+    value = np.zeros(len(ages))
+    value[horizon:] = repeating(ages[horizon:], tail)
+
+    following = np.minimum(np.arange(horizon)[:, None] + np.arange(1, _REACH + 1), len(ages) - 1)
+    work = ages[following] - ages[:horizon, None] - costs.save_s
+    durable = ages[following] + costs.lag_s
+    rewards = reward(
+        work, survival(durable), survival(durable + work + costs.save_s) if risk else work
+    )
+    rewards[(work < shortest_s - 1e-6) | (work > longest_s + 1e-6) | (work <= 0)] = -np.inf
+    choice = np.zeros(horizon, int)
+    for state in range(horizon - 1, -1, -1):
+        totals = rewards[state] + value[following[state]]
+        choice[state] = best = totals.argmax()
+        value[state] = totals[best]
+    if not np.isfinite(value[0]):
+        return None
+
+    schedule, state = [], 0
+    while state < horizon:
+        schedule.append(work[state, choice[state]])
+        state = following[state, choice[state]]
+    rounded = np.clip(np.round([*schedule, tail], 3), shortest_s, longest_s).tolist()
+    while len(rounded) > 1 and rounded[-1] == rounded[-2]:
+        rounded.pop()
+    return tuple(rounded) if len(rounded) > 1 else None
+
+
+def _steady_interval(model: LossModel, hazard: float) -> float:
+    exposed = max(1 - rescued_share(model.costs), 0.01)
+    return intervals.exact(model.costs.save_s, 1 / (hazard * exposed))
+
+
+def _grid(model: LossModel, shortest_s: float, longest_s: float) -> tuple[Floats, int]:
+    """Ages a tenth of the local best period apart, and the index from which one interval repeats.
+
+    Each change of hazard, less the lag, is on the grid, so a save can land just before a cliff.
+    """
+    costs, survival = model.costs, model.survival
+    bounds = np.unique(np.maximum(survival.edges - costs.lag_s, costs.restore_s))
+    hazards = survival.hazard(bounds + costs.lag_s + 1e-6)
+    steady = np.clip([_steady_interval(model, hazard) for hazard in hazards], shortest_s, longest_s)
+    steps = (steady + costs.save_s) / _STEPS_IN_INTERVAL
+    most = MOST_SAVES * _STEPS_IN_INTERVAL
+    # The last piece runs on a little, so that saves before it can choose where to land in it.
+    ends = np.r_[bounds[1:], bounds[-1] + steps[-1] * (_REACH + 0.5)]
+    ages = np.concatenate(
+        [
+            start + step * np.arange(min(math.ceil((end - start) / step), most + _REACH))
+            for start, end, step in zip(bounds, ends, steps, strict=True)
+        ]
+    )[: most + _REACH]
+    spent = survival.cumulative(ages) - survival.cumulative(ages[:1])
+    horizon = min(
+        int(np.searchsorted(ages, bounds[-1])),
+        int(np.searchsorted(spent, _NEGLIGIBLE_HAZARD)),
+        most,
+    )
+    return ages[: horizon + _REACH + 1], horizon

@@ -1,0 +1,1 @@
+"""Views of the documents. They return text and never print."""

@@ -1,0 +1,110 @@
+"""The parts that several views share."""
+
+from collections.abc import Iterator, Sequence
+
+from checkpace._core.documents.fit import Mtbf
+from checkpace._core.documents.logs import Rows
+from checkpace._core.documents.plan import Costs, Outcome
+from checkpace._core.wording import counted, figure, listing, span, volume
+
+MOST_SEGMENTS = 50
+
+
+def percent(share: float, digits: int = 1) -> str:
+    """With more digits where fewer would show 0% or 100%."""
+    while digits < 4 and 0 < min(share, 1 - share) < 0.5 * 10 ** -(digits + 2):
+        digits += 1
+    return f"{share:.{digits}%}"
+
+
+def points(share: float) -> str:
+    return f"{share * 100:.2f} points"
+
+
+def mean_time(mtbf: Mtbf | None) -> str:
+    if mtbf and mtbf.mtbf_s:
+        return span(mtbf.mtbf_s)
+    return f"over {span(mtbf.low_s)}" if mtbf and mtbf.low_s else "unknown"
+
+
+def mean_time_range(mtbf: Mtbf | None) -> str:
+    return (
+        f"{span(mtbf.low_s)} to {span(mtbf.high_s)}" if mtbf and mtbf.low_s and mtbf.high_s else ""
+    )
+
+
+def rate_sentence(mtbf: Mtbf) -> str:
+    if not mtbf.mtbf_s:
+        return f"at most one interruption every {span(mtbf.low_s or 0)} (the log only bounds it)"
+    ends = mean_time_range(mtbf)
+    return f"one interruption every {span(mtbf.mtbf_s)}" + (f" (95%: {ends})" if ends else "")
+
+
+def outcome_row(name: str, outcome: Outcome, note: str) -> dict[str, str]:
+    return {
+        "Interval": name,
+        "Save": f"{outcome.save_loss:.2%}",
+        "Rework": f"{outcome.rework_loss:.2%}",
+        "Restart": f"{outcome.restart_loss:.2%}",
+        "Total": f"{outcome.total_loss:.2%}",
+        "Saves/d": figure(outcome.saves_per_day),
+        "Bytes/d": volume(outcome.bytes_per_day) if outcome.bytes_per_day else "",
+        "Held": volume(outcome.bytes_retained) if outcome.bytes_retained else "",
+        "": f"no: {outcome.rejected_by[0]}" if outcome.rejected_by else note,
+    }
+
+
+def cost_sentences(costs: Costs, downtime_s: float | None) -> Iterator[str]:
+    parts = [f"Save {span(costs.save_s)}"]
+    parts += [f"lag {span(costs.lag_s)}"] * bool(costs.lag_s)
+    parts += [f"restore {span(costs.restore_s)}"] * bool(costs.restore_s)
+    if downtime_s:
+        parts.append(
+            f"downtime {span(downtime_s)}" + " (from the log)" * (costs.downtime_s is None)
+        )
+    yield f"{', '.join(parts)}."
+    for tier in costs.restore_tiers:
+        which = f"Checkpoints up to {span(tier.up_to_age_s)} old" if tier.up_to_age_s else ""
+        yield f"{which or f'{tier.share:.0%} of checkpoints'} restore in {span(tier.restore_s)}."
+    missing = ["--restore"] * (not costs.restore_s)
+    missing += ["--downtime"] * (costs.downtime_s is None and not downtime_s)
+    if missing:
+        yield f"Without {listing(missing)}, goodput is overstated."
+
+
+def row_sentences(rows: Rows) -> Iterator[str]:
+    sources = rows.sources
+    where = sources[0].name if len(sources) == 1 else counted(len(sources), "file")
+    yield f"Used {rows.used:,} of {counted(rows.read, 'row')} in {where}."
+    if rows.left_out:
+        reasons = (f"{count:,} ({reason})" for reason, count in rows.left_out.items())
+        yield f"Left out: {', '.join(reasons)}."
+    # sacct's columns are beyond doubt; anyone else's are worth a look.
+    if sources[0].format in ("table", "json", "parquet", "node-faults"):
+        shown = (
+            "state",
+            "duration",
+            "start",
+            "end",
+            "gpus",
+            "nodes",
+            "node",
+            "time",
+            "repair",
+            "kind",
+        )
+        renamed = [
+            f"{f}={name}" for f, name in sources[0].columns.items() if f in shown and f != name
+        ]
+        if renamed:
+            yield f"Columns: {', '.join(renamed)}."
+
+
+def label_cells(labels: dict[str, str]) -> dict[str, str]:
+    text = ", ".join(value or "(empty)" for value in labels.values())
+    return {"Segment": text if len(text) <= 24 else f"{text[:10]}...{text[-11:]}"}
+
+
+def more_segments(segments: Sequence[object]) -> str:
+    extra = len(segments) - MOST_SEGMENTS
+    return f"\n... and {extra:,} more, which --json lists." if extra > 0 else ""

@@ -1,0 +1,116 @@
+"""A fit, for the terminal."""
+
+from collections.abc import Iterator
+
+from checkpace._core.documents.fit import AgeFit, CauseFit, Fit, Rate
+from checkpace._core.vocabulary import DAY, HOUR
+from checkpace._core.wording import counted, figure, job_size, span
+from checkpace._report import common
+from checkpace._report.layout import notes, page, paragraph, table
+
+
+def render(fit: Fit) -> str:
+    entries = [(cause.capitalize(), _cause(each)) for cause, each in fit.causes.items()]
+    entries += [("Downtime", _downtime(fit)), ("Log", common.row_sentences(fit.rows))]
+    return page(paragraph(_headline(fit)), _rates(fit), notes(entries), _segments(fit))
+
+
+def _headline(fit: Fit) -> str:
+    seen = counted(fit.events, "interruption")
+    if fit.incidents < fit.events:
+        seen += f" ({counted(fit.incidents, 'incident')})"
+    among = (
+        f"on {job_size(fit.inputs.fleet, 'nodes')}"
+        if fit.inputs.fleet
+        else f"in {counted(fit.attempts, 'attempt')}"
+    )
+    if fit.mtbf and fit.inputs.job:
+        job = job_size(*fit.inputs.job)
+        return f"A job on {job} can expect {common.rate_sentence(fit.mtbf)}, from {seen} {among}."
+    hint = "" if fit.inputs.job else " For the rate of one job, add --gpus or --nodes."
+    return f"The log has {seen} {among}.{hint}"
+
+
+def _rates(fit: Fit) -> str:
+    tables = []
+    for noun, rates in (
+        ("GPU", {cause: each.per_gpu for cause, each in fit.causes.items()}),
+        ("node", {cause: each.per_node for cause, each in fit.causes.items()}),
+    ):
+        known = {cause: rate for cause, rate in rates.items() if rate}
+        most_s = max((rate.exposure_s for rate in known.values()), default=0)
+        units = (("days", DAY), ("hours", HOUR), ("seconds", 1.0))
+        name, unit_s = next((each for each in units if most_s >= 10 * each[1]), units[-1])
+        title = f"In {noun}-{name}"
+        rows = [{title: cause} | _rate_cells(rate, unit_s) for cause, rate in known.items()]
+        tables += [table(rows, left=[title])] if rows else []
+    return page(*tables)
+
+
+def _rate_cells(rate: Rate, unit_s: float) -> dict[str, str]:
+    mean, low, high = (figure((x or 0) / unit_s) for x in (rate.mtbf_s, rate.low_s, rate.high_s))
+    return {
+        "Events": f"{rate.events:,}",
+        "Exposure": figure(rate.exposure_s / unit_s),
+        "Mean between": mean if rate.mtbf_s else "-",
+        "95% interval": f"{low} to {high}" if rate.mtbf_s else f"over {low}" if rate.low_s else "-",
+    }
+
+
+def _cause(cause: CauseFit) -> Iterator[str]:
+    if not cause.events:
+        return
+    yield f"{counted(cause.events, 'event')} in {counted(cause.incidents, 'incident')}."
+    if cause.mtbf and cause.mtbf.mtbf_s:
+        yield f"For this job, {common.rate_sentence(cause.mtbf)}."
+    if cause.widening > 1.05:
+        yield f"As independent events they count for {figure(cause.events / cause.widening)}."
+    low, high = cause.size_exponent_low, cause.size_exponent_high
+    if high - low == 1:
+        yield "The log does not show how the rate grows with size."
+    elif low < high:
+        yield f"The rate grows as size^{cause.size_exponent:.2f} ({low:.2f} to {high:.2f})."
+    if cause.age:
+        yield from _age(cause.age)
+
+
+def _age(age: AgeFit) -> Iterator[str]:
+    yield f"By age: {age.summary}."
+    if fit := age.weibull:
+        yield (
+            f"Weibull shape {fit.shape:.2f} ({fit.shape_low:.2f} to {fit.shape_high:.2f}), "
+            f"scale {span(fit.scale_s)}."
+        )
+    elif age.piecewise:
+        yield "A Weibull fit did not converge."
+    if age.p_value is not None and age.kaplan_meier:
+        point = age.kaplan_meier[len(age.kaplan_meier) // 2]
+        yield (
+            f"Kaplan-Meier: {point.survival:.0%} ({point.low:.0%} to {point.high:.0%}) "
+            f"reach {span(point.age_s)}."
+        )
+
+
+def _downtime(fit: Fit) -> Iterator[str]:
+    if fit.downtime_s is not None:
+        yield (
+            f"Mean {span(fit.downtime_s)}, median {span(fit.downtime_median_s or 0)}, from "
+            f"{counted(fit.downtime_gaps, 'gap')} between an interruption and the next attempt."
+        )
+
+
+def _segments(fit: Fit) -> str:
+    rows = []
+    for segment in fit.segments[: common.MOST_SEGMENTS]:
+        row = common.label_cells(segment.labels)
+        row |= {"Attempts": f"{segment.attempts:,}", "Events": f"{segment.events:,}"}
+        if fit.inputs.job:
+            row["Mean between"] = common.mean_time(segment.mtbf)
+            row["95% interval"] = common.mean_time_range(segment.mtbf)
+        else:
+            for cause, each in segment.causes.items():
+                row[cause.capitalize()] = f"{each.events:,}"
+            rate = next(iter(segment.causes.values())).per_node
+            row["Node-days"] = figure(rate.exposure_s / DAY) if rate else ""
+        rows.append(row)
+    return table(rows, left=["Segment"]) + common.more_segments(fit.segments) if rows else ""

@@ -1,0 +1,132 @@
+"""A plan, for the terminal: the decision, the candidates, and then the notes."""
+
+from collections.abc import Iterator
+
+from checkpace._core.documents.plan import Candidate, Outcome, Plan
+from checkpace._core.wording import counted, span
+from checkpace._report import common
+from checkpace._report.layout import notes, page, paragraph, table
+from checkpace._report.plan_notes import plan_notes
+
+_MOST_CANDIDATES = 6
+_MOST_STAGES = 8
+
+
+def render(plan: Plan) -> str:
+    return page(
+        "\n".join(map(paragraph, _headline(plan))),
+        _schedule(plan),
+        _candidates(plan),
+        notes(plan_notes(plan)),
+        _segments(plan),
+    )
+
+
+def _goodput(outcome: Outcome) -> str:
+    return common.percent(max(1 - outcome.total_loss, 0))
+
+
+def _headline(plan: Plan) -> Iterator[str]:
+    if plan.fit and any(each.code in ("few_events", "no_events") for each in plan.findings):
+        incidents = counted(plan.fit.incidents, "incident")
+        yield f"Provisional: the log has {incidents}, too few to rely on."
+    adopted, current = plan.candidate(plan.interval_s), plan.candidate(plan.inputs.current_s)
+    if not (adopted and plan.expected):
+        yield next(each.message for each in plan.findings if each.code == "infeasible")
+        return
+    every = span(adopted.interval_s)
+    every += f" ({counted(plan.interval_steps, 'step')})" if plan.interval_steps else ""
+    goodput = f"Expected goodput {_goodput(plan.expected)}"
+    if current and not plan.keeps_current:
+        goodput += f"; your current {span(current.interval_s)} gives {_goodput(current)}"
+        goodput += f" but breaks the {current.rejected_by[0]} limit" if current.rejected_by else ""
+    if plan.schedule_s:
+        yield f"Checkpoint on the schedule below. {goodput}."
+        yield f"For one fixed interval, use {every}, which gives {_goodput(adopted)}."
+    elif plan.keeps_current:
+        yield f"Keep your interval of {every}. {goodput}."
+    else:
+        yield f"Checkpoint every {every}. {goodput}."
+    best = f"The best {'fixed ' * bool(plan.schedule_s)}interval is {span(plan.optimum_s or 0)}"
+    if plan.optimum and plan.optimum.rejected_by:
+        yield f"{best}, but the {plan.optimum.rejected_by[0]} limit rules it out."
+    elif plan.inputs.tolerance and plan.tolerance_from_s:
+        upper = f"to {span(plan.tolerance_to_s)}" if plan.tolerance_to_s else "up"
+        yield (
+            f"{best}, and anything from {span(plan.tolerance_from_s)} {upper} is within "
+            f"{plan.inputs.tolerance * 100:g} points of it."
+        )
+    if plan.fit and plan.sensitivity and (robust_s := plan.sensitivity.robust_interval_s):
+        yield f"To be safe at both ends of the failure rate's 95% interval, use {span(robust_s)}."
+
+
+def _schedule(plan: Plan) -> str:
+    """Runs of similar intervals. The document has each one."""
+    if not plan.schedule_s:
+        return ""
+    alike = 1.2
+    while len(stages := _stages(plan.schedule_s, alike)) > _MOST_STAGES:
+        alike *= 1.1
+    rows: list[dict[str, str]] = []
+    age_s = plan.inputs.restore_s
+    for stage in stages:
+        mean_s, step_s = sum(stage) / len(stage), plan.inputs.step_time_s
+        rows.append(
+            {
+                "After launch": f"from {span(age_s)}" if rows else "at first",
+                "Save every": "about " * (len(set(stage)) > 1) + span(mean_s),
+                "Steps": f"{mean_s / step_s:,.0f}" if step_s else "",
+            }
+        )
+        age_s += sum(stage) + len(stage) * plan.inputs.save_s
+    return table(rows, left=["After launch"])
+
+
+def _stages(schedule_s: tuple[float, ...], alike: float) -> list[list[float]]:
+    stages: list[list[float]] = []
+    for interval_s in schedule_s:
+        if not stages or not 1 / alike <= interval_s / stages[-1][0] <= alike:
+            stages.append([])
+        stages[-1].append(interval_s)
+    return stages
+
+
+def _candidates(plan: Plan) -> str:
+    names = {plan.optimum_s: "best", plan.inputs.current_s: "current"}
+    names[plan.interval_s] = "fixed" if plan.schedule_s else "adopted"
+    shown: list[Candidate] = list(plan.candidates)
+    if not plan.inputs.candidates_s:
+        middle = plan.interval_s or plan.optimum_s or 1
+        shown.sort(
+            key=lambda c: (
+                c.interval_s not in names,
+                max(c.interval_s / middle, middle / c.interval_s),
+            )
+        )
+        del shown[_MOST_CANDIDATES:]
+    # The optimum stands beside the user's own candidates, unless one of them reads the same.
+    if plan.optimum and all(span(c.interval_s) != span(plan.optimum.interval_s) for c in shown):
+        shown.append(plan.optimum)
+    shown.sort(key=lambda each: each.interval_s)
+    rows = [common.outcome_row(span(c.interval_s), c, names.get(c.interval_s, "")) for c in shown]
+    if plan.schedule_s and plan.expected:
+        rows.append(common.outcome_row("schedule", plan.expected, "adopted"))
+    return table(rows, left=[""])
+
+
+def _segments(plan: Plan) -> str:
+    rows = []
+    for segment in plan.segments[: common.MOST_SEGMENTS]:
+        adopted = segment.candidate(segment.interval_s)
+        why_not = "infeasible" if segment.candidates else "too little exposure"
+        rows.append(
+            common.label_cells(segment.labels)
+            | {
+                "Events": f"{segment.events:,}",
+                "Mean between": common.mean_time(segment.mtbf) if segment.candidates else "",
+                "Interval": span(adopted.interval_s) if adopted else "",
+                "Goodput": _goodput(adopted) if adopted else "",
+                "": ("has a schedule" if segment.schedule_s else "") if adopted else why_not,
+            }
+        )
+    return table(rows, left=["Segment", ""]) + common.more_segments(plan.segments) if rows else ""

@@ -1,0 +1,132 @@
+"""What stands behind a plan, and what it costs, in sentences."""
+
+from collections.abc import Iterator
+
+from checkpace._core.documents.plan import Plan, Scenario
+from checkpace._core.wording import counted, figure, job_size, listing, span, volume
+from checkpace._report import common
+
+_SCENARIOS = {
+    "low": "At the low end",
+    "high": "At the high end",
+    "half": "At half the mean time",
+    "double": "At twice the mean time",
+    "without_crashes": "Without crashes",
+}
+
+
+def plan_notes(plan: Plan) -> list[tuple[str, Iterator[str]]]:
+    return [
+        ("Failures", _failures(plan)),
+        ("How sure", _sureness(plan)),
+        ("Costs", common.cost_sentences(plan.inputs, plan.downtime_s)),
+        ("Notices", _notices(plan)),
+        ("Time limit", _time_limit(plan)),
+        ("Compute", _compute(plan)),
+        ("Storage", _storage(plan)),
+        ("Bad loads", _load_risk(plan)),
+        ("Money", _money(plan)),
+        ("Log", common.row_sentences(plan.fit.rows) if plan.fit else iter(())),
+    ]
+
+
+def _failures(plan: Plan) -> Iterator[str]:
+    if plan.mtbf:
+        job = f"On {job_size(*plan.inputs.job)}, " if plan.inputs.job else "As given, "
+        yield f"{job}{common.rate_sentence(plan.mtbf)}."
+    if plan.fit and plan.fit.events:
+        causes = (f"{fit.events:,} {cause}" for cause, fit in plan.fit.causes.items() if fit.events)
+        yield f"Events: {', '.join(causes)}."
+    yield f"Model: {plan.model}. Young's interval is {span(plan.young_s or 0)},"
+    yield f"Daly's {span(plan.daly_s or 0)}."
+
+
+def _sureness(plan: Plan) -> Iterator[str]:
+    if not (sure := plan.sensitivity):
+        return
+    if plan.mtbf and plan.mtbf.high_s:
+        yield f"The choice {'holds' if sure.holds else 'does not hold'} across the 95% interval."
+    yield from map(_scenario, sure.scenarios)
+    low_s, high_s = sure.holds_from_mtbf_s, sure.holds_to_mtbf_s
+    if plan.inputs.tolerance and (low_s or high_s) and not (plan.fit and sure.holds):
+        ends = [f"from {span(low_s)}"] if low_s else []
+        ends += [f"up to {span(high_s)}"] if high_s else ["up"]
+        yield f"It holds for a mean time {' '.join(ends)}."
+    if sure.exposure_factor:
+        more = "Over 100" if sure.exposure_factor > 100 else f"About {sure.exposure_factor:.2g}"
+        yield f"{more} times the exposure would settle it."
+
+
+def _scenario(each: Scenario) -> str:
+    verdict = "this plan holds" if each.holds else f"this plan costs {common.points(each.regret)}"
+    return (
+        f"{_SCENARIOS[each.name]} ({span(each.mtbf_s)}) the rule picks {span(each.interval_s)}, "
+        f"and {verdict}."
+    )
+
+
+def _notices(plan: Plan) -> Iterator[str]:
+    if notices := plan.notices:
+        yield f"{notices.share:.0%} of interruptions count as ending in a durable save."
+        needs = f"That save needs {span(notices.needed_s)}"
+        if notices.fits is None:
+            yield f"{needs}; check it against --grace."
+        else:
+            fits = "fits" if notices.fits else "does not fit"
+            yield f"{needs}, which {fits} the grace period of {span(plan.inputs.grace_s or 0)}."
+
+
+def _time_limit(plan: Plan) -> Iterator[str]:
+    if plan.last_save_s and (limit_s := plan.inputs.time_limit_s):
+        yield (
+            f"Start the last save {span(limit_s - plan.last_save_s, up=True)} before the limit, "
+            f"{span(plan.last_save_s)} after launch. That allows a save twice as slow as usual."
+        )
+
+
+def _compute(plan: Plan) -> Iterator[str]:
+    if not (bill := plan.bill):
+        return
+    if bill.gpu_hours_lost_per_day is not None:
+        yield f"{figure(bill.gpu_hours_lost_per_day)} GPU-hours lost a day."
+    elif bill.node_hours_lost_per_day is not None:
+        yield f"{figure(bill.node_hours_lost_per_day)} node-hours lost a day."
+    if bill.tolerance_gpu_hours_per_day:
+        yield f"The tolerance costs {figure(bill.tolerance_gpu_hours_per_day)} of them."
+    if plan.gain and plan.gain > 0:
+        hours = bill.gained_gpu_hours_per_day
+        also = f", or {figure(hours)} GPU-hours a day" if hours else ""
+        yield f"Changing gains {common.points(plan.gain)}{also}."
+
+
+def _storage(plan: Plan) -> Iterator[str]:
+    if plan.expected and plan.expected.bytes_per_day:
+        held = plan.expected.bytes_retained
+        yield f"{volume(plan.expected.bytes_per_day)} written a day."
+        yield f"{volume(held)} held." if held else "For what is held, give --keep or --retain."
+
+
+def _load_risk(plan: Plan) -> Iterator[str]:
+    if not (risk := plan.load_risk):
+        return
+
+    def often(between_s: float | None) -> str:
+        return f"once in {span(between_s)}" if between_s else "almost never"
+
+    price = f" ({volume(risk.one_more_bytes)})" if risk.one_more_bytes else ""
+    kept = counted(risk.keep, "checkpoint")
+    yield f"With {kept} kept, a restore finds none that loads {often(risk.between_losses_s)}."
+    yield f"One more{price} makes that {often(risk.between_losses_with_one_more_s)}."
+
+
+def _money(plan: Plan) -> Iterator[str]:
+    if (bill := plan.bill) and bill.cost_per_productive_hour is not None:
+        parts = {
+            "GPUs": bill.gpu_cost_per_productive_hour,
+            "storage": bill.storage_cost_per_productive_hour,
+            "I/O": bill.io_cost_per_productive_hour,
+        }
+        priced = (f"{name} {cost:,.2f}" for name, cost in parts.items() if cost is not None)
+        yield f"{bill.cost_per_productive_hour:,.2f} for each productive hour: {', '.join(priced)}."
+        if unpriced := [name for name, cost in parts.items() if cost is None]:
+            yield f"Not priced: {listing(unpriced)}."

@@ -1,0 +1,77 @@
+"""A replay, for the terminal."""
+
+from collections.abc import Iterator
+
+from checkpace._core.documents.plan import Replay, Replayed
+from checkpace._core.wording import counted, listing, span
+from checkpace._report import common
+from checkpace._report.layout import notes, page, paragraph, table
+
+
+def render(replay: Replay) -> str:
+    planned = next(
+        (
+            c
+            for c in replay.candidates[::-1]
+            if c.schedule_s or c.interval_s == replay.planned_interval_s
+        ),
+        None,
+    )
+    lowest = min(replay.candidates, key=lambda each: each.total_loss)
+    rows = [
+        common.outcome_row(
+            _name(each), each, "plan" if each is planned else "lowest" * (each is lowest)
+        )
+        for each in replay.candidates
+    ]
+    spreads = [
+        {
+            "Interval": _name(each),
+            "Total, 95% range": _range(each),
+            "Over the lowest, in points": ""
+            if each is lowest
+            else f"{100 * (each.excess_low or 0):+.2f} to {100 * (each.excess_high or 0):+.2f}",
+        }
+        for each in replay.candidates
+        if each.total_loss_low is not None
+    ]
+    return page(
+        paragraph(" ".join(_headline(replay, lowest, planned))),
+        table(rows, left=[""]),
+        table(spreads),
+        notes(
+            [
+                ("Costs", common.cost_sentences(replay.inputs, replay.downtime_s)),
+                ("Log", common.row_sentences(replay.rows)),
+            ]
+        ),
+    )
+
+
+def _name(each: Replayed) -> str:
+    return "schedule" if each.schedule_s else span(each.interval_s)
+
+
+def _range(each: Replayed) -> str:
+    return f"{each.total_loss_low:.2%} to {each.total_loss_high:.2%}"
+
+
+def _loss(each: Replayed) -> str:
+    return f"{each.total_loss:.2%}" + (f" (95%: {_range(each)})" if each.total_loss_high else "")
+
+
+def _headline(replay: Replay, lowest: Replayed, planned: Replayed | None) -> Iterator[str]:
+    if planned and replay.planned_loss is not None:
+        yield f"The plan would have lost {_loss(planned)}; it expected {replay.planned_loss:.2%}."
+    yield (
+        f"Over {counted(replay.attempts, 'attempt')} with "
+        f"{counted(replay.interruptions, 'interruption')}, "
+        f"{'the ' * bool(lowest.schedule_s)}{_name(lowest)} loses least: {_loss(lowest)}."
+    )
+    tied = [
+        _name(each)
+        for each in replay.candidates
+        if each is not lowest and each.excess_low is not None and each.excess_low <= 0
+    ]
+    if tied:
+        yield f"The log cannot tell it from {listing(tied, word='or')}."
