@@ -37,7 +37,7 @@ class Sample:
 
     def each(self, by_size: Floats) -> Floats:
         """A value for each size, as one for each attempt."""
-        return np.append(by_size, 0.0)[self.code]
+        return np.asarray(np.append(by_size, 0.0)[self.code])
 
     def time_past(self, age: float) -> Floats:
         """Each attempt's time under observation beyond an age."""

@@ -113,7 +113,7 @@ def spells(
     """Each node's time between a repair and its next fault, healthy nodes included."""
     faults = _each_once(files, left_out)
     first, last = faults.select(
-        pl.min("time"), pl.max_horizontal(pl.max("time"), pl.max("repair"))
+        pl.min("time").alias("first"), pl.max_horizontal(pl.max("time"), pl.max("repair"))
     ).row(0)
     since = first if inputs.since_s is None else inputs.since_s
     until = last if inputs.until_s is None else inputs.until_s

@@ -81,9 +81,9 @@ class Pods(Table):
         described = Counter((job, pod) for job, pod, _ in self._runs)
         unseen = sum(max(count - described[pod], 0) for pod, count in self._restarts.items())
         self.findings += _findings(self.name, unseen)
-        jobs = defaultdict(list)
+        jobs: defaultdict[Job, list[Run]] = defaultdict(list)
         for (key, _, _), run in self._runs.items():
-            jobs[key].apprun.end
+            jobs[key].append(run)
         rows, numbers = [], []
         for (namespace, job), runs in jobs.items():
             number, labels = self._first[namespace, job]
@@ -114,7 +114,7 @@ def _attempts(runs: list[Run]) -> Iterator[tuple[float, float, str, list[Run]]]:
         interrupted, last = float("inf"), waiting[-1].start
         while waiting and (not members or waiting[-1].start < min(interrupted, last)):
             run = waiting.pop()
-            members.apprun.end
+            members.append(run)
             last = max(last, run.end)
             if _rank(run) <= End.CRASH:
                 interrupted = min(interrupted, run.end)

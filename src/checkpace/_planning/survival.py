@@ -47,7 +47,9 @@ class Survival:
 
     def cumulative(self, ages: Floats) -> Floats:
         piece = self._piece(ages)
-        return self._cumulative[piece] + self.hazards[piece] * (ages - self.edges[piece])
+        return np.asarray(
+            self._cumulative[piece] + self.hazards[piece] * (ages - self.edges[piece])
+        )
 
     def __call__(self, ages: Floats) -> Floats:
         return np.asarray(np.exp(-self.cumulative(ages)))
