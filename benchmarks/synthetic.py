@@ -1,6 +1,7 @@
 """Seeded logs with known failure rates, for the benchmarks, the tests and the example.
 
 python -m benchmarks.synthetic examples/generated-sacct.txt
+python -m benchmarks.synthetic large.txt ROWS
 """
 
 import sys
@@ -131,4 +132,7 @@ def example_text():
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(example_text())
+    if len(sys.argv) > 2:
+        write_large_export(sys.argv[1], int(sys.argv[2]))
+    else:
+        Path(sys.argv[1]).write_text(example_text())

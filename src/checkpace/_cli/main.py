@@ -1,3 +1,4 @@
+import gc
 from typing import Annotated
 
 import typer
@@ -35,4 +36,9 @@ def _root(
 
 
 def main() -> None:
-    app(prog_name="checkpace")
+    # A command is short and makes few cycles, and scanning the libraries' objects is slow.
+    gc.set_threshold(200_000)
+    try:
+        app(prog_name="checkpace")
+    finally:
+        gc.freeze()

@@ -94,6 +94,8 @@ def _patterns(
         usual = float(sample.sizes[sample.total_past(0).argmax()])
         by_age, pieces = age.fit_age(sample, events, exponent, job or usual, in_full=in_full)
 
+    if not in_full and not pieces and events.incidents < calendar.FEWEST_INCIDENTS:
+        return _Patterns(by_age)
     steady = Expected(sample, fit_pieces(sample, events, exponent.value, np.empty(0)))
     expected = Expected(sample, pieces) if pieces else steady
     by_date, widening = calendar.fit_calendar(expected, subject.start, events) or (None, 1.0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-import polars as pl
+import numpy as np
 
 from checkpace._core.documents.base import Finding
 from checkpace._core.documents.fit import CauseFit, Estimate
@@ -11,7 +11,6 @@ from checkpace._core.vocabulary import HOUR, Cause
 from checkpace._core.wording import counted, figure, job_size, span
 from checkpace._failures.events import interrupted
 from checkpace._failures.subject import Subject
-from checkpace._history.states import End
 
 FEW_INCIDENTS = 10
 _FAR_LARGER = 2.0
@@ -83,7 +82,7 @@ def _sizes(subject: Subject, causes: Mapping[Cause, CauseFit]) -> Iterator[Findi
 
 def _crashes(subject: Subject, crash: CauseFit) -> Iterator[Finding]:
     attempts = subject.attempts
-    failed = int((attempts["ended"] == End.CRASH).sum())
+    failed = int(interrupted(attempts, "crash", 0).sum())
     if failed > crash.events:
         yield Finding(
             code="startup_crashes",
@@ -94,18 +93,17 @@ def _crashes(subject: Subject, crash: CauseFit) -> Iterator[Finding]:
         )
     if crash.events < 5:
         return
-    counts = attempts.select(interrupted("crash", subject.burn_in_s)).to_series()
+    rows = np.flatnonzero(interrupted(attempts, "crash", subject.burn_in_s))
     for field, what in (("user", "user"), ("name", "job name")):
-        if field not in attempts or attempts[f"{field}_key"].n_unique() == 1:
+        if field not in attempts:
             continue
-        crashes = attempts[[field, f"{field}_key"]].filter(counts).drop_nulls()
-        tally = crashes.group_by(pl.all()).len().sort("len", descending=True)
-        if len(tally) and 2 * tally["len"][0] > crash.events:
-            value, key, count = tally.row(0)
-            time = attempts["duration"]
-            share = float(time.filter(attempts[f"{field}_key"] == key).sum()) / float(
-                time.sum() or 1
-            )
+        keys = attempts[field].to_numpy()
+        _, firsts, counts = np.unique(keys[rows], return_index=True, return_counts=True)
+        row, count = int(rows[firsts[counts.argmax()]]), int(counts.max())
+        most = 2 * count > crash.events and (keys != keys[row]).any()
+        if most and (value := subject.history.name(keys[row])) is not None:
+            time = attempts["duration"].to_numpy()
+            share = time.sum(where=keys == keys[row]) / (time.sum() or 1)
             yield Finding(
                 code="crashes_concentrated",
                 message=f"{count:,} of {counted(crash.events, 'crash')} come from one {what}, "

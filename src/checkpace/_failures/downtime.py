@@ -18,11 +18,11 @@ def with_gaps(attempts: pl.DataFrame) -> pl.DataFrame:
     job = job_columns(attempts)
     interrupted = pl.col("ended") <= End.CRASH
     jobs = attempts["job"].filter(attempts["ended"] <= End.CRASH).drop_nulls()
+    rows = attempts["job"].is_in(jobs.implode()).arg_true()
+    needed = [*job, "ended", "start", "end"]
     gap = pl.col("start").shift(-1) - pl.col("end")
     found = (
-        attempts.select(*job, "ended", "start", "end")
-        .with_row_index("row")
-        .filter(pl.col("job").is_in(jobs.implode()))
+        pl.DataFrame([rows.alias("row"), *(attempts[name].gather(rows) for name in needed)])
         .sort(*job, "start")
         .with_columns(gap=gap.cast(pl.Float32))
         .filter(

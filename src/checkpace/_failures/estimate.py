@@ -1,6 +1,8 @@
 """Fit logs, whole and by segment."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,11 +17,13 @@ from checkpace._failures.rates import job_mtbf
 from checkpace._failures.subject import Subject
 from checkpace._history.read import read_history
 
+_WORTH_THREADS = 200_000
+
 
 def fit_logs(inputs: LogInputs, progress: Progress | None) -> Fit:
     history = read_history(inputs, progress)
     history = replace(history, attempts=with_gaps(history.attempts))
-    subject = Subject(history.attempts, inputs, history.fleet)
+    subject = Subject(history, inputs)
     subject.require_job_size()
     whole = _estimate(subject, in_full=True)
     # A segment of small jobs runs on the same nodes as the rest.
@@ -29,7 +33,8 @@ def fit_logs(inputs: LogInputs, progress: Progress | None) -> Fit:
     del subject
     segments = tuple(
         FitSegment._extending(
-            _estimate(Subject(part, shared, history.fleet), in_full=False), labels=labels
+            _estimate(Subject(replace(history, attempts=part), shared), in_full=False),
+            labels=labels,
         )
         for labels, part in history.segments(inputs.by)
     )
@@ -44,10 +49,16 @@ def fit_logs(inputs: LogInputs, progress: Progress | None) -> Fit:
 
 
 def _estimate(subject: Subject, *, in_full: bool) -> Estimate:
-    fits = {cause: fit_cause(subject, cause, in_full=in_full) for cause in subject.inputs.causes}
+    causes, fit_one = subject.inputs.causes, partial(fit_cause, subject, in_full=in_full)
+    if len(subject.attempts) > _WORTH_THREADS:
+        with ThreadPoolExecutor(2) as workers:
+            fits = dict(zip(causes, workers.map(fit_one, causes), strict=True))
+    else:
+        fits = {cause: fit_one(cause) for cause in causes}
     exposures = {cause: exposure for cause, (_, exposure) in fits.items() if exposure}
     others = [exposure for cause, exposure in exposures.items() if cause != "crash"]
-    gaps = subject.attempts["gap"].drop_nulls().cast(float).to_numpy()
+    gaps = subject.attempts["gap"].to_numpy()
+    gaps = gaps[~np.isnan(gaps)].astype(float)
     estimate = Estimate(
         attempts=len(subject.attempts),
         causes={cause: fit for cause, (fit, _) in fits.items()},

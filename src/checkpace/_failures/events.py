@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from checkpace._core.vocabulary import Cause
 from checkpace._failures.sample import Floats, Indices, Sample
@@ -44,50 +45,52 @@ class Events:
         return float((self.incident_sizes**2).sum() / len(self)) if len(self) else 1.0
 
 
-def interrupted(cause: Cause, burn_in_s: float) -> pl.Expr:
+def interrupted(attempts: pl.DataFrame, cause: Cause, burn_in_s: float) -> NDArray[np.bool_]:
     """The attempts that count as an event of this cause."""
-    ended = pl.col("ended") == End.of(cause)
-    return ended & (pl.col("duration") > burn_in_s) if cause == "crash" and burn_in_s else ended
+    ended: NDArray[np.bool_] = attempts["ended"].to_numpy() == End.of(cause).value
+    if cause == "crash" and burn_in_s:
+        ended &= attempts["duration"].to_numpy() > burn_in_s
+    return ended
 
 
 def find_events(attempts: pl.DataFrame, cause: Cause, burn_in_s: float) -> Events:
-    rows = np.flatnonzero(attempts.select(interrupted(cause, burn_in_s)).to_series().to_numpy())
+    rows = np.flatnonzero(interrupted(attempts, cause, burn_in_s))
     incident = np.arange(len(rows))
     if len(rows) > 1 and attempts["end"].null_count() < len(attempts):
-        names = [name for name in ("start", "end", "cluster", "nodelist") if name in attempts]
-        incident = _incidents(attempts[rows, names], cause)
+        incident = _incidents(attempts, rows, cause)
     return Events(rows, incident, burn_in_s if cause == "crash" else 0.0)
 
 
-def _incidents(events: pl.DataFrame, cause: Cause) -> Indices:
+def _incidents(attempts: pl.DataFrame, rows: Indices, cause: Cause) -> Indices:
     """Attempts that ran at once are one incident if they end together, or nearly so on one node."""
-    start, end = events["start"].to_numpy(), events["end"].to_numpy()
+
+    def values(name: str) -> Floats:
+        """Unknown ones are NaN, which equals nothing."""
+        if name not in attempts:
+            return np.full(len(rows), np.nan)
+        column = attempts[name]
+        numbers = column if column.dtype.is_float() else column.to_physical()
+        return numbers.to_numpy()[rows].astype(float)
+
+    start, end = values("start"), values("end")
     stamps = np.unique(end[~np.isnan(end)])
     # Across nodes, the window shrinks until chance alone joins about one event in a hundred.
     # Preemptions get none: machines launched together reach a lifetime cap together.
     window = 0.0
     if cause != "preemption" and len(stamps):
         window = min(TOGETHER_S, max(np.ptp(stamps), 86400) / len(stamps) / 100)
-    cluster = _codes(events, "cluster")
+    cluster = np.nan_to_num(values("cluster"), nan=-1)
     pairs = [_neighbours(start, end, [cluster], window)]
-    if "nodelist" in events:
-        pairs.append(_neighbours(start, end, [cluster, _codes(events, "nodelist")], TOGETHER_S))
+    if "nodelist" in attempts:
+        pairs.append(_neighbours(start, end, [cluster, values("nodelist")], TOGETHER_S))
     earlier, later = np.concatenate(pairs, axis=1)
-    incident = np.arange(len(events))
+    incident = np.arange(len(rows))
     while (incident[earlier] != incident[later]).any():
         lower = np.minimum(incident[earlier], incident[later])
         np.minimum.at(incident, np.r_[incident[earlier], incident[later]], np.r_[lower, lower])
         while (incident != incident[incident]).any():
             incident = incident[incident]
     return incident
-
-
-def _codes(events: pl.DataFrame, name: str) -> Floats:
-    if name not in events:
-        return np.zeros(len(events))
-    codes = events[name].to_physical().cast(pl.Float64)
-    # NaN equals nothing, so attempts whose nodes are unknown never share one.
-    return codes.fill_null(np.nan if name == "nodelist" else -1).to_numpy()
 
 
 def _neighbours(start: Floats, end: Floats, groups: list[Floats], window: float) -> Indices:

@@ -30,7 +30,7 @@ class Lives:
 
 def lives(history: History, inputs: LogInputs) -> Lives:
     """In order of time. With a job, only the attempts of about its size."""
-    subject = Subject(history.attempts, inputs, history.fleet)
+    subject = Subject(history, inputs)
     subject.require_job_size()
     attempts, findings = with_gaps(history.attempts), []
     if history.fleet:
@@ -63,7 +63,7 @@ def lives(history: History, inputs: LogInputs) -> Lives:
         findings.append(Finding(code="mixed_sizes", message=message))
     if not history.fleet:
         attempts = attempts.sort("start", maintain_order=True)
-    ended = pl.any_horizontal(interrupted(cause, subject.burn_in_s) for cause in inputs.causes)
+    ended = [interrupted(attempts, cause, subject.burn_in_s) for cause in inputs.causes]
     # What ran before --since is not replayed, so such an attempt counts as launched then.
     length = attempts["duration"] - attempts.get_column("entry", default=pl.Series([0.0]))
     if not length.sum():
@@ -71,7 +71,7 @@ def lives(history: History, inputs: LogInputs) -> Lives:
     gap = attempts["gap"].cast(float).mean() if "gap" in attempts else None
     return Lives(
         length.to_numpy(),
-        attempts.select(ended).to_series().to_numpy(),
+        np.logical_or.reduce(ended),
         gap if isinstance(gap, float) else None,
         tuple(findings),
     )

@@ -20,12 +20,7 @@ class Sample:
         self.unit: SizeUnit = unit
         self.exit: Floats = attempts["duration"].to_numpy()
         self.entry: Floats | None = attempts["entry"].to_numpy() if "entry" in attempts else None
-        size = attempts[unit].fill_null(0)
-        distinct = size.unique().sort().to_numpy()
-        self.sizes: Floats = distinct[distinct > 0].astype(float)
-        # An index into `sizes`; an attempt with no size points just past its end.
-        codes = np.where(distinct > 0, np.searchsorted(self.sizes, distinct), len(self.sizes))
-        self.code = size.replace_strict(distinct, codes.astype(np.int32)).to_numpy()
+        self.sizes, self.code = _coded(attempts[unit].to_numpy())
         self._totals: dict[float, Floats] = {}
 
     def sized(self, rows: Indices) -> NDArray[np.bool_]:
@@ -72,6 +67,23 @@ class Sample:
     @cached_property
     def _entries(self) -> "_SortedAges | None":
         return None if self.entry is None else _SortedAges(self.entry, self.code, len(self.sizes))
+
+
+def _coded(sizes: NDArray[np.float32]) -> tuple[Floats, NDArray[np.int32]]:
+    """The distinct sizes, and each attempt's index into them: just past their end if unsized."""
+    with np.errstate(invalid="ignore"):
+        whole = sizes.astype(np.int32)
+    if (whole == sizes).all() and whole.max(initial=0) < len(sizes):
+        # Whole numbers need no sort and no search.
+        present = np.zeros(whole.max() + 1, bool)
+        present[whole] = True
+        distinct = np.flatnonzero(present[1:]) + 1
+        codes = np.full(len(present), len(distinct), np.int32)
+        codes[distinct] = np.arange(len(distinct))
+        return distinct.astype(float), codes[whole]
+    known = np.unique(sizes[sizes > 0])
+    places = known.searchsorted(np.where(sizes > 0, sizes, np.inf).astype(sizes.dtype))
+    return known.astype(float), places.astype(np.int32)
 
 
 class _SortedAges:

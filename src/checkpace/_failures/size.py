@@ -63,7 +63,8 @@ def job_exposure(
 
 def size_classes(sizes: Floats) -> Indices:
     """Each size's power of two, numbered from zero."""
-    return np.unique(np.floor(np.log2(sizes)), return_inverse=True)[1]
+    powers = np.frexp(sizes)[1]
+    return np.asarray(powers - powers.min(), np.intp)
 
 
 def free_rates(sizes: Floats, events: Floats, time: Floats, exponent: float) -> Floats:

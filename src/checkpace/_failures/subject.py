@@ -4,7 +4,6 @@ import math
 from functools import cached_property
 
 import numpy as np
-import polars as pl
 
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.errors import InputError
@@ -12,21 +11,22 @@ from checkpace._core.vocabulary import Cause, SizeUnit
 from checkpace._failures.events import Events
 from checkpace._failures.sample import Floats, Sample
 from checkpace._failures.size import log_likelihood
-from checkpace._history.history import Fleet
+from checkpace._history.history import History
 
 _SHARED_NODE_TIME = 0.05
 _CLEAR_EVIDENCE = 2.0
 
 
 class Subject:
-    def __init__(self, attempts: pl.DataFrame, inputs: LogInputs, fleet: Fleet | None) -> None:
-        self.attempts = attempts
+    def __init__(self, history: History, inputs: LogInputs) -> None:
+        self.history = history
+        self.attempts = attempts = history.attempts
         self.inputs = inputs
-        self.fleet = fleet
+        self.fleet = history.fleet
         self.samples: dict[SizeUnit, Sample] = {}
         units: tuple[SizeUnit, ...] = ("gpus", "nodes")
         for unit in units:
-            if (attempts[unit] > 0).any():
+            if (attempts[unit].to_numpy() > 0).any():
                 self.samples[unit] = Sample(attempts, unit)
 
     @property
@@ -70,16 +70,16 @@ class Subject:
     def _by_shared_nodes(self, events: Events) -> Sample | None:
         """A node's fault ends all its jobs, however few GPUs each holds. So where jobs share
         nodes, size is in nodes, unless the events clearly follow the GPUs."""
-        gpus, nodes, time = pl.col("gpus"), pl.col("nodes"), pl.col("duration")
-        on_gpus = (gpus > 0).cast(pl.Float32) * nodes
-        shared = (time * on_gpus).filter(gpus < nodes * self.gpus_per_node).sum()
-        enough = (shared >= _SHARED_NODE_TIME * (time * on_gpus).sum()) & ~on_gpus.is_null().any()
-        if not self.attempts.select(enough & (shared > 0)).item():
+        gpus, nodes = (self.attempts[unit].to_numpy() for unit in ("gpus", "nodes"))
+        sharing = (gpus > 0) & (gpus < nodes * (self.gpus_per_node or 0))
+        if not sharing.any() or np.isnan(gpus + nodes).any():
             return None
-        by_gpu, by_node = (
-            self.samples["gpus"],
-            Sample(self.attempts.with_columns(nodes=on_gpus), "nodes"),
-        )
+        by_gpu = self.samples["gpus"]
+        on_gpus = nodes * (gpus > 0)
+        node_time = by_gpu.exit * on_gpus
+        if node_time.sum(where=sharing) <= _SHARED_NODE_TIME * node_time.sum():
+            return None
+        by_node = Sample(self.attempts.with_columns(nodes=on_gpus), "nodes")
         of_gpus, of_nodes = (
             log_likelihood(each.sizes, each.count(events.rows), each.total_past(0), np.ones(1))[0]
             for each in (by_gpu, by_node)

@@ -37,7 +37,8 @@ class Cells:
         text = self.values.cast(pl.String)
         if written.is_empty():
             return results.clear(len(text))
-        return text.replace_strict(written, results, default=None, return_dtype=results.dtype)
+        places = text.cast(pl.Enum(written), strict=False).to_physical()
+        return results.gather(places).alias(self.name)
 
     def refuse(self, wrong: pl.Series, problem: str) -> None:
         if wrong.any():

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from checkpace._core.errors import InputError, quote
 from checkpace._core.wording import listing
@@ -69,9 +70,10 @@ _KNOWN = {
 } | {*_DOUBTFUL_DURATIONS, "partition", "account", "exitcode", "submit"}
 
 
-def _words(column: str) -> list[str]:
+@lru_cache(4096)
+def _words(column: str) -> tuple[str, ...]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", column))
-    return re.findall(r"[^\W_]+", spaced.casefold())
+    return tuple(re.findall(r"[^\W_]+", spaced.casefold()))
 
 
 def key(column: str) -> str:
@@ -81,7 +83,7 @@ def key(column: str) -> str:
 
 def _stem(column: str) -> str:
     """The key without a trailing unit or zone, as in "duration_s" and "Start (UTC)"."""
-    words = _words(column)
+    words = list(_words(column))
     while len(words) > 1 and (words[-1] in _SECONDS_IN or words[-1] in ("utc", "in", "epoch")):
         words.pop()
     return "".join(words)
@@ -89,7 +91,7 @@ def _stem(column: str) -> str:
 
 def unit_s(column: str) -> float | None:
     """The seconds in the unit that ends a column's name, if one does."""
-    return _SECONDS_IN.get((_words(column) or [""])[-1])
+    return _SECONDS_IN.get((_words(column) or ("",))[-1])
 
 
 def known_names(cells: Iterable[str], mapped: Iterable[str]) -> int:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from checkpace._core.errors import InputError, quote
 from checkpace._history.header import Header
+from checkpace._history.lines import scan_lines
 from checkpace._history.streams import LONGEST_LINE_BYTES
 from checkpace._history.table import LINE, Table, text_frame
 from checkpace._history.unescaped import Unescaped
@@ -41,7 +42,7 @@ class Delimited(Table):
             if self._separator == _STAND_IN:
                 block = block.replace(self._written_separator, _STAND_IN.encode())
             block = unfinished + block
-            ends, counts = _scan(block, ord(self._separator))
+            ends, counts = scan_lines(block, ord(self._separator))
             if (lengths := np.diff(ends, prepend=0)).max() > LONGEST_LINE_BYTES:
                 raise self.error(
                     self._line + int(lengths.argmax()),
@@ -72,13 +73,28 @@ class Delimited(Table):
     ) -> tuple[pl.DataFrame, int]:
         """The block's rows, and how many of its lines they took."""
         regular = counts == len(self.header) - 1
-        batch = self._parse(block, wanted, quote_char=None)
+        batch = self._parse(block, wanted, opens_regular=bool(regular[0]) and block[:2].isalnum())
         if regular.all():
             return batch, len(ends)
 
         def text(index: int) -> str:
             start = ends[index - 1] if index else 0
             return block[start : ends[index] - 1].decode(errors="replace")
+
+        if self._unescaped and self._unescaped.spills_into_last:
+            # The usual repair, which changes one column where the others would copy them all.
+            spilled = np.flatnonzero(counts >= len(self.header))
+            regular[spilled] = True
+            if len(spilled) and (name := self.header[-1]) in wanted:
+                whole = [
+                    text(i).split(self._separator, len(self.header) - 1)[-1]
+                    for i in spilled.tolist()
+                ]
+                batch.replace_column(
+                    batch.get_column_index(name), batch[name].scatter(spilled, whole)
+                )
+            if regular.all():
+                return batch, len(ends)
 
         records: dict[int, str] = {}
         used, last = len(ends), -1
@@ -132,21 +148,26 @@ class Delimited(Table):
                 ) from None
         return self._with_records(text_frame(rows, numbers, wanted), records, wanted), used
 
-    def _parse(self, block: bytes, wanted: Sequence[str], quote_char: str | None) -> pl.DataFrame:
+    def _parse(self, block: bytes, wanted: Sequence[str], *, opens_regular: bool) -> pl.DataFrame:
+        """A row for each line, whatever its number of separators."""
         names = [str(index) for index in range(len(self.header))]
+        # Polars reads the number of columns, and any compression, off the first line.
+        if not opens_regular:
+            block = self._separator.join(names).encode() + b"\n" + block
         return (
             pl.scan_csv(
-                # Polars takes the number of columns from the first line, which may be ragged.
-                self._separator.join(names).encode() + b"\n" + block,
+                block,
+                has_header=not opens_regular,
                 schema=dict.fromkeys(names, pl.String),
                 separator=self._separator,
-                quote_char=quote_char,
+                quote_char=None,
                 truncate_ragged_lines=True,
-                encoding="utf8-lossy",
+                # The lossy decoder takes twice as long.
+                encoding="utf8" if block.isascii() else "utf8-lossy",
             )
             .select(pl.col(str(self.header.index(name))).alias(name) for name in wanted)
+            .with_row_index(LINE, self._line)
             .collect()
-            .select((pl.int_range(pl.len()) + self._line).alias(LINE), pl.all())
         )
 
     def _with_records(
@@ -154,7 +175,7 @@ class Delimited(Table):
     ) -> pl.DataFrame:
         if not (records and self._unescaped):
             return batch
-        lines = pl.Series(LINE, list(records), pl.Int64)
+        lines = pl.Series(LINE, list(records), pl.get_index_type())
         cells, failed = self._unescaped.split(list(records.values()), wanted)
         if failed.any():
             number = lines.filter(failed)[0]
@@ -176,16 +197,3 @@ class Delimited(Table):
             f"has {fields} fields where the header has {len(self.header)}: {quote(line)}. "
             f"{remedy}, or remove the line.",
         )
-
-
-def _scan(block: bytes, separator: int) -> tuple[NDArray[np.intp], NDArray[np.uint32]]:
-    """Where each line ends, and how many separators it holds."""
-    data = np.frombuffer(block, np.uint8)
-    ends = np.flatnonzero(data == ord("\n")) + 1
-    # One bit for each byte lets a count cover 64 bytes at a time.
-    bits = np.packbits(data == separator, bitorder="little")
-    words = np.pad(bits, (0, 8 - len(bits) % 8)).view("<u8")
-    word = ends >> 6
-    past_end = np.bitwise_count(words[word] >> (ends & 63).astype(np.uint64))
-    before_end = np.cumsum(np.bitwise_count(words), dtype=np.uint32)[word] - past_end
-    return ends, np.diff(before_end, prepend=np.uint32(0))

@@ -51,8 +51,11 @@ def check_file(table: Table, attempts: pl.DataFrame, inputs: LogInputs) -> Itera
 def _shows_a_requeue(attempts: pl.DataFrame) -> bool:
     if "job" not in attempts.columns:
         return False
-    whole_jobs = attempts["part"].fill_null(0) == 0
-    return bool(merge.shared(attempts["job"].filter(whole_jobs)).any())
+    # Runs of one job lie close together, so the first rows nearly always settle it.
+    return any(
+        merge.shared(some["job"].filter(some["part"].fill_null(0) == 0)).any()
+        for some in (attempts.head(100_000), attempts)
+    )
 
 
 def check_states(attempts: pl.DataFrame, from_slurm: bool) -> Iterator[Finding]:

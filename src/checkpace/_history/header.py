@@ -10,6 +10,8 @@ from checkpace._history.columns import known_names
 
 MOST_TITLE_LINES = 200
 MOST_COLUMNS = 2000
+_BEYOND_DOUBT = 4
+"""This many known names above rows that line up end the search."""
 _RULE = re.compile(r"-+( -+)+ *")
 
 
@@ -40,6 +42,8 @@ def find_header(name: str, block: bytes, mapped: Iterable[str]) -> Header:
                 score = 1.5
             if score > best_score:
                 best, best_score = header, score
+        if best and best_score >= _BEYOND_DOUBT:
+            break
     if best is None:
         number, first = next(
             ((n, line) for n, line in enumerate(lines, 1) if line.strip()), (1, "")

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
+import numpy as np
 import polars as pl
 
 from checkpace._core.documents.base import Finding
@@ -12,6 +14,7 @@ from checkpace._history.selection import label_column
 from checkpace._history.states import End
 
 MOST_SEGMENTS = 10_000
+_GATHERED_ROWS = 250_000
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class History:
     attempts: pl.DataFrame
     """Always `ended` (an `End`), `start`, `end`, `duration`, `gpus` and `nodes`, of which only
     `ended` and `duration` are never null. Where the log has them: `job`, `cluster`, `nodelist`,
-    and `user` and `name` (of crashes only, with a `_key` for every row). After `--since`,
+    and hashes of `user` and `name`. After `--since`,
     `entry` is the age at which an attempt came under observation.
 
     For a fault log, an attempt is one node's time in service.
@@ -36,6 +39,14 @@ class History:
     rows: Rows
     findings: tuple[Finding, ...]
     fleet: Fleet | None = None
+    names: Sequence[pl.DataFrame] = ()
+    """The `text` behind each hashed `key` that occurs in a crash."""
+
+    def name(self, key: int) -> str | None:
+        for part in self.names:
+            if len(rows := np.flatnonzero(part["key"].to_numpy() == key)):
+                return cast(str | None, part["text"][int(rows[0])])
+        return None
 
     def segments(self, by: Sequence[str]) -> Iterator[tuple[dict[str, str], pl.DataFrame]]:
         """Each segment's labels and attempts. Labels that differ only in case are one."""
@@ -55,12 +66,24 @@ class History:
             for text in [pl.col(name).cast(pl.String)]
             for key in (text.cast(pl.Float64, strict=False), text)
         )
-        for values, rows in zip(groups.select(names).rows(), groups["rows"], strict=True):
-            yield dict(zip(by, values, strict=True)), self._segment(rows)
+        parts = (
+            map(self._sharing_fleet, groups["rows"]) if self.fleet else self._parts(groups["rows"])
+        )
+        for values, part in zip(groups.select(names).rows(), parts, strict=True):
+            yield dict(zip(by, values, strict=True)), part
 
-    def _segment(self, rows: pl.Series) -> pl.DataFrame:
-        if not self.fleet:
-            return self.attempts[rows]
+    def _parts(self, rows: pl.Series) -> Iterator[pl.DataFrame]:
+        """Small segments are gathered many at once, and then sliced, which copies nothing."""
+        sized = pl.DataFrame({"rows": rows, "length": rows.list.len()})
+        for _, some in sized.group_by(
+            pl.col("length").cum_sum() // _GATHERED_ROWS, maintain_order=True
+        ):
+            table, first = self.attempts[some["rows"].explode()].rechunk(), 0
+            for length in some["length"]:
+                yield table.slice(first, length)
+                first += length
+
+    def _sharing_fleet(self, rows: pl.Series) -> pl.DataFrame:
         # Every node is exposed to every kind of fault, so segments share the whole exposure.
         ended = self.attempts["ended"]
         only = pl.repeat(End.CENSORED, len(ended), dtype=pl.UInt8, eager=True)

@@ -7,7 +7,7 @@ from checkpace._core.documents.logs import LogInputs
 from checkpace._core.errors import InputError
 from checkpace._core.vocabulary import SACCT_COMMAND
 from checkpace._core.wording import counted
-from checkpace._history import columns, quantities
+from checkpace._history import columns, large, quantities
 from checkpace._history.cells import Cells
 from checkpace._history.selection import NOT_SELECTED, Selection, derived
 from checkpace._history.states import End, States
@@ -24,16 +24,19 @@ class JobReader:
         self.states = States(inputs.treat)
         self.selection = Selection(table, inputs, columns.JOB_FIELDS)
         self.fields = self.selection.fields
+        self.names: list[pl.DataFrame] = []
+        """The parts of `History.names`."""
         self._inputs = inputs
         self._first_gap: int | None = None
         self._require_columns()
+        if "duration" in self.fields and table.from_slurm:
+            # Elapsed already excludes it, and each column that is read costs time.
+            self.fields.pop("suspended", None)
 
     def read(self) -> pl.DataFrame:
         """A row for each record of a job, with the columns of `History.attempts`."""
-        parts = [self._attempts(batch) for batch in self.selection.batches()]
+        attempts = large.stacked(large.overlapped(self._attempts, self.selection.batches()))
         self.states.refuse_unknown(f"{self.table.name}, {self.table.place}")
-        if not parts:
-            return pl.DataFrame()
         if self._first_gap:
             self._find(
                 "missing_values",
@@ -41,7 +44,7 @@ class JobReader:
                 f"with no duration, the first at {self.table.place} {self._first_gap}. They were "
                 "left out, which biases the rate if they ended unlike the rest. Fill them in.",
             )
-        return self._close_running(pl.concat(parts, rechunk=False))
+        return self._close_running(attempts) if len(attempts) else attempts
 
     def _require_columns(self) -> None:
         have = self.fields.keys() | self.selection.constants.keys()
@@ -72,11 +75,13 @@ class JobReader:
                 *self._times(batch),
                 batch[derived("gpus")].alias("gpus"),
                 batch[derived("nodes")].alias("nodes"),
-                *self._identity(batch, crashed=ended == End.CRASH),
+                *self._identity(batch, crashed=(ended == End.CRASH).arg_true()),
                 *self.selection.labels(batch),
             ]
         )
         idle = frame["duration"].fill_null(0) == 0
+        if not (idle.any() or (ended == End.PENDING).any()):
+            return frame
         never_ran = (ended == End.PENDING) | (idle & self._had_nothing(batch, frame))
         open_ended = (ended == End.RUNNING) & frame["start"].is_not_null()
         gap = frame["duration"].is_null() & ~open_ended & ~never_ran
@@ -124,7 +129,7 @@ class JobReader:
         return sizes
 
     def _times(self, batch: pl.DataFrame) -> list[pl.Series]:
-        unknown = pl.repeat(None, len(batch), dtype=pl.Float64, eager=True)
+        unknown = pl.Series(dtype=pl.Float64).clear(len(batch))
         start, end = (
             self.clock.read(self._cells(batch, field)) if field in self.fields else unknown
             for field in ("start", "end")
@@ -149,7 +154,7 @@ class JobReader:
             start = end - duration
         return [
             start.alias("start"),
-            end.fill_null(start + duration).alias("end"),
+            (end.fill_null(start + duration) if end.has_nulls() else end).alias("end"),
             duration.alias("duration"),
         ]
 
@@ -191,11 +196,10 @@ class JobReader:
             ]
         for field in ("user", "name"):
             if field in text:
-                kept.append(
-                    text[field].hash().cast(pl.UInt32, wrap_numerical=True).alias(f"{field}_key")
-                )
-                if_crashed = text[field].zip_with(crashed, text[field].clear(len(batch)))
-                kept.append(if_crashed.cast(pl.Categorical).alias(field))
+                keys = text[field].hash().cast(pl.UInt32, wrap_numerical=True)
+                kept.append(keys.alias(field))
+                named = text[field].gather(crashed).cast(pl.Categorical)
+                self.names.append(pl.DataFrame({"key": keys.gather(crashed), "text": named}))
         return kept
 
     def _had_nothing(self, batch: pl.DataFrame, frame: pl.DataFrame) -> pl.Series:

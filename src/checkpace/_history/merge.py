@@ -1,12 +1,15 @@
 """Make one attempt of the records that describe it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import xor
 
 import numpy as np
 import polars as pl
 
 from checkpace._core.documents.base import Finding
+from checkpace._history.large import joined, rebuilt
 from checkpace._history.states import End
 from checkpace._history.table import without
 
@@ -22,6 +25,8 @@ def shared(keys: pl.Series) -> pl.Series:
     """Which keys occur more than once. Sorting needs a fraction of a hash table's memory."""
     ordered = np.sort(keys.drop_nulls().to_numpy())
     repeated = pl.Series(ordered[1:][ordered[1:] == ordered[:-1]], dtype=keys.dtype)
+    if repeated.is_empty():
+        return pl.repeat(False, len(keys), eager=True)
     return keys.is_in(repeated.unique().implode()).fill_null(False)
 
 
@@ -44,60 +49,68 @@ def within_file(frame: pl.DataFrame, left_out: Counter[str]) -> pl.DataFrame:
     """Count each (cluster, id, start) once."""
     if "job" not in frame.columns:
         return frame
-    known = pl.col("job").is_not_null() & pl.col("start").is_not_null()
-    keys = frame.select(pl.when(known).then(_key([*job_columns(frame), "part", "start"])))
-    return _drop_repeats(frame, keys.to_series(), left_out)
+    keys = _key(frame[name] for name in (*job_columns(frame), "part", "start"))
+    if frame["job"].has_nulls() or frame["start"].has_nulls():
+        keys = keys.set(frame["job"].is_null() | frame["start"].is_null(), None)
+    return _drop_repeats(frame, keys, left_out)
 
 
 def count_alike(frame: pl.DataFrame) -> int:
     if "job" not in frame.columns:
         return 0
-    key = _key([*job_columns(frame), "start", "duration"]).filter(pl.col("job").is_not_null())
-    return int(shared(frame.select(key).to_series()).sum())
+    keys = _key(frame[name] for name in (*job_columns(frame), "start", "duration"))
+    return int(shared(keys.filter(frame["job"].is_not_null())).sum())
 
 
-def _key(parts: Sequence[str | pl.Expr]) -> pl.Expr:
-    key = pl.lit(0, pl.UInt64)
-    for seed, part in enumerate(parts):
-        key ^= (pl.col(part) if isinstance(part, str) else part).hash(seed)
-    return key
+def _key(parts: Iterable[pl.Series]) -> pl.Series:
+    """One column at a time, as a query on the whole table would first copy it."""
+    return reduce(xor, (part.to_physical().hash(seed) for seed, part in enumerate(parts)))
 
 
 def across_files(
-    frames: Sequence[pl.DataFrame], same_clock: bool, left_out: Counter[str]
+    frames: list[pl.DataFrame], same_clock: bool, left_out: Counter[str]
 ) -> tuple[pl.DataFrame, list[Finding]]:
-    """Join the files, with an attempt that several of them hold counted once."""
+    """Join the files, with an attempt that several of them hold counted once. This uses up
+    `frames`."""
     if len(frames) == 1:
-        return frames[0].drop("raw_job", strict=False), []
+        return frames.pop().drop("raw_job", strict=False), []
     common = set.intersection(*(set(frame.columns) for frame in frames))
     has_starts = all(frame["start"].null_count() < len(frame) for frame in frames)
-    # Zones differ by whole quarters of an hour, so this much of a local time is comparable.
-    start = pl.col("start") if same_clock else pl.col("start") % 900
-    parts: list[str | pl.Expr] = [name for name in ("cluster",) if name in common]
+    parts = [name for name in ("cluster",) if name in common]
     if "job" in common:
         parts += ["raw_job"] if "raw_job" in common else ["job", "part"]
-        parts += [start] if has_starts else ["duration", "ended"]
+        parts += ["start"] if has_starts else ["duration", "ended"]
     else:
-        parts += [start, "duration", "ended", *(name for name in ("nodelist",) if name in common)]
-    joined = pl.concat(frames, how="diagonal", rechunk=False).drop("raw_job", strict=False)
+        parts += ["start", "duration", "ended", *(name for name in ("nodelist",) if name in common)]
     if "job" not in common and not has_starts:
         message = (
             "These logs have neither job ids nor start times, so an attempt that is in two of "
             "them counts twice and the interval comes out too narrow. Pass logs that do not "
             "overlap, or name the id with --column id=COLUMN."
         )
-        return joined, [Finding(code="overlap_unknown", message=message)]
-    keys = pl.concat([_numbered(frame, _key(parts)) for frame in frames])
-    return _drop_repeats(joined, keys, left_out), []
+        return joined(frames).drop("raw_job", strict=False), [
+            Finding(code="overlap_unknown", message=message)
+        ]
+
+    def comparable(values: pl.Series) -> pl.Series:
+        # Zones differ by whole quarters of an hour, so this much of a local time is comparable.
+        return values % 900 if values.name == "start" and not same_clock else values
+
+    keys = pl.concat(
+        [
+            _numbered(_key(comparable(each[name]) for name in parts), each["duration"])
+            for each in frames
+        ]
+    )
+    return _drop_repeats(joined(frames).drop("raw_job", strict=False), keys, left_out), []
 
 
-def _numbered(frame: pl.DataFrame, key: pl.Expr) -> pl.Series:
+def _numbered(keys: pl.Series, duration: pl.Series) -> pl.Series:
     """Tell apart the rows of one file that are alike, so that only other files can repeat them."""
-    keys = frame.select(key).to_series()
     if not shared(keys).any():
         return keys
     nth = pl.col("duration").rank("ordinal").over("key") - 1
-    return frame.select("duration", key=keys).select(pl.col("key") + nth).to_series()
+    return pl.DataFrame({"duration": duration, "key": keys}).select(pl.col("key") + nth).to_series()
 
 
 def join_parts(frame: pl.DataFrame, left_out: Counter[str]) -> pl.DataFrame:
@@ -130,7 +143,8 @@ def join_parts(frame: pl.DataFrame, left_out: Counter[str]) -> pl.DataFrame:
             "continues a resized job",
             left_out,
         )
-    return frame.drop("part")
+    frame.drop_in_place("part")
+    return frame
 
 
 def _known(name: str, value: pl.Expr) -> pl.Expr:
@@ -152,4 +166,5 @@ def _combine(
         pl.min("ended"), pl.max("end"), *sums, pl.exclude(taken).drop_nulls().first()
     )
     left_out[reason] += len(records) - len(combined)
-    return pl.concat([frame.filter(~chosen), combined.select(frame.columns)], rechunk=False)
+    others = ~chosen
+    return rebuilt(frame, lambda column: column.filter(others).extend(combined[column.name]))

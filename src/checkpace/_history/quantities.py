@@ -14,6 +14,11 @@ _CUT = "is cut short by fixed-width output. Export it with sacct -P."
 
 def plain_numbers(cells: Cells) -> tuple[pl.Series, pl.Series | None]:
     """The cells that are plain numbers, and which hold something else, if any do."""
+    if cells.values.dtype == pl.String:
+        # Whole numbers parse twice as fast, and are the rule.
+        whole = cells.values.cast(pl.Int64, strict=False)
+        if whole.null_count() == cells.values.null_count():
+            return whole.cast(pl.Float64), None
     numbers = cells.values.cast(pl.Float64, strict=False).fill_nan(None)
     if numbers.null_count() == cells.values.null_count():
         return numbers, None

@@ -52,7 +52,6 @@ def read_history(inputs: LogInputs, progress: Progress | None = None) -> History
     else:
         same_clock = len({reader.clock.has_zone for reader in readers}) == 1
         attempts, more = merge.across_files(frames, same_clock, left_out)
-        frames.clear()
         attempts = merge.join_parts(attempts, left_out)
         unsized = attempts["gpus"].is_null() & attempts["nodes"].is_null()
         attempts = without(attempts, unsized, "has no size", left_out)
@@ -66,7 +65,9 @@ def read_history(inputs: LogInputs, progress: Progress | None = None) -> History
         left_out=dict((+left_out).most_common()),
         sources=tuple(map(_source, readers)),
     )
-    return History(_with_both_sizes(attempts, inputs), rows, _once([*findings, *more]), fleet)
+    names = [part for reader in readers if isinstance(reader, JobReader) for part in reader.names]
+    attempts = _with_both_sizes(attempts, inputs)
+    return History(attempts, rows, _once([*findings, *more]), fleet, names)
 
 
 def _tables(inputs: LogInputs, progress: Progress | None) -> Iterator[Table]:

@@ -68,13 +68,15 @@ class Selection:
                 for each in self._inputs.where
                 if (each.column, each.equal) == (name, equal)
             ]
-            keep &= self._text(batch, name).str.to_lowercase().is_in(values) == equal
+            text, places = self._texts(batch, name)
+            keep &= (text.str.to_lowercase().is_in(values) == equal).gather(places)
         return keep
 
     def labels(self, batch: pl.DataFrame) -> list[pl.Series]:
         return [
-            self._text(batch, name).cast(pl.Categorical).alias(label_column(index))
+            text.cast(pl.Categorical).gather(places).alias(label_column(index))
             for index, name in enumerate(self._inputs.by)
+            for text, places in [self._texts(batch, name)]
         ]
 
     def _source(self, flag: str, name: str) -> str:
@@ -84,10 +86,15 @@ class Selection:
             return derived(name.lower())
         raise columns.no_such_column(self._table.name, self._columns, f"{flag} {name}")
 
-    def _text(self, batch: pl.DataFrame, name: str) -> pl.Series:
+    def _texts(self, batch: pl.DataFrame, name: str) -> tuple[pl.Series, pl.Series]:
+        """The column's different values, tidied, and each row's place among them."""
         values = batch[self._sources[name]]
-        text = values.cast(pl.String).fill_null("").str.strip_chars().str.normalize("NFC")
-        return text.str.strip_suffix(".0") if values.dtype.is_float() else text
+        rows = values.cast(pl.String).fill_null("")
+        written = rows.unique()
+        text = written.str.strip_chars().str.normalize("NFC")
+        if values.dtype.is_float():
+            text = text.str.strip_suffix(".0")
+        return text, rows.cast(pl.Enum(written)).to_physical()
 
 
 def derived(field: str) -> str:

@@ -14,7 +14,7 @@ from typing import IO, cast
 from checkpace._core.errors import InputError
 from checkpace._core.vocabulary import Progress
 
-BLOCK_BYTES = 8 * 2**20
+BLOCK_BYTES = 16 * 2**20
 LONGEST_LINE_BYTES = 2**20
 LARGEST_WHOLE_BYTES = 2 * 2**30
 _HEAD_BYTES = 2**20
@@ -56,14 +56,15 @@ class Stream:
         """Blocks that end in a newline, with every kind of line end made one."""
         rest, more = b"", self.head
         while more:
-            ahead = self._read(BLOCK_BYTES)
+            ahead = self._read(self._to_line_end(BLOCK_BYTES))
             if more.endswith(b"\r") and ahead.startswith(b"\n"):
                 more = more[:-1]
             if b"\r" in more:
                 more = more.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
             cut = more.rfind(b"\n") + 1
             if cut:
-                yield b"".join((rest, memoryview(more)[:cut]))
+                whole = not rest and cut == len(more)
+                yield more if whole else b"".join((rest, memoryview(more)[:cut]))
                 rest = b""
             rest += more[cut:]
             if len(rest) > LONGEST_LINE_BYTES:
@@ -74,6 +75,16 @@ class Stream:
             more = ahead
         if rest:
             yield rest + b"\n"
+
+    def _to_line_end(self, size: int) -> int:
+        """A size that ends on a line's end, where that can be seen. It spares a copy."""
+        if not self.file:
+            return size
+        start = self._raw.tell()
+        self._raw.seek(start + size)
+        size += len(self._raw.readline(LONGEST_LINE_BYTES))
+        self._raw.seek(start)
+        return size
 
     def _read(self, size: int) -> bytes:
         try:

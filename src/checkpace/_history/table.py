@@ -7,6 +7,7 @@ import polars as pl
 
 from checkpace._core.documents.base import Finding
 from checkpace._core.errors import InputError
+from checkpace._history.large import rebuilt
 
 LINE = "\0line"
 """The column that holds each row's place in its file."""
@@ -55,12 +56,13 @@ class Table:
 def without(
     frame: pl.DataFrame, unwanted: pl.Series, reason: str, left_out: Counter[str]
 ) -> pl.DataFrame:
-    """Drop rows and count them: the one way in which a row leaves."""
-    unwanted = unwanted.fill_null(False)
+    """Drop rows and count them: the one way in which a row leaves. `frame` is used up."""
     if not unwanted.any():
         return frame
+    unwanted = unwanted.fill_null(False)
     left_out[reason] += int(unwanted.sum())
-    return frame.filter(~unwanted)
+    wanted = ~unwanted
+    return rebuilt(frame, lambda column: column.filter(wanted))
 
 
 def text_frame(
@@ -68,6 +70,6 @@ def text_frame(
 ) -> pl.DataFrame:
     values = zip(*rows, strict=True) if rows else [() for _ in columns]
     return pl.DataFrame(
-        [pl.Series(LINE, lines, pl.Int64)]
+        [pl.Series(LINE, lines, pl.get_index_type())]
         + [pl.Series(name, cells, pl.String) for name, cells in zip(columns, values, strict=True)]
     )

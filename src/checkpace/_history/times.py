@@ -49,8 +49,13 @@ class Clock:
                 others &= seconds.is_null()
             if others is not None and others.any():
                 seconds = seconds.fill_null(self._spelled(cells, others))
-        cells.refuse((seconds < -86400) | (seconds > _LATEST_S), f"is not a plausible time. {_HOW}")
-        if (seconds > EARLIEST_DATE_S).any():
+        least, most = seconds.min(), seconds.max()
+        if not (isinstance(least, float) and isinstance(most, float)):
+            return seconds
+        if least < -86400 or most > _LATEST_S:
+            wrong = (seconds < -86400) | (seconds > _LATEST_S)
+            cells.refuse(wrong, f"is not a plausible time. {_HOW}")
+        if least <= 86400 and most > EARLIEST_DATE_S:
             # Databases write the epoch for "never".
             seconds = seconds.set((seconds.abs() <= 86400).fill_null(False), None)
         return seconds
@@ -61,13 +66,13 @@ class Clock:
             return numbers
         scale = unit_s(cells.name)
         if scale is None:
-            if numbers.is_between(36_000, 55_000).all() and (numbers % 1 > 0).any():
+            if largest <= 55_000 and not (numbers < 36_000).any() and (numbers % 1 > 0).any():
                 cells.refuse(
                     numbers.is_not_null(),
                     "looks like a spreadsheet's serial date. Format the column as a date and "
                     "time; if these are seconds, end its name with _s.",
                 )
-            if numbers.is_between(1.97e13, 2.1e13).all():
+            if 1.97e13 <= largest <= 2.1e13 and not (numbers < 1.97e13).any():
                 return _parse(numbers.cast(pl.Int64).cast(pl.String), "%Y%m%d%H%M%S")
             scale = next((1e3**-power for power in (3, 2, 1) if largest > 1e8 * 1e3**power), 1.0)
         self.has_zone = True

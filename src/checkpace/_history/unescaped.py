@@ -36,6 +36,8 @@ class Unescaped:
         self._free = [i for i, name in enumerate(header) if key(name) in _TYPED_BY_USERS]
         # sacct -p ends each line with a separator, which gives a last column with no name.
         self._last = len(header) - 1
+        self.spills_into_last = self._free == [self._last] and separator != ","
+        """Whether any separator beyond the header's belongs to the last value."""
         mark = rf"\x{ord(separator):02x}"
         shapes = _SHAPES | (_SHAPES_WITH_COMMAS if separator == "," else {})
         by_name = {name: shape for names, shape in shapes.items() for name in names.split()}

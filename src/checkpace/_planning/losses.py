@@ -62,9 +62,11 @@ class _Pace:
     def reached(self, shift: float) -> tuple[Floats, Floats]:
         """The chance of living until `shift` past each opening save's end, and the sum of that
         over all later saves."""
-        ends = np.cumsum(self.opening + self.costs.save_s)
         period = self.repeating + self.costs.save_s
-        later = self.survival.series(ends[-1:].sum() + period + shift, period)
+        if not len(self.opening):
+            return self.opening, self.survival.series(period + shift, period)
+        ends = np.cumsum(self.opening + self.costs.save_s)
+        later = self.survival.series(ends[-1] + period + shift, period)
         return self.survival(ends + shift), later
 
     def count(self, shift: float) -> Floats:

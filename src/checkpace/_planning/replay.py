@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,9 @@ from checkpace._planning.survival import Floats
 Schedule = tuple[float, ...]
 """Intervals after a launch, the last repeating. A fixed interval is a schedule of one."""
 
+Indices = NDArray[np.intp]
+
+_CACHED_ROWS = 30_000
 _MOST_BLOCKS = 200
 _FEWEST_BLOCKS = 5
 _RESAMPLES = 2000
@@ -25,10 +29,10 @@ class _Lives:
     """Lengths in blocks of neighbouring attempts, so that resampling keeps bursts whole."""
 
     length_s: Floats
-    bounds: NDArray[np.intp]
+    bounds: Indices
 
     @classmethod
-    def of(cls, length_s: Floats, block: NDArray[np.intp], blocks: int) -> "_Lives":
+    def of(cls, length_s: Floats, block: Indices, blocks: int) -> "_Lives":
         return cls(length_s, np.searchsorted(block, np.arange(blocks + 1)))
 
     def sums(self, values: Floats) -> Floats:
@@ -37,6 +41,17 @@ class _Lives:
         sums = np.zeros(len(filled))
         sums[filled] = np.add.reduceat(values, self.bounds[:-1][filled])
         return sums
+
+    @cached_property
+    def parts(self) -> list[tuple[Indices, slice, Indices]]:
+        """Runs of blocks that hold attempts: their numbers, their rows and each one's first."""
+        filled = np.flatnonzero(np.diff(self.bounds))
+        runs = np.array_split(filled, len(self.length_s) // _CACHED_ROWS + 1)
+        return [
+            (run, slice(firsts[0], self.bounds[run[-1] + 1]), firsts - firsts[0])
+            for run in runs
+            if len(firsts := self.bounds[run])
+        ]
 
 
 class _Trial:
@@ -50,27 +65,29 @@ class _Trial:
         self.restoring = lives.sums(lives.length_s) - self.total
         self._exposed = np.maximum(self.training - costs.lag_s, 0)
 
-    def saving(self, schedule: Schedule) -> Floats:
-        """Time spent in saves, of which the last may be cut short."""
+    def outcome(self, schedule: Schedule) -> tuple[Floats, Floats]:
+        """Time spent in saves, of which the last may be cut short, and work in durable
+        checkpoints: T floor((u - R - L) / (T + C)) for a fixed interval."""
         save_s = self.costs.save_s
-        if len(schedule) == 1:
-            # In place, as this runs for each candidate on each attempt.
-            period = schedule[0] + save_s
-            periods = self.training / period
+        if len(schedule) > 1:
+            saves, _, since, following = self._progress(self.training, schedule)
+            saving = self.lives.sums(saves * save_s + np.maximum(since - following, 0))
+            return saving, self.lives.sums(self._progress(self._exposed, schedule)[1])
+        interval_s, period = schedule[0], schedule[0] + save_s
+        sums = np.zeros((3, len(self.total)))
+        # In place and in parts that fit the cache, as this runs for each candidate on each attempt.
+        for blocks, rows, firsts in self.lives.parts:
+            periods = self.training[rows] / period
             saves = np.floor(periods)
             periods -= saves
-            np.maximum(periods, schedule[0] / period, out=periods)
-            partial = self.lives.sums(periods) * period - np.diff(self.lives.bounds) * schedule[0]
-            return self.lives.sums(saves) * save_s + partial
-        saves, _, since, following = self._progress(self.training, schedule)
-        return self.lives.sums(saves * save_s + np.maximum(since - following, 0))
-
-    def kept(self, schedule: Schedule) -> Floats:
-        """Work in durable checkpoints: T floor((u - R - L) / (T + C)) for a fixed interval."""
-        if len(schedule) == 1:
-            saves = self._exposed / (schedule[0] + self.costs.save_s)
-            return self.lives.sums(np.floor(saves, out=saves)) * schedule[0]
-        return self.lives.sums(self._progress(self._exposed, schedule)[1])
+            np.maximum(periods, interval_s / period, out=periods)
+            sums[0, blocks] = np.add.reduceat(periods, firsts)
+            sums[1:, blocks] = np.add.reduceat(saves, firsts)
+            if self.costs.lag_s:
+                np.floor(np.divide(self._exposed[rows], period, out=saves), out=saves)
+                sums[2, blocks] = np.add.reduceat(saves, firsts)
+        partial = sums[0] * period - np.diff(self.lives.bounds) * interval_s
+        return sums[1] * save_s + partial, sums[2] * interval_s
 
     def newest(self, schedule: Schedule) -> Floats:
         """Work in the last durable checkpoint of each attempt that made one."""
@@ -117,12 +134,12 @@ def replay_attempts(
         usual = trials[costs.restore_s][0]
         for restore_s, share in restore_mix(costs, lambda time_s: usual.within(schedule, time_s)):
             ended, censored = trials[restore_s]
-            saving = ended.saving(schedule)
-            rework = (1 - rescued_share(costs)) * (ended.total - saving - ended.kept(schedule))
+            saving, kept = ended.outcome(schedule)
+            rework = (1 - rescued_share(costs)) * (ended.total - saving - kept)
             if costs.load_risk:
                 rework += (1 - costs.notice_share) * costs.load_risk * ended.newest(schedule)
             restoring = ended.restoring + censored.restoring
-            parts += share * np.stack([saving + censored.saving(schedule), rework, restoring])
+            parts += share * np.stack([saving + censored.outcome(schedule)[0], rework, restoring])
         return np.asarray(np.maximum(parts, 0))
 
     seconds = np.stack([lost(schedule) for schedule in schedules])

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+import numpy as np
+
 from checkpace._core.documents.fit import Mtbf
 from checkpace._core.documents.plan import PlanInputs, Scenario, Sensitivity
 from checkpace._core.solve import boundary
@@ -80,17 +82,11 @@ def sensitivity(
 def _robust(
     choices: Sequence[tuple[LossModel, Choice]], constraints: Constraints, tolerance: float
 ) -> float | None:
-    return max(
-        (
-            each
-            for each in choices[-1][1].candidates_s
-            if not constraints.rejected_by(each)
-            and all(
-                model.total(each) <= choice.lowest_loss + tolerance for model, choice in choices
-            )
-        ),
-        default=None,
-    )
+    feasible = [each for each in choices[-1][1].candidates_s if not constraints.rejected_by(each)]
+    intervals_s = np.array(feasible)
+    for model, choice in choices:
+        intervals_s = intervals_s[model.fixed(intervals_s).total <= choice.lowest_loss + tolerance]
+    return max(intervals_s.tolist(), default=None)
 
 
 def _exposure_factor(mtbf: Mtbf, edges: tuple[float | None, float | None]) -> float | None:
