@@ -10,8 +10,7 @@ from checkpace._failures.sample import Floats, Sample
 from checkpace._failures.size import free_rates
 
 PENALTY = 3.0
-"""The log-likelihood that one more piece must gain. Chosen on simulated traces: see
-benchmarks/backtest.py."""
+"""The log-likelihood that one more piece must gain: about BIC's for a few hundred events."""
 _MOST_CUTS = 100
 _FEWEST_IN_PIECE = 5
 

@@ -27,7 +27,7 @@ class Delimited(Table):
         super().__init__(name, header.names)
         self.from_slurm = header.from_slurm
         self.format = "sacct" if self.from_slurm else "table"
-        self.decimal_comma = header.separator == ";"
+        self.decimal_comma = header.separator == ";" or self.from_slurm
         self.other_lines = header.lines
         self._blocks = blocks
         self._line = header.lines + 1

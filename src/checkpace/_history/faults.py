@@ -8,6 +8,7 @@ import polars as pl
 from checkpace._core.documents.base import Finding
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.errors import InputError
+from checkpace._core.vocabulary import DAY
 from checkpace._core.wording import clock_time, counted
 from checkpace._history import columns, quantities
 from checkpace._history.cells import Cells
@@ -39,6 +40,8 @@ class FaultReader:
         self.states = States(inputs.treat)
         self.selection = Selection(table, inputs, columns.FAULT_FIELDS)
         self.fields = self.selection.fields
+        self.registered: list[float] = []
+        """The times of sacctmgr's events of the whole cluster."""
         self._from_sacctmgr = {"nodename", "timestart"} <= set(map(columns.key, table.header))
         table.format = "sacctmgr-events" if self._from_sacctmgr else "node-faults"
         for field in {"node", "time"} - self.fields.keys():
@@ -59,6 +62,8 @@ class FaultReader:
     def _faults(self, batch: pl.DataFrame) -> pl.DataFrame:
         if self._from_sacctmgr:
             nameless = batch[self.fields["node"]].is_null()
+            whole = Cells.of(self.table, batch.filter(nameless), self.fields["time"])
+            self.registered += self.clock.read(whole).drop_nulls().to_list()
             batch = self.table.without(batch, nameless, "is an event of the whole cluster")
         cells = {field: Cells.of(self.table, batch, name) for field, name in self.fields.items()}
         node = cells["node"].values.cast(pl.String).str.strip_chars().str.to_lowercase()
@@ -108,14 +113,12 @@ def _slurm_end(state: str) -> End | None:
 
 
 def spells(
-    files: list[pl.DataFrame], inputs: LogInputs, left_out: Counter[str]
+    files: list[pl.DataFrame], registered: list[float], inputs: LogInputs, left_out: Counter[str]
 ) -> tuple[pl.DataFrame, Fleet, list[Finding]]:
     """Each node's time between a repair and its next fault, healthy nodes included."""
     faults = _each_once(files, left_out)
-    first, last = faults.select(
-        pl.min("time").alias("first"), pl.max_horizontal(pl.max("time"), pl.max("repair"))
-    ).row(0)
-    since = first if inputs.since_s is None else inputs.since_s
+    last = faults.select(pl.max_horizontal(pl.max("time"), pl.max("repair"))).item()
+    since = _first_covered(faults, registered) if inputs.since_s is None else inputs.since_s
     until = last if inputs.until_s is None else inputs.until_s
     if until <= since:
         raise InputError(
@@ -175,6 +178,16 @@ def spells(
     return attempts, fleet, findings
 
 
+def _first_covered(faults: pl.DataFrame, registered: list[float]) -> float:
+    """sacctmgr also lists outages that began long before the period asked for. None of them
+    ended before it, so its period is taken to open with the last event before the first repair."""
+    time = pl.col("time")
+    opening = time.filter(pl.col("continues") & (time <= pl.min("repair"))).max()
+    first: float = faults.select(opening.fill_null(time.min())).item()
+    # By default sacctmgr covers at least a day, so a cluster's event in that day is inside it.
+    return min([first, *(each for each in registered if each >= first - DAY)])
+
+
 def _each_once(files: list[pl.DataFrame], left_out: Counter[str]) -> pl.DataFrame:
     # A later export knows the repair time of a fault that an earlier one shows as open.
     faults = pl.concat(files).sort(
@@ -200,7 +213,10 @@ def _within_fleet(faults: pl.DataFrame, fleet: Fleet, left_out: Counter[str]) ->
 
 
 def _findings(faults: pl.DataFrame, fleet: Fleet, inputs: LogInputs) -> list[Finding]:
-    messages = {}
+    messages = {
+        "faults_only": "A fault log holds no crashes or preemptions, so a real job is interrupted "
+        "more often than this. To count those too, pass the scheduler's log of jobs instead."
+    }
     if inputs.since_s is None or inputs.until_s is None:
         messages["window_assumed"] = (
             "A fault log does not say what period it covers, so that was taken to be "

@@ -19,6 +19,7 @@ from checkpace._history.streams import Stream
 from checkpace._history.table import Table
 
 _OPENS_JSON = re.compile(rb'\s*(\{\s*("|\}|$)|\[\s*([\[{\]]|$))')
+_REMARKS = re.compile(rb"(?:(?:```|//|#|\$ |sacct:|Warning:).*\n|\r?\n){1,200}")
 _DOCUMENT_KEY = re.compile(rb'"(jobs|items)"\s*:\s*\[|"kind"\s*:\s*"Pod"')
 _CONTROL = re.compile(rb"[\x00\x02-\x08\x0e-\x1a]")
 
@@ -43,6 +44,10 @@ def open_table(stream: Stream, mapped: Iterable[str]) -> Table:
             f"{stream.name}: is a binary file, or text in UTF-16. Give sacct's output, or a table "
             "as CSV in UTF-8, JSON Lines or Parquet; gzip is the only compression read."
         )
+    remarks = _REMARKS.match(head)
+    if remarks and _OPENS_JSON.match(head, remarks.end()):
+        # Their line ends stay, so that errors name the right line.
+        stream.head = head = b"\n" * remarks[0].count(b"\n") + head[remarks.end() :]
     if _OPENS_JSON.match(head):
         first = head.lstrip().splitlines()[0].rstrip()
         if first.startswith(b"{") and first.endswith(b"}") and not _DOCUMENT_KEY.search(first):
@@ -56,7 +61,10 @@ def open_table(stream: Stream, mapped: Iterable[str]) -> Table:
 
 
 def _json_document(stream: Stream) -> Table:
-    data = json_text.as_utf8(stream.whole())
+    whole = stream.whole()
+    if whole[-10:].rstrip().endswith(b"```"):
+        del whole[whole.rindex(b"```") :]
+    data = json_text.as_utf8(whole)
     json_text.check_depth(stream.name, data)
     if stream.head.lstrip().startswith(b"["):
         records = json_text.decode(stream.name, data, list[dict[str, Any]])

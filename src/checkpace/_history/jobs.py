@@ -27,6 +27,7 @@ class JobReader:
         self.names: list[pl.DataFrame] = []
         """The parts of `History.names`."""
         self._inputs = inputs
+        self._has_jobs = False
         self._first_gap: int | None = None
         self._require_columns()
         if "duration" in self.fields and table.from_slurm:
@@ -99,6 +100,15 @@ class JobReader:
         step = cells.values.str.contains(".", literal=True)
         if not self.table.from_slurm and not cells.values.str.ends_with(".batch").any():
             return batch
+        if not self._has_jobs and step.any():
+            cells.refuse(
+                cells.values.str.contains(r"(?i)^\d\.\d+e[+-]?\d"),
+                "was rounded by a spreadsheet, so jobs cannot be told apart. Export it again.",
+            )
+            # A step follows its job, so these are whole numbers that passed through a float.
+            if cells.values.str.ends_with(".0").all():
+                return batch
+        self._has_jobs = True
         cut = cells.values.str.ends_with("+") & ~step
         if cut.any():
             cells.refuse(

@@ -48,7 +48,8 @@ def read_history(inputs: LogInputs, progress: Progress | None = None) -> History
 
     fleet: Fleet | None = None
     if isinstance(readers[0], faults.FaultReader):
-        attempts, fleet, more = faults.spells(frames, inputs, left_out)
+        registered = [t for r in readers if isinstance(r, faults.FaultReader) for t in r.registered]
+        attempts, fleet, more = faults.spells(frames, registered, inputs, left_out)
     else:
         same_clock = len({reader.clock.has_zone for reader in readers}) == 1
         attempts, more = merge.across_files(frames, same_clock, left_out)

@@ -58,7 +58,7 @@ def json_lines(stream: Stream) -> JsonRecords:
             yield {
                 number: json_text.decode(f"{stream.name}, line {number}", line, dict)
                 for number, line in enumerate(lines, first)
-                if line.strip()
+                if line.strip(b"` \t")
             }
             first += len(lines)
 

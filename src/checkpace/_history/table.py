@@ -20,7 +20,7 @@ class Table:
     place = "line"
     from_slurm = False
     decimal_comma = False
-    """Whether the file's separator hints that "1.234" may be a thousand and more."""
+    """Whether the file's separator or source hints that "1.234" may be a thousand and more."""
     joined = False
     """Whether the header comes again, as in exports joined with `cat`."""
     shows_requeues = False

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 
 from checkpace._core.documents.base import Finding
-from checkpace._core.documents.plan import Decision, PlanInputs
+from checkpace._core.documents.plan import Candidate, Decision, PlanInputs
 from checkpace._core.wording import flag_span, span, volume
+from checkpace._planning.losses import LossModel
 
+_SLIP = 1.02
+_CLIFF_LOSS = 0.005
 _FIRST_ORDER_LOSS = 0.2
 _LOW_GOODPUT = 0.5
 
@@ -25,6 +28,19 @@ def check_inputs(inputs: PlanInputs) -> Iterator[Finding]:
             code="retention_assumed",
             message="--capacity was checked against the least that can be held: one checkpoint "
             "and the one being written. If you keep more: --keep or --retain",
+        )
+
+
+def check_cliff(model: LossModel, adopted: Candidate) -> Iterator[Finding]:
+    if model.name != "empirical":
+        return
+    longer_s = adopted.interval_s * _SLIP
+    if (excess := model.total(longer_s) - adopted.total_loss) > _CLIFF_LOSS:
+        yield Finding(
+            code="near_a_cliff",
+            message=f"The fixed interval of {span(adopted.interval_s)} puts a save just before "
+            f"the age at which many attempts end, and {span(longer_s)} would lose "
+            f"{excess * 100:.1f} points more. If your timing varies, err on the short side.",
         )
 
 

@@ -92,6 +92,7 @@ def decide(
         }
     )
     findings += checks.check_decision(decision, inputs)
+    findings += checks.check_cliff(model, adopted)
     return decision.model_copy(update={"findings": tuple(findings)})
 
 

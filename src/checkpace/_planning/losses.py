@@ -13,7 +13,7 @@ import numpy as np
 
 from checkpace._core import intervals
 from checkpace._core.documents.plan import Costs
-from checkpace._core.vocabulary import Model
+from checkpace._core.vocabulary import HOUR, MINUTE, Model
 from checkpace._planning.survival import Floats, Survival
 
 
@@ -123,7 +123,12 @@ class LossModel:
             closed_form = intervals.exact if self.name == "exact" else intervals.young
             return closed_form(costs.save_s, self.mtbf_s)
         young = intervals.young(costs.save_s, self.mtbf_s)
-        return self.best_between(min(young, self.mtbf_s) / 30, 30 * young)
+        best_s = self.best_between(min(young, self.mtbf_s) / 30, 30 * young)
+        if self.name != "empirical" or best_s < MINUTE:
+            return best_s
+        # Beside a lifetime cap a few seconds matter, so this must be exactly what is printed.
+        unit_s = MINUTE if best_s > HOUR else 1.0
+        return min((unit_s * (best_s // unit_s + up) for up in (0, 1)), key=self.total)
 
     def best_between(self, shortest_s: float, longest_s: float) -> float:
         """By grids, not by descent: a lifetime cap makes the loss jagged."""

@@ -33,9 +33,15 @@ def _headline(fit: Fit) -> str:
 
 def _rates(fit: Fit) -> str:
     tables = []
+    # A fault log cannot bound a cause that it does not record.
+    shown = {
+        cause: each
+        for cause, each in fit.causes.items()
+        if each.events or cause == "hardware" or not fit.inputs.fleet
+    }
     for noun, rates in (
-        ("GPU", {cause: each.per_gpu for cause, each in fit.causes.items()}),
-        ("node", {cause: each.per_node for cause, each in fit.causes.items()}),
+        ("GPU", {cause: each.per_gpu for cause, each in shown.items()}),
+        ("node", {cause: each.per_node for cause, each in shown.items()}),
     ):
         known = {cause: rate for cause, rate in rates.items() if rate}
         most_s = max((rate.exposure_s for rate in known.values()), default=0)
