@@ -48,6 +48,12 @@ def replay(
 
     costs = risks.effective_costs(inputs, inputs, ran.downtime_s)
     findings = [*ran.findings, *history.findings, *risks.notice_findings(inputs, inputs, None)]
+    if plan and plan.inputs.where and not inputs.where:
+        message = (
+            "The plan was made from the rows that --where chose, and this replay takes every row. "
+            "To compare like with like, give the same --where."
+        )
+        findings.append(Finding(code="plan_had_where", message=message))
     if interruptions < _FEW_INTERRUPTIONS:
         message = (
             f"A replay of {counted(interruptions, 'interruption')} rewards whichever interval "
@@ -70,8 +76,13 @@ def replay(
 
 
 def _inherited(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
-    """The plan's costs, job and meaning of an interruption, unless flags say otherwise."""
+    """The plan's costs, job and meaning of an interruption, unless flags say otherwise.
+
+    How the log was read carries over only to the same log, as another may have other columns.
+    """
     keys = [*Costs.model_fields, *Limits.model_fields, "causes", "burn_in_s", "treat"]
     if plan.fit and not given.keys() & {"gpus", "nodes"}:
         keys += ["gpus", "nodes", "gpus_per_node"]
+    if plan.inputs.logs == given["logs"]:
+        keys += ["where", "column", "date_format", "fleet", "since_s", "until_s"]
     return {key: getattr(plan.inputs, key) for key in keys} | {"downtime_s": plan.downtime_s}

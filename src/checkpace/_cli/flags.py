@@ -63,7 +63,7 @@ LOG = [
         "column",
         list[str],
         "FIELD=COLUMN",
-        "Where a field is: state, duration, start, end, gpus, nodes, id; for faults, node, "
+        "Where a field is: state, duration, start, end, gpus, nodes, tres, id; for faults, node, "
         "time, repair, kind.",
     ),
     flag("date_format", str, "PATTERN", "How dates are written, like '%d/%m/%Y %H:%M'."),

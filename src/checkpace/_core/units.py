@@ -3,9 +3,11 @@
 import math
 import re
 import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from numbers import Real
 
+import msgspec
 import pytimeparse2
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
@@ -25,6 +27,9 @@ _LARGEST_BYTES = 1e24
 def read_duration(text: str) -> float | None:
     """Seconds, or None unless the text is a duration whose unit is beyond doubt."""
     text = text.strip()
+    if text.startswith("P"):
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(text, timedelta).total_seconds()
     # The parser takes "90" for seconds, "1:30" for minutes, and "1.2.3s" for zero.
     bare = re.fullmatch(r"[-+\s]*([\d._]+(e[-+]?\d+)?|\d*:[\d.]+)", text, re.IGNORECASE)
     if len(text) > 60 or bare or re.search(r"\.\d*\.|\.(?!\d)|\d,\d", text):
@@ -108,6 +113,8 @@ def moment(value: str | datetime, flag: str) -> float:
     """Seconds since the epoch. A time with no zone is on the log's own clock, held as UTC."""
     if isinstance(value, str):
         text = value.strip()
+        if re.fullmatch(r"\d{9,10}", text):
+            return float(text)
         if text.startswith("now"):
             return time.time() - duration(text[3:].removeprefix("-") or "0", flag, zero=True)
         try:

@@ -34,6 +34,14 @@ def span(seconds: float, *, up: bool = False) -> str:
     return f"{large}{names[0]} {small}{names[1]}" if small else f"{large}{names[0]}"
 
 
+def exact_span(seconds: float) -> str:
+    """To the second, for an interval that rounding would carry past a limit or a cliff."""
+    whole = round(seconds)
+    if not HOUR < whole < 2 * DAY or whole % 60 == 0:
+        return span(seconds)
+    return f"{span(whole - whole % 60)} {whole % 60}s"
+
+
 def flag_span(seconds: float) -> str:
     return span(seconds, up=True).replace(" ", "")
 

@@ -7,7 +7,7 @@ that neither a changing load nor a mixture of sizes looks like a pattern.
 import math
 
 import numpy as np
-from scipy.special import betainc, chdtrc, ndtr, stdtr, stdtrit
+from scipy.special import betainc, chdtrc, ndtr, stdtr, stdtrit, xlogy
 
 from checkpace._core.documents.fit import CalendarFit, Drift, Window
 from checkpace._core.vocabulary import DAY, HOUR
@@ -47,7 +47,10 @@ def fit_calendar(
     counts = _counts(uniform, int(np.clip(independent / 8, 5, 26))) / events.dispersion
     finest = min(independent / 4, (last - first) / (HOUR / split) / 4)
     burst = _burst_dispersion(uniform, events.dispersion, len(counts), finest)
-    ratio = _drift_ratio(counts, uniform, bursts=burst is not None)
+    drift = None
+    if _drifts(counts, uniform, bursts=burst is not None):
+        split_at, ratio = _likeliest_change(uniform)
+        drift = Drift(ratio=ratio, from_s=float(np.interp(split_at, clock, grid)))
     overall = float(counts.var(ddof=1) / counts.mean())
     # The dispersion is itself an estimate, hence Student's t in place of the normal.
     widening = max(overall, burst or 1) * float(stdtrit(len(counts) - 1, 0.975) / 1.96) ** 2
@@ -58,11 +61,11 @@ def fit_calendar(
     fit = CalendarFit(
         dispersion=overall * events.dispersion,
         bursts=burst is not None,
-        drift=Drift(ratio=ratio, middle_s=float(np.interp(0.5, clock, grid))) if ratio else None,
+        drift=drift,
         time_of_day=time_of_day,
         maintenance=maintenance,
     )
-    return fit, widening if burst or ratio else 1.0
+    return fit, widening if burst or drift else 1.0
 
 
 def _counts(uniform: Floats, blocks: int) -> Floats:
@@ -89,14 +92,23 @@ def _burst_dispersion(uniform: Floats, known: float, coarsest: int, finest: floa
     return max(found, default=None)
 
 
-def _drift_ratio(counts: Floats, uniform: Floats, *, bursts: bool) -> float | None:
+def _drifts(counts: Floats, uniform: Floats, *, bursts: bool) -> bool:
     roughness, freedom = _roughness(counts)
     place = np.arange(len(counts)) - (len(counts) - 1) / 2
     score = abs(counts @ place) / math.sqrt(counts.mean() * max(roughness, 1) * (place @ place))
     chance = 2 * (stdtr(freedom, -score) if bursts else ndtr(-score))
     early, late = np.maximum(_counts(uniform, 2), 0.5)
-    real = chance < SIGNIFICANCE and max(late / early, early / late) > _WORTH_SAYING
-    return float(late / early) if real else None
+    return bool(chance < SIGNIFICANCE and max(late / early, early / late) > _WORTH_SAYING)
+
+
+def _likeliest_change(uniform: Floats) -> tuple[float, float]:
+    """Where one step in the rate best explains the events, and the ratio across it."""
+    splits = np.linspace(0.04, 0.96, 93)
+    early = np.searchsorted(np.sort(uniform), splits)
+    late = len(uniform) - early
+    best = (xlogy(early, early / splits) + xlogy(late, late / (1 - splits))).argmax()
+    before, after = max(early[best], 0.5) / splits[best], max(late[best], 0.5) / (1 - splits[best])
+    return float(splits[best]), float(after / before)
 
 
 def _recurring(seen: Floats, due: Floats, known: float) -> tuple[Window | None, Window | None]:

@@ -45,7 +45,7 @@ def _evidence(estimate: Estimate) -> Iterator[Finding]:
             message=f"The rate rests on {counted(estimate.events, 'interruption')} in "
             f"{counted(estimate.incidents, 'incident')}, so it may be wrong several times over. "
             "About 30 incidents fix the best interval to within a fifth. Export a longer "
-            "period, or all users (sacct -a).",
+            "period, or every user's jobs.",
         )
 
 
@@ -83,7 +83,10 @@ def _sizes(subject: Subject, causes: Mapping[Cause, CauseFit]) -> Iterator[Findi
 def _crashes(subject: Subject, crash: CauseFit) -> Iterator[Finding]:
     attempts = subject.attempts
     failed = int(interrupted(attempts, "crash", 0).sum())
-    if failed > crash.events:
+    time = attempts["duration"].to_numpy()
+    young = float(np.minimum(time, subject.burn_in_s).sum())
+    by_chance = crash.events * young / max(time.sum() - young, 1)
+    if failed - crash.events > 2 * by_chance:
         yield Finding(
             code="startup_crashes",
             message=f"{failed - crash.events:,} of {counted(failed, 'failed attempt')} ended "
@@ -102,7 +105,6 @@ def _crashes(subject: Subject, crash: CauseFit) -> Iterator[Finding]:
         row, count = int(rows[firsts[counts.argmax()]]), int(counts.max())
         most = 2 * count > crash.events and (keys != keys[row]).any()
         if most and (value := subject.history.name(keys[row])) is not None:
-            time = attempts["duration"].to_numpy()
             share = time.sum(where=keys == keys[row]) / (time.sum() or 1)
             yield Finding(
                 code="crashes_concentrated",

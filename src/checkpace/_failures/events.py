@@ -12,6 +12,8 @@ from checkpace._failures.sample import Floats, Indices, Sample
 from checkpace._history.states import End
 
 TOGETHER_S = 60.0
+_ONE_BATCH_S = 1800.0
+_WAVES = 0.05
 
 
 @dataclass(frozen=True)
@@ -75,12 +77,16 @@ def _incidents(attempts: pl.DataFrame, rows: Indices, cause: Cause) -> Indices:
     start, end = values("start"), values("end")
     stamps = np.unique(end[~np.isnan(end)])
     # Across nodes, the window shrinks until chance alone joins about one event in a hundred.
-    # Preemptions get none: machines launched together reach a lifetime cap together.
-    window = 0.0
-    if cause != "preemption" and len(stamps):
-        window = min(TOGETHER_S, max(np.ptp(stamps), 86400) / len(stamps) / 100)
+    window = min(TOGETHER_S, max(np.ptp(stamps), 86400) / len(stamps) / 100) if len(stamps) else 0.0
     cluster = np.nan_to_num(values("cluster"), nan=-1)
     pairs = [_neighbours(start, end, [cluster], window)]
+    if cause == "preemption":
+        # Machines that were launched together reach a lifetime cap together, with no one fault.
+        earlier, later = pairs[0]
+        one_batch = abs(start[earlier] - start[later]) < _ONE_BATCH_S
+        # Nor is the odd near miss a wave: either many come together, or only ties count.
+        waves = (~one_batch).sum() > _WAVES * len(rows)
+        pairs[0] = pairs[0][:, (~one_batch & waves) | (end[earlier] == end[later])]
     if "nodelist" in attempts:
         pairs.append(_neighbours(start, end, [cluster, values("nodelist")], TOGETHER_S))
     earlier, later = np.concatenate(pairs, axis=1)

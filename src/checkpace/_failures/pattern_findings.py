@@ -62,12 +62,12 @@ def _calendar(cause: Cause, fit: CauseFit, calendar: CalendarFit) -> Iterator[Fi
             f"suggests, and some weeks will be much worse than the mean. {effect}",
         )
     if drift := calendar.drift:
-        middle = clock_time(drift.middle_s)
+        since = clock_time(drift.from_s)
         yield Finding(
             code="drift",
             message=f"The {cause} rate is {'rising' if drift.ratio > 1 else 'falling'}: since "
-            f"{middle} it is {figure(drift.ratio)} times what it was before. The fit is their "
-            f"average. To plan for the present: --since {middle}",
+            f"about {since} it is {figure(drift.ratio)} times what it was before. The fit is their "
+            f"average. To plan for the present: --since {since}",
         )
     if window := calendar.maintenance:
         day = _WEEKDAYS[int(window.from_s // DAY)]

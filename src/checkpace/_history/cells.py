@@ -8,6 +8,7 @@ from checkpace._core.errors import quote
 from checkpace._history.table import LINE, Table
 
 _MISSING = ["", "-", "unknown", "none", "null", "n/a", "na", "nan", "nat", "<na>", "invalid"]
+_MISSING.append("0001-01-01t00:00:00z")  # Go's zero time
 
 
 @dataclass(frozen=True)

@@ -45,9 +45,9 @@ _FAULT_NAMES = {
     "time": "failedat failuretime faulttime failtime failed downat timestart eventtime "
     "timestamp time datetime start starttime startedat date",
     "repair": "repairedat repairtime repaired recoveredat recoverytime resolvedat restoredat "
-    "fixedat upat timeend end endtime endedat",
+    "fixedat upat repair resolved recovered restored fixed timeend end endtime endedat",
     "duration": "repairduration downtime duration",
-    "kind": "kind state level faulttype failuretype type category class cause",
+    "kind": "kind state level faulttype failuretype type category class cause event status",
     "cluster": "cluster clustername",
 }
 JOB_FIELDS = {field: names.split() for field, names in _JOB_NAMES.items()}
@@ -90,8 +90,12 @@ def _stem(column: str) -> str:
 
 
 def unit_s(column: str) -> float | None:
-    """The seconds in the unit that ends a column's name, if one does."""
-    return _SECONDS_IN.get((_words(column) or ("",))[-1])
+    """The seconds in the unit that ends a column's name, or that the name spells out."""
+    words = _words(column)
+    spelled = (word for word in words if word.endswith(("seconds", "minutes", "hours", "days")))
+    return next(
+        (_SECONDS_IN[word] for word in (*words[-1:], *spelled) if word in _SECONDS_IN), None
+    )
 
 
 def known_names(cells: Iterable[str], mapped: Iterable[str]) -> int:
@@ -118,11 +122,14 @@ def describe(header: Sequence[str]) -> str:
 def resolve(
     header: Sequence[str], fields: Mapping[str, Sequence[str]], mapped: Mapping[str, str]
 ) -> dict[str, str]:
-    """The column of each field that the table has, with `mapped` taking precedence."""
+    """The column of each field that the table has, with `mapped` taking precedence.
+
+    A field that is mapped to nothing is not read.
+    """
     found = {
         field: column
         for field, name in mapped.items()
-        if field in fields and (column := find(header, name))
+        if field in fields and name and (column := find(header, name))
     }
     free = [column for column in reversed(header) if column not in found.values()]
     plain = {key(column): column for column in free}
@@ -136,4 +143,4 @@ def resolve(
         found.setdefault("duration", doubtful[0])
     if {"start", "end"} <= mapped.keys() and "duration" not in mapped:
         found.pop("duration", None)
-    return found
+    return {field: column for field, column in found.items() if mapped.get(field) != ""}

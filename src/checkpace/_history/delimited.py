@@ -6,6 +6,7 @@ one by one, so that none is cut or padded in silence.
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -33,8 +34,8 @@ class Delimited(Table):
         self._line = header.lines + 1
         self._written_separator = header.separator.encode()
         self._separator = header.separator if len(self._written_separator) == 1 else _STAND_IN
-        self._quotes = not self.from_slurm or header.separator in ",;\t" or '"' in header.text
-        self._unescaped = Unescaped(self.header, self._separator) if self.from_slurm else None
+        self._surely_quotes = not header.unescaped or '"' in header.text
+        self._unescaped = Unescaped(self.header, self._separator) if header.unescaped else None
 
     def batches(self, wanted: Sequence[str]) -> Iterator[pl.DataFrame]:
         unfinished = b""
@@ -48,7 +49,7 @@ class Delimited(Table):
                     self._line + int(lengths.argmax()),
                     "is over the limit of 1 MiB. Export it without the long columns.",
                 )
-            if self._quotes and b'"' in block:
+            if b'"' in block and (self._surely_quotes or self._was_saved_as_csv(block)):
                 batch, used = self._quoted(block, wanted, len(ends))
             else:
                 batch, used = self._plain(block, wanted, ends, counts)
@@ -63,6 +64,15 @@ class Delimited(Table):
                 "starts a row that never ends, as when a file is cut short or a quote is left "
                 "open. Export it again, or mend that line.",
             )
+
+    def _was_saved_as_csv(self, block: bytes) -> bool:
+        """Whether a Slurm export's quotes are a spreadsheet's, and not part of some job's name."""
+        if self._separator not in ",;\t":
+            return False
+        mark = re.escape(self._separator.encode())
+        value = rb'(?:"(?:[^"]|"")*+"|(?!")[^%b]*+)' % mark
+        well_quoted = re.compile(rb"%b(?:%b%b)*" % (value, mark, value))
+        return all(well_quoted.fullmatch(line) for line in block.split(b"\n") if b'"' in line)
 
     def _plain(
         self,
@@ -184,7 +194,8 @@ class Delimited(Table):
         return pl.concat([batch, cells.insert_column(0, lines)])
 
     def _is_filler(self, line: str) -> bool:
-        return not line.replace(self._separator, "").strip() or line.startswith(("#", "```"))
+        remark = line.startswith(("#", "```")) and line.count(self._separator) < len(self.header)
+        return remark or not line.replace(self._separator, "").strip()
 
     def _ragged(self, number: int, line: str, fields: int) -> InputError:
         remedy = (

@@ -30,6 +30,12 @@ def check_file(table: Table, attempts: pl.DataFrame, inputs: LogInputs) -> Itera
             "another. Each was counted, as is right for the tasks of an array. If they are "
             "repeats, they narrow the interval: remove them, or pass each export as its own file.",
         )
+    if table.joined and ("job" not in attempts or attempts["start"].has_nulls()):
+        yield Finding(
+            code="overlap_unknown",
+            message=f"{table.name} joins several exports, and lacks the job id or start time that "
+            "would show an attempt to be in two of them. Pass each export as its own file.",
+        )
     window = table.window_start_s
     if window and inputs.since_s is None and (early := int((attempts["start"] < window).sum())):
         yield Finding(

@@ -20,14 +20,19 @@ from checkpace._history.times import Clock
 
 NO_FAULT = "is time out of service, not a fault"
 _SLURM_FAULT = re.compile(r"down|fail|no_?respond|\*")
-_SLURM_PLANNED = re.compile(r"dr(ai)?n|maint|power|boot|future|idle|alloc|mix|resv|plan|cloud")
+_SLURM_PLANNED = re.compile(r"dr(ai)?n|maint|power|boot|future|idle|alloc|mix|resv|plan|cloud|[$~]")
+_SLURM_NO_JOBS = re.compile(r"maint|power|[$~]")
+_NOT_FAULTS = frozenset(
+    {"up", "ok", "online", "healthy", "idle", "resume", "resumed", "recovered", "recovery"}
+    | {"maint", "maintenance", "planned", "scheduled", "plannedmaintenance", "drain", "drained"}
+)
 
 
 def is_fault_log(table: Table, inputs: LogInputs) -> bool:
     jobs = columns.resolve(table.header, columns.JOB_FIELDS, inputs.column).keys()
     faults = columns.resolve(table.header, columns.FAULT_FIELDS, inputs.column).keys()
     sized = any(field in jobs or field in inputs.column for field in columns.SIZE_FIELDS)
-    like_jobs = table.from_slurm or (sized and "state" in jobs)
+    like_jobs = (table.from_slurm and not inputs.fleet) or (sized and "state" in jobs)
     return bool(inputs.column.keys() & {"node", "time"}) or (
         {"node", "time"} <= faults and not like_jobs
     )
@@ -46,6 +51,15 @@ class FaultReader:
         table.format = "sacctmgr-events" if self._from_sacctmgr else "node-faults"
         for field in {"node", "time"} - self.fields.keys():
             raise columns.no_such_column(table.name, table.header, f"--column {field}=COLUMN")
+        repair, time = self.fields.get("repair"), self.fields["time"]
+        if repair and columns.unit_s(repair) and not columns.unit_s(time):
+            self.fields["duration"] = self.fields.pop("repair")
+        if not self.fields.keys() & {"repair", "duration"}:
+            message = (
+                f"{table.name} has no repair times, so time under repair counts as exposure and "
+                "the rate comes out a little low. If it has them: --column repair=COLUMN"
+            )
+            table.findings.append(Finding(code="no_repair_times", message=message))
         if not inputs.fleet:
             raise InputError(
                 f"{table.name}: is a log of node faults, which omits the healthy nodes. Give the "
@@ -84,9 +98,15 @@ class FaultReader:
             )
         elif "duration" in cells:
             repair = time + quantities.durations(cells["duration"])
+        cluster, kind = (
+            cells[field].values.cast(pl.String) if field in cells else node.clear(len(node))
+            for field in ("cluster", "kind")
+        )
         return pl.DataFrame(
             {
                 "nodelist": node,
+                "cluster": cluster,
+                "kind": kind,
                 "time": time,
                 "repair": repair,
                 "ended": self._ends(cells.get("kind"), len(batch)),
@@ -101,13 +121,17 @@ class FaultReader:
         if self._from_sacctmgr:
             return self.states.read(kinds, _slurm_end)
         filled = Cells(self.table, kinds.values.cast(pl.String).fill_null(""), kinds.lines)
-        return self.states.read(filled, lambda kind: End.HARDWARE)
+        return self.states.read(filled, _kind_end)
+
+
+def _kind_end(kind: str) -> End:
+    return End.CENSORED if columns.key(kind) in _NOT_FAULTS else End.HARDWARE
 
 
 def _slurm_end(state: str) -> End | None:
     """A drained node finishes its jobs first, so only a node that went down is a fault."""
     state = state.lower()
-    if _SLURM_FAULT.search(re.sub(r"power\w*down", "", state)):
+    if _SLURM_FAULT.search(state) and not _SLURM_NO_JOBS.search(state):
         return End.HARDWARE
     return End.CENSORED if _SLURM_PLANNED.search(state) else None
 
@@ -124,6 +148,13 @@ def spells(
         raise InputError(
             f"The fault log covers no time between {clock_time(since)} and {clock_time(until)}. "
             "Give the period that it covers with --since and --until."
+        )
+    if len(faults) and not faults["selected"].any():
+        raise InputError("No row of the fault log matches --where. Check its spelling.")
+    if len(faults) and (since > last or until < faults.select(pl.min("time")).item()):
+        raise InputError(
+            "The fault log has no row between --since and --until, so it may not cover that "
+            f"time at all. Its last time is {clock_time(last)}. Give a period that it covers."
         )
     fleet = Fleet(inputs.fleet or 0, since, until)
     faults = _within_fleet(faults, fleet, left_out)
@@ -190,11 +221,13 @@ def _first_covered(faults: pl.DataFrame, registered: list[float]) -> float:
 
 def _each_once(files: list[pl.DataFrame], left_out: Counter[str]) -> pl.DataFrame:
     # A later export knows the repair time of a fault that an earlier one shows as open.
-    faults = pl.concat(files).sort(
-        "nodelist", "time", "repair", nulls_last=True, maintain_order=True
-    )
+    faults = pl.concat(files)
+    if faults["cluster"].drop_nulls().n_unique() > 1:
+        named = pl.concat_str("cluster", "nodelist", separator="/", ignore_nulls=True)
+        faults = faults.with_columns(nodelist=named)
+    faults = faults.sort("nodelist", "time", "repair", nulls_last=True, maintain_order=True)
     repeats = ~faults.select(
-        pl.struct("nodelist", "time", "ended", "selected").is_first_distinct()
+        pl.struct("nodelist", "time", "kind", "selected").is_first_distinct()
     ).to_series()
     return without(faults, repeats, "repeats a fault", left_out)
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import msgspec
@@ -20,7 +20,9 @@ from checkpace._history.table import Table
 
 _OPENS_JSON = re.compile(rb'\s*(\{\s*("|\}|$)|\[\s*([\[{\]]|$))')
 _REMARKS = re.compile(rb"(?:(?:```|//|#|\$ |sacct:|Warning:).*\n|\r?\n){1,200}")
-_DOCUMENT_KEY = re.compile(rb'"(jobs|items)"\s*:\s*\[|"kind"\s*:\s*"Pod"')
+_DOCUMENT_KEY = re.compile(rb'"(jobs|items)"\s*:\s*\[\s*[{\]]|"kind"\s*:\s*"Pod"')
+_NEXT_DOCUMENT = re.compile(rb"\}\r?\n(?=\{)")
+_SACCT_TIME = re.compile(rb'"time"\s*:\s*\{')
 _CONTROL = re.compile(rb"[\x00\x02-\x08\x0e-\x1a]")
 
 
@@ -67,14 +69,33 @@ def _json_document(stream: Stream) -> Table:
     data = json_text.as_utf8(whole)
     json_text.check_depth(stream.name, data)
     if stream.head.lstrip().startswith(b"["):
-        records = json_text.decode(stream.name, data, list[dict[str, Any]])
-        return JsonRecords(stream.name, [dict(enumerate(records, 1))], "record")
-    document = json_text.decode(stream.name, data, _Document)
-    if document.jobs is not None:
-        return SacctJson(stream, document.jobs, document.meta or {}, document.errors or [])
-    if document.items is not None or document.kind == "Pod":
-        return Pods(stream.name, [msgspec.Raw(data)] if document.items is None else document.items)
+        return _records(stream.name, json_text.without_nan(data))
+    # Several follow each other where a command's output was appended, or passed through jq.
+    starts = [0, *(match.end() for match in _NEXT_DOCUMENT.finditer(data))]
+    texts = [msgspec.Raw(memoryview(data)[a:b]) for a, b in pairwise([*starts, len(data)])]
+    documents = [
+        json_text.decode(stream.name + f", document {number}" * (number > 1), text, _Document)
+        for number, text in enumerate(texts, 1)
+    ]
+    if all(each.jobs is not None for each in documents):
+        jobs = [job for each in documents for job in each.jobs or ()]
+        if jobs and not _SACCT_TIME.search(bytes(jobs[0])):
+            return _records(stream.name, b"[" + b",".join(jobs) + b"]")
+        errors = [error for each in documents for error in each.errors or ()]
+        return SacctJson(stream, jobs, documents[0].meta or {}, errors)
+    if all(each.kind == "Pod" for each in documents):
+        return Pods(stream.name, texts)
+    if all(each.items is not None for each in documents):
+        pods = Pods(stream.name, documents[0].items or [])
+        for each in documents[1:]:
+            pods.absorb(Pods(stream.name, each.items or []))
+        return pods
     raise InputError(
         f"{stream.name}: is JSON, but has neither the 'jobs' of sacct --json nor the 'items' of "
         "kubectl get pods -o json. Give one of those, or a list of jobs."
     )
+
+
+def _records(name: str, data: bytes | bytearray) -> JsonRecords:
+    records = json_text.decode(name, data, list[dict[str, Any]])
+    return JsonRecords(name, [dict(enumerate(records, 1))], "record")

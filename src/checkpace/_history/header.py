@@ -30,6 +30,11 @@ class Header:
         names = {name.casefold() for name in self.names}
         return bool(names & {"jobid", "jobidraw", "alloctres", "elapsedraw", "nnodes"})
 
+    @property
+    def unescaped(self) -> bool:
+        """Whether sacct or sacctmgr wrote it, neither of which quotes or escapes a value."""
+        return self.from_slurm or {"NodeName", "TimeStart"} <= set(self.names)
+
 
 def find_header(name: str, block: bytes, mapped: Iterable[str]) -> Header:
     lines = block.decode(errors="replace").split("\n", MOST_TITLE_LINES + 1)[:-1]

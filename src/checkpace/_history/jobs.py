@@ -4,9 +4,9 @@ import polars as pl
 
 from checkpace._core.documents.base import Finding
 from checkpace._core.documents.logs import LogInputs
-from checkpace._core.errors import InputError
-from checkpace._core.vocabulary import SACCT_COMMAND
-from checkpace._core.wording import counted
+from checkpace._core.errors import InputError, quote
+from checkpace._core.vocabulary import DAY, SACCT_COMMAND
+from checkpace._core.wording import counted, span
 from checkpace._history import columns, large, quantities
 from checkpace._history.cells import Cells
 from checkpace._history.selection import NOT_SELECTED, Selection, derived
@@ -14,6 +14,7 @@ from checkpace._history.states import End, States
 from checkpace._history.table import LINE, Table
 from checkpace._history.times import Clock
 
+_STEP = r"^\d[\d_+]*\.(batch|extern|interactive|TBD|\d+(\+\d+)?|\w*\+)$"
 _UNITS_MISTAKEN = {60.0: "min", 3600.0: "h", 86400.0: "d", 1e-3: "ms"}
 
 
@@ -98,7 +99,7 @@ class JobReader:
             return batch
         cells = self._cells(batch, field)
         step = cells.values.str.contains(".", literal=True)
-        if not self.table.from_slurm and not cells.values.str.ends_with(".batch").any():
+        if not self.table.from_slurm and not cells.values.str.contains(r"^[\d_]+\.batch$").any():
             return batch
         if not self._has_jobs and step.any():
             cells.refuse(
@@ -109,6 +110,8 @@ class JobReader:
             if cells.values.str.ends_with(".0").all():
                 return batch
         self._has_jobs = True
+        if step.any():
+            step = cells.values.str.contains(_STEP)
         cut = cells.values.str.ends_with("+") & ~step
         if cut.any():
             cells.refuse(
@@ -136,6 +139,9 @@ class JobReader:
             sizes.append(size.alias(field))
         if "gres" in self.fields and "tres" not in self.fields:
             sizes[0] = sizes[0].fill_null(0)
+            if columns.key(self.fields["gres"]) == "reqgres" and "gpus" not in self.fields:
+                # --gres asks for so many on each node.
+                sizes[0] *= sizes[1].fill_null(1)
         return sizes
 
     def _times(self, batch: pl.DataFrame) -> list[pl.Series]:
@@ -148,7 +154,7 @@ class JobReader:
         if "duration" in self.fields:
             duration = quantities.durations(self._cells(batch, "duration"))
             if not self.table.from_slurm:
-                self._check_unit(batch, (end - start) / duration)
+                self._check_unit(batch, duration, (end - start) / duration)
         if duration.has_nulls() and "end" in self.fields:
             # Only now: Elapsed survives clock changes and excludes suspension, and this does not.
             spanned = end - start
@@ -168,7 +174,7 @@ class JobReader:
             duration.alias("duration"),
         ]
 
-    def _check_unit(self, batch: pl.DataFrame, ratios: pl.Series) -> None:
+    def _check_unit(self, batch: pl.DataFrame, duration: pl.Series, ratios: pl.Series) -> None:
         ratio = ratios.filter(ratios.is_finite()).median()
         for scale, unit in _UNITS_MISTAKEN.items():
             if isinstance(ratio, float) and abs(ratio / scale - 1) < 0.05:
@@ -177,6 +183,27 @@ class JobReader:
                     "does not match that row's start and end, as if it were in another unit. "
                     f"End the column's name with its unit, as in duration_{unit}.",
                 )
+        name, usual = self.fields["duration"], duration.median()
+        if isinstance(ratio, float):
+            doubt = (
+                None
+                if 0.8 < ratio < 1.25
+                else f"is about {1 / (ratio or 1e-9):.2g} times the end less the start"
+            )
+        elif columns.unit_s(name) or not isinstance(usual, float) or 30 < usual < 7 * DAY:
+            doubt = None
+        else:
+            bare = (
+                batch[name].dtype != pl.Duration and batch[name].cast(float, strict=False).count()
+            )
+            doubt = f"was read as seconds, which makes the median {span(usual)}" if bare else None
+        if doubt and not self.table.findings:
+            self._find(
+                "doubtful_durations",
+                f"In {self.table.name}, {quote(name)} {doubt}. If that is wrong, so is the rate: "
+                "end the column's name with its unit, as in duration_h, or choose another with "
+                "--column duration=COLUMN.",
+            )
 
     def _identity(self, batch: pl.DataFrame, crashed: pl.Series) -> list[pl.Series]:
         """Texts as hashes and categories, which keeps ten million rows small."""
@@ -185,6 +212,9 @@ class JobReader:
             for field in ("id", "raw_id", "cluster", "nodelist", "user", "name")
             if field in self.fields
         }
+        for field in text.keys() & {"id", "raw_id"}:
+            if text[field].head(1).str.ends_with(".0").any():
+                text[field] = text[field].str.strip_suffix(".0")
         kept = [text[f].cast(pl.Categorical).alias(f) for f in ("cluster", "nodelist") if f in text]
         if (
             "id" in text

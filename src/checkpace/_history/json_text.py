@@ -40,6 +40,11 @@ def as_utf8(data: bytes | bytearray) -> bytes | bytearray:
     return data if data.isascii() else data.decode(errors="replace").encode()
 
 
+def without_nan(data: bytes | bytearray) -> bytes | bytearray:
+    """Python's json module writes a missing number as NaN, which is not JSON."""
+    return re.sub(rb'("\s?: ?)NaN\b', rb"\1null", data) if b"NaN" in data else data
+
+
 def decode(place: str, data: bytes | bytearray | msgspec.Raw, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=shape, strict=False)

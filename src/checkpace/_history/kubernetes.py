@@ -17,8 +17,8 @@ from checkpace._history.table import Table, text_frame
 _COLUMNS = ["job", "name", "namespace", "state", "start", "end", "gpus", "nodes", "nodelist"]
 # A lost node's pods are deleted five minutes after their peers notice, and a peer that waits in
 # a collective gives up after as much as thirty.
-_SAME_END_S = 600.0
-_OUTLIVES_S = 1900.0
+_SAME_END_S = 2400.0
+_VANISHED = "Vanished"
 
 Job = tuple[str, str]
 """A namespace and a name."""
@@ -33,6 +33,7 @@ class Pods(Table):
         self._runs: dict[tuple[Job, str, float], Run] = {}
         self._first: dict[Job, tuple[int, dict[str, str]]] = {}
         self._restarts: dict[tuple[Job, str], int] = {}
+        self._services: set[Job] = set()
         now = 0.0
         for number, item in enumerate(items, 1):
             pod = json_text.decode(f"{name}, {self.place} {number}", item, Pod)
@@ -45,6 +46,8 @@ class Pods(Table):
                 self.leave_out("never ran" if pod.kind == "Pod" else "is not a pod")
                 continue
             job = (pod.metadata.namespace, pod.job)
+            if pod.is_service:
+                self._services.add(job)
             self._first.setdefault(job, (number, pod.metadata.labels or {}))
             self._restarts[job, pod.metadata.name] = pod.main.restart_count
             for run in runs:
@@ -54,6 +57,7 @@ class Pods(Table):
             key: replace(run, end=now) if run.state == "Running" else run
             for key, run in self._runs.items()
         }
+        self._listed_at = {namespace: now for namespace, _ in self._first}
         self._name_labels()
 
     def absorb(self, other: "Pods") -> None:
@@ -61,6 +65,9 @@ class Pods(Table):
         self.rows += other.rows
         self.left_out += other.left_out
         self._first = other._first | self._first
+        self._services |= other._services
+        for namespace, time in other._listed_at.items():
+            self._listed_at[namespace] = max(time, self._listed_at.get(namespace, 0))
         for pod, restarts in other._restarts.items():
             self._restarts[pod] = max(restarts, self._restarts.get(pod, 0))
         for (job, _, _), run in other._runs.items():
@@ -80,10 +87,17 @@ class Pods(Table):
     def batches(self, wanted: Sequence[str]) -> Iterator[pl.DataFrame]:
         described = Counter((job, pod) for job, pod, _ in self._runs)
         unseen = sum(max(count - described[pod], 0) for pod, count in self._restarts.items())
-        self.findings += _findings(self.name, unseen)
         jobs: defaultdict[Job, list[Run]] = defaultdict(list)
+        has_jobs = len(self._services) < len(self._first)
         for (key, _, _), run in self._runs.items():
-            jobs[key].append(run)
+            if has_jobs and key in self._services:
+                self.leave_out("is a service with no GPU, not a job")
+            elif run.state == "Running" and run.end < self._listed_at[key[0]]:
+                jobs[key].append(replace(run, state=_VANISHED))
+            else:
+                jobs[key].append(run)
+        vanished = sum(run.state == _VANISHED for runs in jobs.values() for run in runs)
+        self.findings += _findings(self.name, unseen, vanished)
         rows, numbers = [], []
         for (namespace, job), runs in jobs.items():
             number, labels = self._first[namespace, job]
@@ -91,16 +105,31 @@ class Pods(Table):
             self.leave_out("is one of a job's pods", max(len(runs) - len(attempts), 0))
             for start, end, state, members in attempts:
                 nodes = sorted({run.node for run in members})
-                # A pod that restarted is in the list twice, but held its GPUs once.
-                gpus = sum({run.pod: run.gpus for run in members}.values())
-                cells = (f"{namespace}/{job}", job, namespace, state, start, end, gpus, len(nodes))
+                size = _size(members, start, end)
+                cells = (f"{namespace}/{job}", job, namespace, state, start, end, *size)
                 row = labels | dict(zip(_COLUMNS, map(str, (*cells, ",".join(nodes))), strict=True))
                 rows.append([row.get(name) for name in wanted])
                 numbers.append(number)
         yield text_frame(rows, numbers, wanted)
 
 
-def _rank(run: Run) -> int:
+def _size(members: list[Run], start: float, end: float) -> tuple[float, float]:
+    """GPUs and nodes. Where the pods took turns, as for many completions, these are means."""
+    # A pod that restarted is in the list twice, but held its GPUs once.
+    gpus = {run.pod: run.gpus for run in members}
+    nodes = len({run.node for run in members})
+    shares = [
+        (min(run.end, end) - run.start) / (end - start) if end > start else 1 for run in members
+    ]
+    if sum(shares) >= 0.9 * len(gpus):
+        return sum(gpus.values()), nodes
+    held = sum(run.gpus * share for run, share in zip(members, shares, strict=True))
+    return round(held, 4), round(min(sum(shares), nodes), 4)
+
+
+def _rank(run: Run) -> float:
+    if run.state == _VANISHED:
+        return End.CRASH + 0.5
     # An unknown reason comes first, so that it is reported rather than hidden by a peer's.
     end = usual_end(run.state)
     return -1 if end is None else end
@@ -116,7 +145,7 @@ def _attempts(runs: list[Run]) -> Iterator[tuple[float, float, str, list[Run]]]:
             run = waiting.pop()
             members.append(run)
             last = max(last, run.end)
-            if _rank(run) <= End.CRASH:
+            if _rank(run) < End.COMPLETED:
                 interrupted = min(interrupted, run.end)
         close = min(interrupted, last)
         # Peers crash when one pod is lost, so the cause is the weightiest among the pods.
@@ -125,14 +154,17 @@ def _attempts(runs: list[Run]) -> Iterator[tuple[float, float, str, list[Run]]]:
         state = "Running" if running else min(ending, key=_rank).state
         yield members[0].start, close, state, members
         # Pods that outlive the interruption carry on in the next attempt.
-        resumed = min(waiting[-1].start, close + _OUTLIVES_S) if waiting else close
+        resumed = min(waiting[-1].start, close + _SAME_END_S) if waiting else close
+        # One that merely idles, with no peer coming back, does no training.
         survivors = [
-            run for run in members if run.state == "Running" or run.end > close + _OUTLIVES_S
+            run
+            for run in members
+            if (waiting if run.state == "Running" else run.end > close + _SAME_END_S)
         ]
         waiting += [replace(run, start=resumed) for run in survivors if run.end > resumed]
 
 
-def _findings(name: str, unseen: int) -> list[Finding]:
+def _findings(name: str, unseen: int, vanished: int) -> list[Finding]:
     findings = [
         Finding(
             code="pods_missing",
@@ -142,6 +174,15 @@ def _findings(name: str, unseen: int) -> list[Finding]:
             "so, and pass them all.",
         )
     ]
+    if vanished:
+        findings.append(
+            Finding(
+                code="pods_vanished",
+                message=f"{counted(vanished, 'pod')} ran in one listing and had gone by the next. "
+                "Nothing says why, so they are not counted as interruptions. If they were "
+                "preempted: --treat Vanished=preemption",
+            )
+        )
     if unseen:
         findings.append(
             Finding(

@@ -82,6 +82,8 @@ def across_files(
         parts += ["start"] if has_starts else ["duration", "ended"]
     else:
         parts += ["start", "duration", "ended", *(name for name in ("nodelist",) if name in common)]
+    if not ("job" in common and has_starts):
+        parts += [n for n in ("nodes", "gpus") if not any(each[n].has_nulls() for each in frames)]
     if "job" not in common and not has_starts:
         message = (
             "These logs have neither job ids nor start times, so an attempt that is in two of "
@@ -94,7 +96,9 @@ def across_files(
 
     def comparable(values: pl.Series) -> pl.Series:
         # Zones differ by whole quarters of an hour, so this much of a local time is comparable.
-        return values % 900 if values.name == "start" and not same_clock else values
+        if values.name != "start":
+            return values
+        return values.floor() if same_clock else values.floor() % 900
 
     keys = pl.concat(
         [
@@ -102,7 +106,14 @@ def across_files(
             for each in frames
         ]
     )
-    return _drop_repeats(joined(frames).drop("raw_job", strict=False), keys, left_out), []
+    attempts = _drop_repeats(joined(frames).drop("raw_job", strict=False), keys, left_out)
+    if ("job" in common and has_starts) or not (attempts["ended"] == End.RUNNING).any():
+        return attempts, []
+    message = (
+        "Without both a job id and a start time, an attempt that is running in one log cannot be "
+        "matched with its end in another, so its time may count twice. Export both columns."
+    )
+    return attempts, [Finding(code="overlap_unknown", message=message)]
 
 
 def _numbered(keys: pl.Series, duration: pl.Series) -> pl.Series:
@@ -122,7 +133,8 @@ def join_parts(frame: pl.DataFrame, left_out: Counter[str]) -> pl.DataFrame:
         frame = _combine(
             frame,
             frame["part"].is_not_null(),
-            [*job, "start"],
+            # Components may start a second apart, so each one's runs are numbered instead.
+            [*job, pl.int_range(pl.len()).over(*job, "part").alias("run")],
             [pl.max("duration"), *(_known(name, pl.sum(name)) for name in ("gpus", "nodes"))],
             "is a component of a heterogeneous job",
             left_out,

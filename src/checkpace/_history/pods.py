@@ -1,5 +1,6 @@
 """What a Kubernetes pod's status says of each time that it ran."""
 
+import re
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -42,6 +43,7 @@ class _Metadata(_Struct):
     labels: dict[str, str] | None = None
     owner_references: list[_Owner] | None = None
     deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int | None = None
 
 
 class _Resources(_Struct):
@@ -59,7 +61,7 @@ class _Container(_Struct):
         return sum(
             msgspec.convert(count, float, strict=False)
             for name, count in asked.items()
-            if name.endswith(("/gpu", "/tpu", "/neuron", "/gaudi"))
+            if re.search(r"/(gpu(\.shared)?|mig-.*|tpu|neuron|gaudi)$", name)
         )
 
 
@@ -129,6 +131,12 @@ class Pod(_Struct):
         return names[0] if names else self.metadata.name
 
     @property
+    def is_service(self) -> bool:
+        owners = self.metadata.owner_references or []
+        replica = any(owner.kind in _REPLICATING_OWNERS for owner in owners)
+        return replica and not any(container.gpus for container in self.spec.containers)
+
+    @property
     def main(self) -> _ContainerStatus:
         """The container with the most GPUs, or the first. A sidecar's end is not the job's."""
         name = max(self.spec.containers, key=lambda each: each.gpus, default=_Container()).name
@@ -169,8 +177,12 @@ class Pod(_Struct):
         if self.status.reason in _POD_REASONS:
             return _POD_REASONS[self.status.reason], self.last_seen
         ended = self.main.state.terminated
-        if self.metadata.deletion_timestamp and ended and ended.exit_code in (137, 143):
-            return (None if ended.reason == "OOMKilled" else "Cancelled"), self.last_seen
+        deadline = _seconds(self.metadata.deletion_timestamp)
+        if deadline and ended and ended.exit_code and ended.reason != "OOMKilled":
+            # The timestamp is the end of the grace period, not the time of the request.
+            asked = deadline - (self.metadata.deletion_grace_period_seconds or 30)
+            if ended.exit_code in (137, 143) or (_seconds(ended.finished_at) or 0) >= asked:
+                return "Cancelled", self.last_seen
         return None, 0
 
 

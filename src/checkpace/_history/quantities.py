@@ -4,7 +4,7 @@ import polars as pl
 
 from checkpace._core import units
 from checkpace._history.cells import Cells
-from checkpace._history.columns import unit_s
+from checkpace._history.columns import key, unit_s
 
 LONGEST_ATTEMPT_S = 20 * 365 * 86400.0
 LARGEST_JOB = 10_000_000
@@ -90,9 +90,10 @@ def _spelled_durations(
     cells: Cells, written: pl.Series, text: pl.Series, scale: float
 ) -> pl.Series:
     days, hours, minutes, seconds = text.str.extract_groups(_CLOCK).struct.unnest().cast(pl.Float64)
+    as_slurm = cells.table.from_slurm and key(cells.name) in ("elapsed", "suspended")
     two_parts = minutes.is_not_null() & hours.is_null()
     cells.refuse_texts(
-        written.filter(two_parts & days.is_not_null() if cells.table.from_slurm else two_parts),
+        written.filter(two_parts & days.is_not_null() if as_slurm else two_parts),
         "could be hours and minutes or minutes and seconds. Write it as HH:MM:SS.",
     )
     results = days.fill_null(0) * 86400 + hours.fill_null(0) * 3600 + minutes * 60 + seconds
@@ -121,7 +122,8 @@ def counts(cells: Cells, field: str) -> pl.Series:
         cells.refuse_texts(
             written.filter(results.is_null()),
             f"is not a number of {field}. Correct it, or choose another column with "
-            f"--column {field}=COLUMN.",
+            f"--column {field}=COLUMN, or none with --column {field}=. For a list like "
+            "gres/gpu=8,node=1 use --column tres=COLUMN.",
         )
         numbers = numbers.fill_null(cells.spread(written, results))
     cells.refuse(
@@ -138,10 +140,14 @@ def resources(cells: Cells) -> pl.DataFrame:
     only the counts that it holds whole.
     """
     written, text = cells.distinct()
-    whole = pl.col("text").str.to_lowercase()
+    # Some old releases print the GPU plugin's number in place of its name.
+    whole = pl.col("text").str.to_lowercase().str.replace(r"\b7696487:", "gpu:")
 
     def one(pattern: str) -> pl.Expr:
-        return whole.str.extract(f"(?:^|,){pattern}(?:,|$)").cast(pl.Float32)
+        count, thousands = (whole.str.extract(f"(?:^|,){pattern}(k?)(?:,|$)", n) for n in (1, 2))
+        return count.cast(pl.Float32) * pl.when(thousands == "k").then(1024).otherwise(1).cast(
+            pl.Float32
+        )
 
     typed = (
         whole.str.extract_all(r"(?:gres/gpu:[^=,]+=|\bgpu:(?:[^:,=]+:)?)\d+(?:,|\(|$)")

@@ -34,7 +34,9 @@ def read_history(inputs: LogInputs, progress: Progress | None = None) -> History
     for table in _tables(inputs, progress):
         reader, frame = _read_table(table, inputs)
         readers.append(reader)
-        frames += [frame] if len(frame) else []
+        # With its period given, a log without faults still bounds the rate.
+        bounded = inputs.fleet and None not in (inputs.since_s, inputs.until_s)
+        frames += [frame] if len(frame) or (bounded and frame.width) else []
         del frame
     if len({type(reader) for reader in readers}) > 1:
         raise InputError(
@@ -44,7 +46,7 @@ def read_history(inputs: LogInputs, progress: Progress | None = None) -> History
     left_out = sum((reader.table.left_out for reader in readers), Counter[str]())
     findings = [finding for reader in readers for finding in reader.table.findings]
     findings += _unused_flags(readers, inputs)
-    _require_rows(sum(map(len, frames)), inputs, left_out)
+    _require_rows(len(frames), inputs, left_out)
 
     fleet: Fleet | None = None
     if isinstance(readers[0], faults.FaultReader):
@@ -113,7 +115,7 @@ def _require_rows(count: int, inputs: LogInputs, left_out: Counter[str]) -> None
         return
     names = listing("stdin" if path == "-" else path for path in inputs.logs)
     if not +left_out:
-        raise InputError(f"{names}: has no rows. Export a longer period (sacct -a -S now-90days).")
+        raise InputError(f"{names}: has no rows. Export a longer period, and every user's jobs.")
     reasons = "; ".join(f"{reason}: {rows:,}" for reason, rows in (+left_out).most_common())
     raise InputError(
         f"{names}: every row was left out ({reasons}). Export a period in which jobs ran, "
@@ -160,7 +162,7 @@ def _with_both_sizes(attempts: pl.DataFrame, inputs: LogInputs) -> pl.DataFrame:
 
 def _unused_flags(readers: Sequence[Reader], inputs: LogInputs) -> list[Finding]:
     for field, name in inputs.column.items():
-        if not any(
+        if name and not any(
             field in r.selection.constants or columns.find(r.table.header, name) for r in readers
         ):
             table = readers[0].table

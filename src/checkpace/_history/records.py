@@ -1,6 +1,7 @@
 """Tables of named records: JSON Lines, a JSON list of objects, and Parquet."""
 
 import io
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -14,6 +15,8 @@ from checkpace._history.header import MOST_COLUMNS
 from checkpace._history.streams import Stream
 from checkpace._history.table import BATCH_ROWS, LINE, Table, text_frame
 
+_DAMAGE = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
+
 Records = Mapping[int, Mapping[str, Any]]
 """Objects by their line or position."""
 
@@ -25,6 +28,8 @@ class JsonRecords(Table):
         super().__init__(name, list(dict.fromkeys(chain.from_iterable(first.values()))))
         if len(self.header) > MOST_COLUMNS:
             raise InputError(f"{name}: has over {MOST_COLUMNS:,} keys, the limit. Export fewer.")
+        if not self.header:
+            raise InputError(f"{name}: has no records. Check the command that exported it.")
         self.format = "json"
         self.place = place
         self._parts = chain([first], parts)
@@ -44,8 +49,9 @@ class JsonRecords(Table):
 
 
 def _text(value: object) -> str | None:
-    if isinstance(value, list):
-        return ",".join(map(str, value)) or None
+    # Not a list of numbers: joined, it would pass for one number with a decimal comma.
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return ",".join(value) or None
     return None if value in (None, "") else str(value)
 
 
@@ -54,7 +60,7 @@ def json_lines(stream: Stream) -> JsonRecords:
         first = 1
         for block in stream.blocks():
             json_text.check_depth(stream.name, block)
-            lines = bytes(json_text.as_utf8(block)).split(b"\n")[:-1]
+            lines = bytes(json_text.without_nan(json_text.as_utf8(block))).split(b"\n")[:-1]
             yield {
                 number: json_text.decode(f"{stream.name}, line {number}", line, dict)
                 for number, line in enumerate(lines, first)
@@ -71,10 +77,13 @@ class Parquet(Table):
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
+        if stream.file:
+            # Polars starts from where the descriptor stands, which a buffered seek may not move.
+            os.lseek(stream.file.fileno(), 0, os.SEEK_SET)
         try:
             self._scan = pl.scan_parquet(stream.file or io.BytesIO(stream.whole()))
             super().__init__(stream.name, self._scan.collect_schema().names())
-        except (pl.exceptions.PolarsError, OSError) as error:
+        except _DAMAGE as error:
             raise self._damaged(error) from None
 
     def batches(self, wanted: Sequence[str]) -> Iterator[pl.DataFrame]:
@@ -86,10 +95,10 @@ class Parquet(Table):
             for batch in rows.collect_batches(chunk_size=BATCH_ROWS):
                 self._stream.report(batch[LINE][-1], total)
                 yield pl.DataFrame([_plain(column) for column in batch])
-        except (pl.exceptions.PolarsError, OSError) as error:
+        except _DAMAGE as error:
             raise self._damaged(error) from None
 
-    def _damaged(self, error: Exception) -> InputError:
+    def _damaged(self, error: BaseException) -> InputError:
         return InputError(
             f"{self._stream.name}: cannot be read as Parquet ({quote(error, 120)}). "
             "Copy or export it again."
@@ -97,11 +106,15 @@ class Parquet(Table):
 
 
 def _plain(column: pl.Series) -> pl.Series:
-    if isinstance(column.dtype, pl.List):
-        return column.cast(pl.List(pl.String)).list.join(",")
+    if column.dtype == pl.List(pl.String):
+        return column.list.join(",")
+    if column.dtype.is_nested():
+        return pl.Series(column.name, map(_text, column.to_list()), pl.String)
+    if column.dtype == pl.Binary:
+        return column.bin.encode("hex")
     if column.dtype.is_float():
         # pandas writes a missing number as NaN.
         return column.fill_nan(None)
-    if column.dtype.is_numeric() or column.dtype.is_temporal():
+    if column.dtype.is_numeric() or column.dtype in (pl.Datetime, pl.Date, pl.Duration):
         return column
     return column.cast(pl.String).replace("", None)

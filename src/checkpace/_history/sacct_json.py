@@ -12,6 +12,7 @@ from checkpace._core import units
 from checkpace._core.documents.base import Finding
 from checkpace._core.errors import InputError, quote
 from checkpace._history import json_text
+from checkpace._history.states import usual_end
 from checkpace._history.streams import Stream
 from checkpace._history.table import BATCH_ROWS, Table, text_frame
 
@@ -114,7 +115,9 @@ def _columns(job: _Job) -> dict[str, object]:
 
 def _flags_first(states: list[str]) -> list[str]:
     """Text shows ["PENDING", "REQUEUED"] as REQUEUED; any other base state says more."""
-    return states[1:] + states[:1] if states[:1] in (["PENDING"], ["RUNNING"]) else states
+    if states[:1] in (["PENDING"], ["RUNNING"]):
+        return [*filter(lambda flag: usual_end(flag) is not None, states[1:]), states[0]]
+    return states
 
 
 class SacctJson(Table):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import polars as pl
 
+from checkpace._core import units
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.errors import InputError, quote
 from checkpace._history import columns
@@ -25,10 +26,10 @@ class Selection:
         self.fields = columns.resolve(table.header, known, inputs.column)
         self.constants: dict[str, float] = {}
         for field, name in inputs.column.items():
-            if columns.find(table.header, name):
+            if not name or columns.find(table.header, name):
                 continue
             if field in ("gpus", "nodes") and name.isdecimal():
-                self.constants[field] = float(name)
+                self.constants[field] = units.number(float(name), f"--column {field}", most=1e7)
             elif len(inputs.logs) == 1:
                 raise columns.no_such_column(table.name, table.header, f"--column {field}={name}")
         for name in self.fields.values():
@@ -89,6 +90,8 @@ class Selection:
     def _texts(self, batch: pl.DataFrame, name: str) -> tuple[pl.Series, pl.Series]:
         """The column's different values, tidied, and each row's place among them."""
         values = batch[self._sources[name]]
+        if values.dtype == pl.Duration:
+            values = values.dt.to_string("polars")
         rows = values.cast(pl.String).fill_null("")
         written = rows.unique()
         text = written.str.strip_chars().str.normalize("NFC")

@@ -41,7 +41,7 @@ _SPELLINGS = {
     "pass passed",
     End.CENSORED: "cancelled canceled ca cancel killed stopped timeout to timedout timelimit "
     "deadline dl deadlineexceeded requeued rq requeue requeuehold requeuefed specialexit "
-    "bootfail bf revoked rv censored",
+    "bootfail bf revoked rv vanished censored",
     End.RESIZED: "resizing rs",
     End.RUNNING: "running r suspended s completing cg configuring cf signaling stageout active",
     End.PENDING: "pending pd queued waiting held resvdelhold",
@@ -71,7 +71,9 @@ class States:
             written, pl.Series([self._end(s, usual) for s in written], dtype=pl.UInt8)
         )
         if ends.has_nulls():
-            self._unknown.update(dict(text.filter(ends.is_null()).value_counts().iter_rows()))
+            unknown = text.filter(ends.is_null())
+            names = unknown.unique(maintain_order=True)
+            self._unknown.update(dict(zip(names, unknown.unique_counts(), strict=True)))
             self._first_line = self._first_line or cells.lines.filter(ends.is_null())[0]
         return ends
 

@@ -13,11 +13,11 @@ from checkpace._history.columns import key
 
 _TYPED_BY_USERS = frozenset(
     {"jobname", "comment", "admincomment", "systemcomment", "constraints", "workdir"}
-    | {"submitline", "extra", "stdin", "stdout", "stderr", "container", "reason"}
+    | {"submitline", "extra", "stdin", "stdout", "stderr", "container"}
 )
 _SHAPES = {
     "jobid jobidraw": r"\d[\w.+]*(?:\[[^\]\n]*\])?",
-    "state": r"[A-Za-z_+]+(?: by \d+)?",
+    "state": r"[A-Za-z_+*~$#@!%^-]+(?: by \d+)?",
     "exitcode derivedexitcode": r"(?:\d+:\d+)?",
     "elapsed elapsedraw suspended nnodes allocnodes alloccpus ncpus": r"[\d:.KM-]*",
 }
@@ -33,13 +33,16 @@ class Unescaped:
     def __init__(self, header: Sequence[str], separator: str) -> None:
         self._header = list(header)
         self._separator = separator
-        self._free = [i for i, name in enumerate(header) if key(name) in _TYPED_BY_USERS]
+        # In sacctmgr's events an administrator types the reason; in sacct Slurm picks it.
+        typed = _TYPED_BY_USERS | ({"reason"} if "TimeStart" in header else set())
+        self._free = [i for i, name in enumerate(header) if key(name) in typed]
         # sacct -p ends each line with a separator, which gives a last column with no name.
         self._last = len(header) - 1
         self.spills_into_last = self._free == [self._last] and separator != ","
         """Whether any separator beyond the header's belongs to the last value."""
         mark = rf"\x{ord(separator):02x}"
-        shapes = _SHAPES | (_SHAPES_WITH_COMMAS if separator == "," else {})
+        lists = {"alloctres reqtres": rf"(?:[^={mark}\n]+=[^{mark}\n]*)?"}
+        shapes = _SHAPES | (_SHAPES_WITH_COMMAS if separator == "," else lists)
         by_name = {name: shape for names, shape in shapes.items() for name in names.split()}
         self._shapes = [
             "(?s:.*?)" if i in self._free else by_name.get(key(name), rf"[^{mark}\n]*")
@@ -66,10 +69,17 @@ class Unescaped:
     def split(self, records: list[str], wanted: Sequence[str]) -> tuple[pl.DataFrame, pl.Series]:
         """The wanted values, and which records could not be split."""
         cells = pl.Series(records).str.extract_groups(self._pattern).struct.unnest()
+        failed = cells.to_series(0).is_null()
+        if len(self._free) > 1:
+            # The surplus could belong to either of two typed values, and shift what lies between.
+            greedy = self._pattern.replace("(?s:.*?)", "(?s:.*)")
+            other = pl.Series(records).str.extract_groups(greedy).struct.unnest()
+            for index in set(map(self._header.index, wanted)).difference(self._free):
+                failed |= cells.to_series(index).ne_missing(other.to_series(index))
         columns = (
             pl.nth(self._header.index(name)).replace("", None).alias(name) for name in wanted
         )
-        return cells.select(columns), cells.to_series(0).is_null()
+        return cells.select(columns), failed
 
     def _opens_like_a_record(self, cells: list[str]) -> bool:
         return all(map(re.fullmatch, self._shapes, cells[:8]))

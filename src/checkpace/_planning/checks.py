@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from checkpace._core.documents.base import Finding
 from checkpace._core.documents.plan import Candidate, Decision, PlanInputs
-from checkpace._core.wording import flag_span, span, volume
+from checkpace._core.wording import exact_span, flag_span, span, volume
 from checkpace._planning.losses import LossModel
 
 _SLIP = 1.02
-_CLIFF_LOSS = 0.005
+_WORTH_SAYING = 0.005
 _FIRST_ORDER_LOSS = 0.2
 _LOW_GOODPUT = 0.5
 
@@ -34,13 +34,14 @@ def check_inputs(inputs: PlanInputs) -> Iterator[Finding]:
 def check_cliff(model: LossModel, adopted: Candidate) -> Iterator[Finding]:
     if model.name != "empirical":
         return
-    longer_s = adopted.interval_s * _SLIP
-    if (excess := model.total(longer_s) - adopted.total_loss) > _CLIFF_LOSS:
+    longer_s, shorter_s = adopted.interval_s * _SLIP, adopted.interval_s / _SLIP**1.5
+    if (excess := model.total(longer_s) - adopted.total_loss) > _WORTH_SAYING:
         yield Finding(
             code="near_a_cliff",
-            message=f"The fixed interval of {span(adopted.interval_s)} puts a save just before "
-            f"the age at which many attempts end, and {span(longer_s)} would lose "
-            f"{excess * 100:.1f} points more. If your timing varies, err on the short side.",
+            message=f"The fixed interval of {exact_span(adopted.interval_s)} puts a save just "
+            "before the age at which many attempts end. Running 2% late would lose "
+            f"{excess * 100:.1f} points more. If your timing varies, use {exact_span(shorter_s)}, "
+            f"which loses {model.total(shorter_s):.1%} and not {adopted.total_loss:.1%}.",
         )
 
 
@@ -73,7 +74,16 @@ def check_decision(decision: Decision, inputs: PlanInputs) -> Iterator[Finding]:
                 message=f"A time limit of {span(limit_s)} leaves no safe time for a restore, a "
                 "step and a save. Ask for a longer one.",
             )
-        elif inputs.restore_s + decision.interval_s >= decision.last_save_s:
+            return
+        relaunch = 1 - (decision.last_save_s - inputs.restore_s) / limit_s
+        if relaunch > _WORTH_SAYING:
+            yield Finding(
+                code="time_limit_loss",
+                message=f"The goodput shown is for a job with no time limit. Stopping and "
+                f"restoring every {span(limit_s)} costs up to {relaunch:.1%} more, and any wait "
+                "in the queue besides. A longer limit would lower that.",
+            )
+        if inputs.restore_s + decision.interval_s >= decision.last_save_s:
             yield Finding(
                 code="only_last_save",
                 message="The time limit comes before the first periodic save, so the last save "

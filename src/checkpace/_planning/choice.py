@@ -16,6 +16,7 @@ ROUND_INTERVALS_S = (
     *(HOUR * count for count in (1, 1.5, 2, 3, 4, 6, 8, 12, 24)),
 )
 _ROUNDING = 1e-12
+_SAME_IN_STEPS = 0.005
 
 
 def default_candidates(optimum_s: float) -> list[float]:
@@ -35,14 +36,32 @@ class Choice:
     """Of the feasible candidates."""
 
 
+def _within_limits(model: LossModel, constraints: Constraints, tolerance: float) -> list[float]:
+    """The default candidates, and the limit itself where that is clearly better than they are."""
+    step_s = constraints.limits.step_time_s
+
+    def in_steps(interval_s: float) -> float:
+        if not step_s:
+            return interval_s
+        whole_s = constraints.in_steps(interval_s)
+        if model.name == "empirical" and interval_s == model.optimum_s:
+            # Rounding up could carry a save past a lifetime cap.
+            return min(whole_s, max(interval_s // step_s, 1) * step_s, key=model.total)
+        return interval_s if abs(whole_s / interval_s - 1) < _SAME_IN_STEPS else whole_s
+
+    candidates = set(map(in_steps, default_candidates(model.optimum_s)))
+    if step_s and len(candidates) < 3:
+        candidates |= {step_s, 2 * step_s, 3 * step_s}
+    if constraints.feasible and constraints.rejected_by(model.optimum_s):
+        nearest_s = in_steps(constraints.nearest(model.optimum_s))
+        feasible = np.array([each for each in candidates if not constraints.rejected_by(each)])
+        if model.total(nearest_s) + tolerance < model.fixed(feasible).total.min(initial=np.inf):
+            candidates.add(nearest_s)
+    return list(candidates)
+
+
 def choose(model: LossModel, constraints: Constraints, inputs: PlanInputs) -> Choice:
-    candidates = list(inputs.candidates_s) or default_candidates(model.optimum_s)
-    if (
-        not inputs.candidates_s
-        and constraints.feasible
-        and all(map(constraints.rejected_by, candidates))
-    ):
-        candidates.append(constraints.nearest(model.optimum_s))
+    candidates = list(inputs.candidates_s) or _within_limits(model, constraints, inputs.tolerance)
     candidates = sorted({*candidates, *filter(None, [inputs.current_s])})
     feasible = np.array([each for each in candidates if not constraints.rejected_by(each)])
     if not len(feasible):

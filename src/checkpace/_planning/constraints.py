@@ -69,6 +69,18 @@ class Constraints:
         return min(max(interval_s, self.shortest_s), self.longest_s)
 
     def rejected_by(self, interval_s: float) -> tuple[str, ...]:
+        """The limits that it breaks, as it stands or once it is rounded to whole steps."""
+        return self._broken(interval_s) or self._broken(self.in_steps(interval_s))
+
+    def in_steps(self, interval_s: float) -> float:
+        step_s = self.limits.step_time_s
+        return (
+            (self.steps(interval_s) or 1) * step_s
+            if step_s and interval_s < math.inf
+            else interval_s
+        )
+
+    def _broken(self, interval_s: float) -> tuple[str, ...]:
         names = [name for name, floor in self.floors.items() if interval_s * _ROUNDING < floor]
         return (*names, "rpo") if interval_s > self.longest_s * _ROUNDING else tuple(names)
 
@@ -91,4 +103,4 @@ class Constraints:
             return None
         exact = interval_s / step_s
         options = {max(math.floor(exact), 1), math.ceil(exact)}
-        return min(options, key=lambda n: (bool(self.rejected_by(n * step_s)), abs(n - exact)))
+        return min(options, key=lambda n: (bool(self._broken(n * step_s)), abs(n - exact)))

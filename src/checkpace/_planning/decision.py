@@ -91,9 +91,17 @@ def decide(
             "load_risk": risks.load_risk(constraints, adopted.interval_s, model.mtbf_s),
         }
     )
+    if decision.sensitivity and estimate and _size_is_the_doubt(estimate):
+        sure = decision.sensitivity.model_copy(update={"exposure_factor": None})
+        decision = decision.model_copy(update={"sensitivity": sure})
     findings += checks.check_decision(decision, inputs)
     findings += checks.check_cliff(model, adopted)
     return decision.model_copy(update={"findings": tuple(findings)})
+
+
+def _size_is_the_doubt(estimate: Estimate) -> bool:
+    """Then more of the same log would settle nothing: it needs attempts of the job's size."""
+    return any(each.code == "job_larger_than_log" for each in estimate.findings)
 
 
 def _planning_mtbf(mtbf: Mtbf) -> float:

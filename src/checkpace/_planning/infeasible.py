@@ -27,6 +27,11 @@ def explain(constraints: Constraints, candidates: Sequence[Candidate], optimum_s
     elif longest_s < math.inf and (constraints.feasible or longest_s < shortest_s):
         binding.append(f"--rpo allows an interval of at most {span(longest_s)}")
 
+    if not binding:
+        binding.append(
+            f"no whole number of steps lies between {span(shortest_s)} and {span(longest_s)}"
+        )
+
     if constraints.feasible:
         # Then the limits agree with each other, and only the user's candidates miss them.
         nearest = min(
@@ -47,6 +52,7 @@ def explain(constraints: Constraints, candidates: Sequence[Candidate], optimum_s
 
 def _flags_for(constraints: Constraints, interval_s: float) -> str | None:
     """The limits that would admit this interval, if they can all be changed."""
+    interval_s = constraints.in_steps(interval_s)
     rejected_by = constraints.rejected_by(interval_s)
     if not _ADJUSTABLE.issuperset(rejected_by):
         return None

@@ -13,8 +13,10 @@ import numpy as np
 
 from checkpace._core import intervals
 from checkpace._core.documents.plan import Costs
-from checkpace._core.vocabulary import HOUR, MINUTE, Model
+from checkpace._core.vocabulary import MINUTE, Model
 from checkpace._planning.survival import Floats, Survival
+
+_MOST_DIPS = 12
 
 
 class Losses(NamedTuple):
@@ -123,20 +125,26 @@ class LossModel:
             closed_form = intervals.exact if self.name == "exact" else intervals.young
             return closed_form(costs.save_s, self.mtbf_s)
         young = intervals.young(costs.save_s, self.mtbf_s)
-        best_s = self.best_between(min(young, self.mtbf_s) / 30, 30 * young)
+        longest_s = 30 * young / max(1 - rescued_share(costs), 0.1) ** 0.5
+        best_s = self.best_between(min(young, self.mtbf_s) / 30, longest_s)
         if self.name != "empirical" or best_s < MINUTE:
             return best_s
-        # Beside a lifetime cap a few seconds matter, so this must be exactly what is printed.
-        unit_s = MINUTE if best_s > HOUR else 1.0
-        return min((unit_s * (best_s // unit_s + up) for up in (0, 1)), key=self.total)
+        # Beside a lifetime cap even a second matters, so this must be exactly what is printed.
+        return min((best_s // 1, best_s // 1 + 1), key=self.total)
 
     def best_between(self, shortest_s: float, longest_s: float) -> float:
         """By grids, not by descent: a lifetime cap makes the loss jagged."""
         grid = np.geomspace(shortest_s, longest_s, 600)
+        loss = self.fixed(grid).total
+        dips = np.flatnonzero(np.diff(np.sign(np.diff(np.r_[np.inf, loss, np.inf]))) > 0)
+        centres, reach = grid[dips[np.argsort(loss[dips])[:_MOST_DIPS]]], grid[1] / grid[0]
         for _ in range(3):
-            best = int(self.fixed(grid).total.argmin())
-            grid = np.linspace(grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)], 21)
-        return float(grid[self.fixed(grid).total.argmin()])
+            grids = np.outer(centres, np.geomspace(1 / reach, reach, 21)).clip(
+                shortest_s, longest_s
+            )
+            losses = self.fixed(grids.ravel()).total.reshape(grids.shape)
+            centres, reach = grids[np.arange(len(grids)), losses.argmin(axis=1)], reach**0.1
+        return float(centres[losses.min(axis=1).argmin()])
 
     def _first_order(self, interval_s: Floats) -> Losses:
         """C/T + (T/2 + L)/M + (R + D)/M (Young 1974)."""
@@ -162,8 +170,10 @@ class LossModel:
             kept = float(opening @ pace.opening) + later * pace.repeating
             # Simpson's rule over each save, which may be cut short.
             begun, halfway, ended = (pace.count(restore_s - x * costs.save_s) for x in (1, 0.5, 0))
-            saving = costs.save_s * (begun + 4 * halfway + ended) / 6
             restoring = survival.mean_until(restore_s)
+            # The rule overshoots where a save outlasts most attempts.
+            saving = costs.save_s * (begun + 4 * halfway + ended) / 6
+            saving = np.minimum(saving, np.maximum(life - restoring - kept, 0))
             lost = (1 - rescued_share(costs)) * (life - restoring - saving - kept)
             if costs.load_risk:
                 lost += (

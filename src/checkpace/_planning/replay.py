@@ -144,13 +144,16 @@ def replay_attempts(
 
     seconds = np.stack([lost(schedule) for schedule in schedules])
     losses = seconds.sum(axis=2) / wall.sum()
-    spreads = _spreads(seconds.sum(axis=1), wall)
+    broken = [{name for t in each for name in constraints.rejected_by(t)} for each in schedules]
+    lowest = min(range(len(schedules)), key=lambda i: (bool(broken[i]), losses[i].sum()))
+    spreads = _spreads(seconds.sum(axis=1), wall, lowest)
     results = []
-    for schedule, parts, spread in zip(schedules, losses.tolist(), spreads, strict=True):
+    for schedule, parts, spread, rejected_by in zip(
+        schedules, losses.tolist(), spreads, broken, strict=True
+    ):
         interval_s = schedule[0]
         if len(schedule) > 1 and parts[0]:
             interval_s = max(costs.save_s * (1 - parts[0] - parts[2]) / parts[0], min(schedule))
-        rejected_by = {name for each in schedule for name in constraints.rejected_by(each)}
         results.append(
             Replayed._extending(
                 constraints.outcome(interval_s, *parts),
@@ -163,7 +166,7 @@ def replay_attempts(
     return results
 
 
-def _spreads(lost: Floats, wall: Floats) -> list[list[float | None]]:
+def _spreads(lost: Floats, wall: Floats, lowest: int) -> list[list[float | None]]:
     """The 95% range of each loss, and of its excess over the lowest, by a block bootstrap.
 
     All candidates share each resample, so the excess is far more certain than the loss.
@@ -173,6 +176,6 @@ def _spreads(lost: Floats, wall: Floats) -> list[list[float | None]]:
         return [[None] * 4 for _ in lost]
     draws = np.random.default_rng(0).multinomial(blocks, np.full(blocks, 1 / blocks), _RESAMPLES).T
     losses = lost @ draws / np.maximum(wall @ draws, 1e-300)
-    excess = losses - losses[lost.sum(axis=1).argmin()]
+    excess = losses - losses[lowest]
     ends = np.concatenate([np.quantile(x, [0.025, 0.975], axis=1) for x in (losses, excess)])
     return list(ends.T.tolist())

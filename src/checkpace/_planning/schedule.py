@@ -1,6 +1,7 @@
 """The intervals that suit each age of an attempt, by dynamic programming."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from checkpace._planning.survival import Floats
 MOST_SAVES = 1500
 """The schedule's last interval repeats after about this many, or once few attempts are left."""
 _NEGLIGIBLE_HAZARD = math.log(1e4)
+_FEW_LEFT = 0.005
 _STEPS_IN_INTERVAL = 10
 _REACH = 8 * _STEPS_IN_INTERVAL
 
@@ -23,6 +25,7 @@ def best_schedule(
     A state is the age at which training resumes after a save. Under a constant hazard the best
     interval never changes, so past the last change of hazard one interval repeats.
     """
+    model = replace(model, survival=model.survival.hedged())
     costs, survival = model.costs, model.survival
     ages, horizon = _grid(model, shortest_s, longest_s)
     rescued = rescued_share(costs)
@@ -64,10 +67,25 @@ def best_schedule(
     while state < horizon:
         schedule.append(work[state, choice[state]])
         state = following[state, choice[state]]
-    rounded = np.clip(np.round([*schedule, tail], 3), shortest_s, longest_s).tolist()
+    rounded = np.clip(
+        np.round(_with_safe_end(model, schedule, tail), 3), shortest_s, longest_s
+    ).tolist()
     while len(rounded) > 1 and rounded[-1] == rounded[-2]:
         rounded.pop()
     return tuple(rounded) if len(rounded) > 1 else None
+
+
+def _with_safe_end(model: LossModel, schedule: list[float], tail: float) -> list[float]:
+    """An attempt that outlives nearly all others shows that the model does not hold for it, so
+    it returns to the mean rate's interval. At a cap's hazard it would do nothing but save."""
+    usual = _steady_interval(model, 1 / model.mtbf_s)
+    if tail > 0.7 * usual:
+        return [*schedule, tail]
+    costs = model.costs
+    work = np.r_[schedule, np.full(MOST_SAVES, tail)]
+    durable = costs.restore_s + costs.lag_s + np.cumsum(work + costs.save_s)
+    worthwhile = model.survival(durable) > _FEW_LEFT * model.survival(durable[:1])
+    return [*work[worthwhile].tolist(), usual]
 
 
 def _steady_interval(model: LossModel, hazard: float) -> float:

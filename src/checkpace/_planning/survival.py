@@ -10,6 +10,8 @@ from checkpace._core.documents.fit import AgeFit, CauseFit
 Floats = NDArray[np.float64]
 
 _WEIBULL_PIECES = 48
+_SPEEDS = {1.0: 0.7, 1.005: 0.15, 1.025: 0.15}
+"""How fast an attempt may age, with the chance of each."""
 
 
 class Survival:
@@ -41,6 +43,16 @@ class Survival:
 
     def scaled(self, factor: float) -> "Survival":
         return Survival(self.edges, self.hazards * factor)
+
+    def hedged(self) -> "Survival":
+        """With some chance that everything comes a little sooner, as when saves run slow or a
+        lifetime cap moves. Otherwise a schedule stakes hours of work on the last few seconds."""
+        edges = np.unique([self.edges / speed for speed in _SPEEDS])
+        cumulative = -np.logaddexp.reduce(
+            [np.log(chance) - self.cumulative(edges * speed) for speed, chance in _SPEEDS.items()]
+        )
+        hazards = np.r_[np.diff(cumulative) / np.diff(edges), self.hazards[-1]]
+        return Survival(edges, np.maximum(hazards, 1e-15))
 
     def hazard(self, ages: Floats) -> Floats:
         return self.hazards[self._piece(ages)]

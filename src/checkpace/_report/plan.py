@@ -1,9 +1,10 @@
 """A plan, for the terminal: the decision, the candidates, and then the notes."""
 
+import math
 from collections.abc import Iterator
 
 from checkpace._core.documents.plan import Candidate, Outcome, Plan
-from checkpace._core.wording import counted, span
+from checkpace._core.wording import counted, exact_span, span
 from checkpace._report import common
 from checkpace._report.layout import notes, page, paragraph, table
 from checkpace._report.plan_notes import plan_notes
@@ -26,6 +27,10 @@ def _goodput(outcome: Outcome) -> str:
     return common.percent(max(1 - outcome.total_loss, 0))
 
 
+def _limit(outcome: Outcome) -> str:
+    return outcome.rejected_by[0].replace("_", " ")
+
+
 def _headline(plan: Plan) -> Iterator[str]:
     if plan.fit and any(each.code in ("few_events", "no_events") for each in plan.findings):
         incidents = counted(plan.fit.incidents, "incident")
@@ -34,12 +39,16 @@ def _headline(plan: Plan) -> Iterator[str]:
     if not (adopted and plan.expected):
         yield next(each.message for each in plan.findings if each.code == "infeasible")
         return
-    every = span(adopted.interval_s)
+    on_an_edge = any(each.code == "near_a_cliff" for each in plan.findings) or (
+        plan.optimum and plan.optimum.rejected_by
+    )
+    spelled = exact_span if on_an_edge else span
+    every = spelled(adopted.interval_s)
     every += f" ({counted(plan.interval_steps, 'step')})" if plan.interval_steps else ""
     goodput = f"Expected goodput {_goodput(plan.expected)}"
     if current and not plan.keeps_current:
         goodput += f"; your current {span(current.interval_s)} gives {_goodput(current)}"
-        goodput += f" but breaks the {current.rejected_by[0]} limit" if current.rejected_by else ""
+        goodput += f" but breaks the {_limit(current)} limit" if current.rejected_by else ""
     if plan.schedule_s:
         yield f"Checkpoint on the schedule below. {goodput}."
         yield f"For one fixed interval, use {every}, which gives {_goodput(adopted)}."
@@ -47,9 +56,9 @@ def _headline(plan: Plan) -> Iterator[str]:
         yield f"Keep your interval of {every}. {goodput}."
     else:
         yield f"Checkpoint every {every}. {goodput}."
-    best = f"The best {'fixed ' * bool(plan.schedule_s)}interval is {span(plan.optimum_s or 0)}"
+    best = f"The best {'fixed ' * bool(plan.schedule_s)}interval is {spelled(plan.optimum_s or 0)}"
     if plan.optimum and plan.optimum.rejected_by:
-        yield f"{best}, but the {plan.optimum.rejected_by[0]} limit rules it out."
+        yield f"{best}, but the {_limit(plan.optimum)} limit rules it out."
     elif plan.inputs.tolerance and plan.tolerance_from_s:
         upper = f"to {span(plan.tolerance_to_s)}" if plan.tolerance_to_s else "up"
         yield (
@@ -61,20 +70,23 @@ def _headline(plan: Plan) -> Iterator[str]:
 
 
 def _schedule(plan: Plan) -> str:
-    """Runs of similar intervals. The document has each one."""
+    """Runs of similar intervals. Each run ends when the document's does, so it can be followed."""
     if not plan.schedule_s:
         return ""
     alike = 1.2
-    while len(stages := _stages(plan.schedule_s, alike)) > _MOST_STAGES:
+    while len(stages := _stages(plan.schedule_s[:-1], alike)) >= _MOST_STAGES:
         alike *= 1.1
     rows: list[dict[str, str]] = []
     age_s = plan.inputs.restore_s
-    for stage in stages:
+    for stage in [*stages, last := [plan.schedule_s[-1]]]:
+        if age_s >= (plan.inputs.time_limit_s or math.inf):
+            break
         mean_s, step_s = sum(stage) / len(stage), plan.inputs.step_time_s
         rows.append(
             {
                 "After launch": f"from {span(age_s)}" if rows else "at first",
-                "Save every": "about " * (len(set(stage)) > 1) + span(mean_s),
+                "Saves": "the rest" if stage is last else str(len(stage)),
+                "Interval": exact_span(mean_s),
                 "Steps": f"{mean_s / step_s:,.0f}" if step_s else "",
             }
         )

@@ -93,6 +93,8 @@ def _compute(plan: Plan) -> Iterator[str]:
         yield f"{figure(bill.node_hours_lost_per_day)} node-hours lost a day."
     if bill.tolerance_gpu_hours_per_day:
         yield f"The tolerance costs {figure(bill.tolerance_gpu_hours_per_day)} of them."
+    if plan.downtime_s and (bill.gpu_hours_lost_per_day or bill.node_hours_lost_per_day):
+        yield "Downtime counts as lost, and as paid for."
     if plan.gain and plan.gain > 0:
         hours = bill.gained_gpu_hours_per_day
         also = f", or {figure(hours)} GPU-hours a day" if hours else ""

@@ -17,7 +17,7 @@ def render(replay: Replay) -> str:
         ),
         None,
     )
-    lowest = min(replay.candidates, key=lambda each: each.total_loss)
+    lowest = min(replay.candidates, key=lambda each: (bool(each.rejected_by), each.total_loss))
     rows = [
         common.outcome_row(
             _name(each), each, "plan" if each is planned else "lowest" * (each is lowest)
@@ -68,10 +68,17 @@ def _headline(replay: Replay, lowest: Replayed, planned: Replayed | None) -> Ite
         f"{counted(replay.interruptions, 'interruption')}, "
         f"{'the ' * bool(lowest.schedule_s)}{_name(lowest)} loses least: {_loss(lowest)}."
     )
+    if lowest.rejected_by:
+        yield "But no candidate is within your limits."
+    elif any(each.total_loss < lowest.total_loss for each in replay.candidates):
+        yield "Your limits rule out those that lose less."
     tied = [
         _name(each)
         for each in replay.candidates
-        if each is not lowest and each.excess_low is not None and each.excess_low <= 0
+        if each is not lowest
+        and not each.rejected_by
+        and each.excess_low is not None
+        and each.excess_low <= 0
     ]
     if tied:
         yield f"The log cannot tell it from {listing(tied, word='or')}."

@@ -59,8 +59,8 @@ class AgeFit(Record):
 
 class Drift(Record):
     ratio: float
-    """The rate from `middle_s` on, over the rate before."""
-    middle_s: float
+    """The rate from `from_s` on, over the rate before."""
+    from_s: float
 
 
 class Window(Record):

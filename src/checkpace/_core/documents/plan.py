@@ -176,7 +176,7 @@ class Replayed(Candidate):
     total_loss_low: float | None
     total_loss_high: float | None
     excess_low: float | None
-    """With `excess_high`, the 95% range of this loss less the lowest candidate's."""
+    """With `excess_high`, the 95% range of this loss less the lowest feasible one."""
     excess_high: float | None
 
 

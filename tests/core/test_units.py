@@ -1,0 +1,67 @@
+from datetime import timedelta
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from checkpace import InputError
+from checkpace._core import units, wording
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("17s", 17),
+        ("1h30m", 5400),
+        ("1h 30m", 5400),
+        ("3748.25d", 323_848_800),
+        ("01:30:00", 5400),
+        ("2-00:00:00", 172_800),
+        ("PT1H30M", 5400),
+        (timedelta(minutes=6), 360),
+        (90, 90),
+    ],
+)
+def test_durations(text, seconds):
+    assert units.duration(text, "--save") == seconds
+
+
+@pytest.mark.parametrize("text", ["90", "1e3", "1:30", "-5m", "0s", "1.2.3s", "1,5h", "nan", ""])
+def test_doubtful_durations_are_refused(text):
+    with pytest.raises(InputError, match=r"^--save "):
+        units.duration(text, "--save")
+
+
+def test_sizes():
+    assert units.size("800GB", "--size") == 8e11
+    assert units.size("734GiB", "--size") == 734 * 2**30
+    assert units.size("500MB/s", "--bandwidth", per_second=True) == 5e8
+    assert units.size("8Gbit/s", "--bandwidth", per_second=True) == 1e9
+
+
+@pytest.mark.parametrize("text", ["800", "1,5GB", "10Gb", "-1GB", "5 parsecs"])
+def test_doubtful_sizes_are_refused(text):
+    with pytest.raises(InputError, match=r"^--size "):
+        units.size(text, "--size")
+
+
+def test_moments():
+    spellings = ("2026-01-01", "2026-01-01T01:00+01:00", "1767225600")
+    assert {units.moment(each, "--since") for each in spellings} == {1767225600}
+    ago = units.moment("now", "--until") - units.moment("now-2d", "--since")
+    assert ago == pytest.approx(172_800, abs=60)
+
+
+@given(st.floats(0.01, 1e9))
+def test_a_suggested_duration_can_be_typed_back_and_is_enough(seconds):
+    assert seconds * (1 - 1e-8) <= units.duration(wording.flag_span(seconds), "") <= seconds * 1.11
+
+
+@given(st.floats(1e3, 1e18))
+def test_a_suggested_size_can_be_typed_back_and_is_enough(size):
+    assert size * (1 - 1e-8) <= units.size(wording.volume(size, up=True), "") <= size * 1.011
+
+
+@given(st.integers(60, 170_000))
+def test_an_exact_span_loses_no_second(seconds):
+    assert units.duration(wording.exact_span(seconds), "") == seconds

@@ -1,0 +1,102 @@
+"""Make things go wrong on a real Slurm, and read every kind of export of it."""
+
+import os
+import time
+
+import pytest
+
+import checkpace
+from checkpace._core.vocabulary import SACCT_COMMAND
+from tests.support import slurm as cluster
+from tests.support.logs import attempts, codes, read
+
+pytestmark = pytest.mark.slow
+
+COLUMNS = "JobID,JobName,State,Start,End,Elapsed,NNodes,AllocTRES,NodeList"
+WIDE = "JobID,JobName%30,State%20,Start,End,Elapsed,NNodes,AllocTRES%80,NodeList%70"
+WHAT_WAS_DONE = sorted(
+    [("hardware", 2), ("hardware", 4), ("completed", 4), ("preemption", 8), ("completed", 8)]
+    + [("crash", 1), ("censored", 3)]
+    + [("completed", 1)] * 2
+)
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    if reason := cluster.why_absent():
+        (pytest.fail if os.environ.get("CHECKPACE_REQUIRE_SERVICES") else pytest.skip)(reason)
+    with cluster.running() as slurm:
+        slurm.submit("sleep 60", "--gpus=2", "--no-requeue")
+        slurm.submit('[ -n "$SLURM_RESTART_COUNT" ] || sleep 60; sleep 1', "--gpus=4", "--requeue")
+        time.sleep(2)
+        slurm.run("scontrol", "update", f"nodename={slurm.node}", "state=down", "reason=a|b")
+        slurm.wait_idle()
+        slurm.submit("sleep 60", "--gpus=8", "-c8", "--partition=spot")
+        time.sleep(2)
+        slurm.submit("srun sleep 1", "--gpus=8", "-c8", "--job-name=lr|wd,x")
+        slurm.submit("sleep 1; exit 3", "--gpus=1", "--job-name=two\nlines")
+        slurm.submit("sleep 1", "--gpus=1", "--array=0-1", b"--job-name=caf\xe9")
+        cancelled = slurm.submit("sleep 60", "--gres=gpu:h100:3")
+        time.sleep(2)
+        slurm.run("scancel", cancelled, slurm.text("sbatch", "--parsable", "-H", "--wrap=true"))
+        slurm.wait_idle()
+        cluster.wait(lambda: not slurm.text("sacct", "-DXnP", "-s", "R,PD"), "the accounts")
+        yield slurm
+
+
+@pytest.fixture(scope="module")
+def recommended(slurm):
+    path = slurm.folder / "recommended.txt"
+    path.write_bytes(slurm.run("sh", "-c", SACCT_COMMAND).stdout)
+    return path
+
+
+def test_the_recommended_export_shows_what_was_done(recommended):
+    assert sorted((end, gpus) for end, _, gpus, _ in attempts(recommended)) == WHAT_WAS_DONE
+    fit = checkpace.fit(recommended)
+    assert (fit.causes["hardware"].events, fit.causes["hardware"].incidents) == (2, 1)
+    assert fit.downtime_gaps == 1
+    assert fit.downtime_s >= 5
+    assert "no_duplicates" not in codes(fit)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"-P -o {COLUMNS}",
+        f"-p -o {COLUMNS}",
+        f"-X -P --delimiter=, -o {COLUMNS}",
+        f"-X -P --delimiter=;; -o {COLUMNS}",
+        "-P -o ALL",
+        f"-o {WIDE}",
+        "--json",
+    ],
+)
+def test_every_form_of_export_agrees(slurm, recommended, write, flags):
+    path = write(slurm.run("sacct", "-a", "-D", "-S", "now-1days", *flags.split()).stdout)
+    assert attempts(path) == attempts(recommended)
+    assert attempts(path, recommended) == attempts(recommended)
+
+
+def test_local_times_and_epoch_times_overlap(slurm, recommended, write):
+    path = write(slurm.run("sacct", "-DP", "-S", "now-1days", "-o", COLUMNS, TZ="IST-5:30").stdout)
+    assert attempts(path, recommended) == attempts(recommended)
+
+
+def test_an_export_without_duplicates_is_flagged(slurm, write):
+    fit = checkpace.fit(write(slurm.run("sacct", "-XP", "-S", "now-1days", "-o", COLUMNS).stdout))
+    assert fit.causes["hardware"].events == 1
+    assert "no_duplicates" in codes(fit)
+
+
+def test_an_export_of_some_states_is_flagged(slurm, write):
+    flags = ("-DXP", "-S", "now-1days", "-E", "now", "-s", "NF,F", "-o", COLUMNS)
+    assert "filtered_by_state" in codes(read(write(slurm.run("sacct", *flags).stdout)))
+
+
+@pytest.mark.parametrize("flags", [["-P"], ["-p"], []])
+def test_node_events(slurm, write, flags):
+    columns = "format=NodeName%70,TimeStart,TimeEnd,State,Reason"
+    path = write(slurm.run("sacctmgr", *flags, "show", "event", columns).stdout)
+    fit = checkpace.fit(path, fleet=1, since="now-2d", until="2100-01-01")
+    assert fit.causes["hardware"].events == 1

@@ -1,0 +1,44 @@
+"""Short ways to make logs and to look at what was read."""
+
+import numpy as np
+import polars as pl
+
+from benchmarks.synthetic import EPOCH
+from checkpace._api.options import FitOptions, read_options
+from checkpace._core.documents.logs import LogInputs
+from checkpace._history.read import read_history
+from checkpace._history.states import End
+
+
+def read(*paths, **options):
+    history = read_history(LogInputs(**read_options(paths, options, FitOptions.__annotations__)))
+    rows = history.rows
+    assert rows.read == rows.used + sum(rows.left_out.values())
+    return history
+
+
+def attempts(*paths, **options):
+    """(end, duration, GPUs, nodes) of each attempt, in a fixed order."""
+    table = read(*paths, **options).attempts.select("ended", "duration", "gpus", "nodes")
+    return sorted(((End(end).name.lower(), *rest) for end, *rest in table.rows()), key=str)
+
+
+def codes(document):
+    return {finding.code for finding in document.findings}
+
+
+def message(document, code):
+    return next(finding.message for finding in document.findings if finding.code == code)
+
+
+def lives(seconds, limit=np.inf, state="preempted"):
+    """One node's attempts, one after another. Any that would outlive `limit` is cancelled then."""
+    duration = np.ceil(np.minimum(seconds, limit))
+    return pl.DataFrame(
+        {
+            "start": EPOCH + np.cumsum(duration) - duration,
+            "duration": duration.astype(int),
+            "nodes": 1,
+            "state": np.where(np.asarray(seconds) < limit, state, "cancelled"),
+        }
+    ).with_columns(pl.col("start").cast(int))
