@@ -32,7 +32,8 @@ def test_a_plan_leads_with_its_conclusion():
     result = run("plan --mtbf 72h --save 6m --restore 25m --current 1h --step-time 12s")
     assert flowing(result.stdout.split("\n\n")[0]) == (
         "Checkpoint every 4h (1,200 steps). Expected goodput 94.3%; your current 1h gives 89.7%. "
-        "The best interval is 3h 44m, and anything from 2h 22m to 5h 50m is within 0.5 points of it."
+        "The best interval is 3h 44m, and anything from 2h 22m to 5h 50m is within 0.5 points "
+        "of it."
     )
     assert run("plan --mtbf 72h --save 6m --current 3h").stdout.startswith("Keep your interval")
 
@@ -55,7 +56,8 @@ def test_a_command_gives_its_functions_document(command, flags, tmp_path):
 def test_every_note_of_a_plan():
     result = run(
         "plan --gpus 256 --save 17s --lag 2m --restore 9m --restore-tier 30m=20s --notice-share 9% "
-        "--grace 3m --load-risk 1% --keep 2 --size 800GB --gpu-price 2 --time-limit 1d --by partition",
+        "--grace 3m --load-risk 1% --keep 2 --size 800GB --gpu-price 2 --time-limit 1d "
+        "--by partition",
         EXAMPLE,
     )
     labels = ("Failures", "How sure", "Notices", "Time limit", "Storage", "Bad loads", "Money")

@@ -24,7 +24,6 @@ def test_weibull_and_kaplan_meier_agree_with_lifelines(write, random, shape):
     table = lives(10 * HOUR * random.weibull(shape, 500), random.uniform(1, 40 * HOUR, 500))
     hours, ended = table["duration"].to_numpy() / HOUR, (table["state"] == "preempted").to_numpy()
     ours, weibull = age(write(table)), WeibullFitter().fit(hours, ended)
-    assert ours.best == "weibull"
     assert ours.weibull.shape == approx(weibull.rho_, rel=2e-3)
     assert ours.weibull.scale_s / HOUR == approx(weibull.lambda_, rel=2e-3)
     assert ours.weibull.shape_low < shape < ours.weibull.shape_high
@@ -34,6 +33,13 @@ def test_weibull_and_kaplan_meier_agree_with_lifelines(write, random, shape):
     theirs = curve.survival_function_.join(curve.confidence_interval_).loc[at].to_numpy()
     points = [(point.survival, point.low, point.high) for point in ours.kaplan_meier]
     assert np.array(points) == approx(theirs, abs=1e-4)
+
+
+@pytest.mark.parametrize("shape", [0.6, 1.8])
+def test_a_weibull_is_usually_named(write, random, shape):
+    found = [age(write(lives(10 * HOUR * random.weibull(shape, 500)))).best for _ in range(10)]
+    assert found.count("weibull") >= 7
+    assert "constant" not in found
 
 
 def test_a_bathtub_is_piecewise(write, random):

@@ -81,7 +81,8 @@ def fit_age(
     fit = fit.model_copy(update={"piecewise": piecewise, "weibull": weibull})
     if not rejected:
         return fit, None
-    extra_pieces = PENALTY * events.dispersion * (len(piecewise) - 2)
+    # The cuts were searched for, so each piece must gain more here than it did in that search.
+    extra_pieces = 1.5 * PENALTY * events.dispersion * (len(piecewise) - 2)
     if weibull and found and found.log_likelihood >= pieces.log_likelihood - extra_pieces:
         trend = "falls" if weibull.shape < 1 else "rises"
         summary = f"the hazard {trend} steadily with age; a Weibull of shape {weibull.shape:.2f} "

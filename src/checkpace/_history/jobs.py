@@ -9,12 +9,12 @@ from checkpace._core.vocabulary import DAY, SACCT_COMMAND
 from checkpace._core.wording import counted, span
 from checkpace._history import columns, large, quantities
 from checkpace._history.cells import Cells
+from checkpace._history.identity import Identity
 from checkpace._history.selection import NOT_SELECTED, Selection, derived
 from checkpace._history.states import End, States
 from checkpace._history.table import LINE, Table
 from checkpace._history.times import Clock
 
-_STEP = r"^\d[\d_+]*\.(batch|extern|interactive|TBD|\d+(\+\d+)?|\w*\+)$"
 _UNITS_MISTAKEN = {60.0: "min", 3600.0: "h", 86400.0: "d", 1e-3: "ms"}
 
 
@@ -25,10 +25,8 @@ class JobReader:
         self.states = States(inputs.treat)
         self.selection = Selection(table, inputs, columns.JOB_FIELDS)
         self.fields = self.selection.fields
-        self.names: list[pl.DataFrame] = []
-        """The parts of `History.names`."""
+        self.identity = Identity(table, self.fields, several_logs=len(inputs.logs) > 1)
         self._inputs = inputs
-        self._has_jobs = False
         self._first_gap: int | None = None
         self._require_columns()
         if "duration" in self.fields and table.from_slurm:
@@ -66,7 +64,7 @@ class JobReader:
             )
 
     def _attempts(self, batch: pl.DataFrame) -> pl.DataFrame:
-        batch = self._without_steps(batch)
+        batch = self.identity.without_steps(batch)
         batch = batch.with_columns(size.alias(derived(size.name)) for size in self._sizes(batch))
         if self._inputs.where:
             batch = self.table.without(batch, ~self.selection.matches(batch), NOT_SELECTED)
@@ -77,7 +75,7 @@ class JobReader:
                 *self._times(batch),
                 batch[derived("gpus")].alias("gpus"),
                 batch[derived("nodes")].alias("nodes"),
-                *self._identity(batch, crashed=(ended == End.CRASH).arg_true()),
+                *self.identity.columns(batch, crashed=(ended == End.CRASH).arg_true()),
                 *self.selection.labels(batch),
             ]
         )
@@ -92,33 +90,6 @@ class JobReader:
             frame = self.table.without(frame, gap, "has no duration")
             never_ran = never_ran.filter(~gap.fill_null(False))
         return self.table.without(frame, never_ran, "never ran")
-
-    def _without_steps(self, batch: pl.DataFrame) -> pl.DataFrame:
-        field = "raw_id" if "raw_id" in self.fields else "id"
-        if field not in self.fields or batch[self.fields[field]].dtype != pl.String:
-            return batch
-        cells = self._cells(batch, field)
-        step = cells.values.str.contains(".", literal=True)
-        if not self.table.from_slurm and not cells.values.str.contains(r"^[\d_]+\.batch$").any():
-            return batch
-        if not self._has_jobs and step.any():
-            cells.refuse(
-                cells.values.str.contains(r"(?i)^\d\.\d+e[+-]?\d"),
-                "was rounded by a spreadsheet, so jobs cannot be told apart. Export it again.",
-            )
-            # A step follows its job, so these are whole numbers that passed through a float.
-            if cells.values.str.ends_with(".0").all():
-                return batch
-        self._has_jobs = True
-        if step.any():
-            step = cells.values.str.contains(_STEP)
-        cut = cells.values.str.ends_with("+") & ~step
-        if cut.any():
-            cells.refuse(
-                cut & ~cells.values.str.contains("[", literal=True),
-                "is cut short, so jobs cannot be told from their steps. Export it with sacct -P.",
-            )
-        return self.table.without(batch, step, "is a step of a job")
 
     def _sizes(self, batch: pl.DataFrame) -> list[pl.Series]:
         lists = [
@@ -205,43 +176,6 @@ class JobReader:
                 "--column duration=COLUMN.",
             )
 
-    def _identity(self, batch: pl.DataFrame, crashed: pl.Series) -> list[pl.Series]:
-        """Texts as hashes and categories, which keeps ten million rows small."""
-        text = {
-            field: batch[self.fields[field]].cast(pl.String)
-            for field in ("id", "raw_id", "cluster", "nodelist", "user", "name")
-            if field in self.fields
-        }
-        for field in text.keys() & {"id", "raw_id"}:
-            if text[field].head(1).str.ends_with(".0").any():
-                text[field] = text[field].str.strip_suffix(".0")
-        kept = [text[f].cast(pl.Categorical).alias(f) for f in ("cluster", "nodelist") if f in text]
-        if (
-            "id" in text
-            and self.table.from_slurm
-            and text["id"].str.contains("+", literal=True).any()
-        ):
-            if "raw_id" in text:
-                text["id"] = text["raw_id"].zip_with(text["id"].str.ends_with("+"), text["id"])
-            part = text["id"].str.extract(r"\+(\d+)$").cast(pl.UInt8, strict=False)
-            text["id"] = text["id"].str.replace(r"\+\d+$", "")
-        else:
-            part = pl.repeat(None, len(batch), dtype=pl.UInt8, eager=True)
-        if "raw_id" in text and ("id" not in text or len(self._inputs.logs) > 1):
-            kept.append(_hashed(text["raw_id"]).alias("raw_job"))
-        if "id" in text or "raw_id" in text:
-            kept += [
-                _hashed(text.get("id", text.get("raw_id", part))).alias("job"),
-                part.alias("part"),
-            ]
-        for field in ("user", "name"):
-            if field in text:
-                keys = text[field].hash().cast(pl.UInt32, wrap_numerical=True)
-                kept.append(keys.alias(field))
-                named = text[field].gather(crashed).cast(pl.Categorical)
-                self.names.append(pl.DataFrame({"key": keys.gather(crashed), "text": named}))
-        return kept
-
     def _had_nothing(self, batch: pl.DataFrame, frame: pl.DataFrame) -> pl.Series:
         """Rows with no sign of a start. Slurm stamps one even on a job cancelled in the queue."""
         nothing = (frame["ended"] == End.CENSORED) & frame["duration"].is_null()
@@ -272,7 +206,3 @@ class JobReader:
 
     def _find(self, code: str, message: str) -> None:
         self.table.findings.append(Finding(code=code, message=message))
-
-
-def _hashed(ids: pl.Series) -> pl.Series:
-    return ids.hash().set(ids.is_null(), None) if ids.has_nulls() else ids.hash()

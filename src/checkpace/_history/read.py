@@ -68,7 +68,7 @@ def read_history(inputs: LogInputs, progress: Progress | None = None) -> History
         left_out=dict((+left_out).most_common()),
         sources=tuple(map(_source, readers)),
     )
-    names = [part for reader in readers if isinstance(reader, JobReader) for part in reader.names]
+    names = [part for r in readers if isinstance(r, JobReader) for part in r.identity.names]
     attempts = _with_both_sizes(attempts, inputs)
     return History(attempts, rows, _once([*findings, *more]), fleet, names)
 

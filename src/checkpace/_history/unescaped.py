@@ -18,6 +18,7 @@ _TYPED_BY_USERS = frozenset(
 _SHAPES = {
     "jobid jobidraw": r"\d[\w.+]*(?:\[[^\]\n]*\])?",
     "state": r"[A-Za-z_+*~$#@!%^-]+(?: by \d+)?",
+    "systemcpu usercpu totalcpu": r"[\d-]+:[\d:.]+",
     "exitcode derivedexitcode": r"(?:\d+:\d+)?",
     "elapsed elapsedraw suspended nnodes allocnodes alloccpus ncpus": r"[\d:.KM-]*",
 }
