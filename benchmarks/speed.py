@@ -74,7 +74,7 @@ def large_logs(results):
             "plan 3M --by": [*plan, small, "--by", "account"],
             "fit 10M": [*fit, large],
         }
-        seconds, memory = in_turns(results, commands, 5)
+        seconds, memory = in_turns(results, commands, 7)
     ours = seconds["fit 3M"]
     results.add(
         "Speed-up over pandas and lifelines", seconds["pandas and lifelines 3M"] / ours, at_least=5
@@ -102,7 +102,8 @@ def replay(results, interruptions=1_000_000):
         np.savetxt(path, lives, "%d,1,preempted", header="duration,nodes,state", comments="")
         candidates = ",".join(f"{each:.0f}s" for (each,) in schedules)
         command = [*CHECKPACE, "replay", path, "--save", "30s", "--candidates", candidates]
-        in_turns(results, {"The same as a command, from a file": command}, 5)
+        seconds, _ = in_turns(results, {"The same as a command, from a file": command}, 5)
+    results.add("That command / 2 s", *(each / 2 for each in seconds.values()), at_most=1)
 
 
 def run(results: Results):

@@ -1,6 +1,5 @@
 """Nodes that are in far more hardware incidents than their share of the work explains."""
 
-import numpy as np
 import polars as pl
 from scipy.special import gammainc
 
@@ -8,7 +7,6 @@ from checkpace._core.documents.fit import BadNode
 from checkpace._failures.calendar import SIGNIFICANCE
 from checkpace._failures.events import Events
 from checkpace._failures.expected import Expected
-from checkpace._failures.sample import Floats
 from checkpace._history import hostlist
 
 FAR_MORE = 3.0
@@ -26,8 +24,10 @@ def find_bad_nodes(expected: Expected, events: Events) -> tuple[BadNode, ...]:
     seen = seen.filter(pl.col("value") >= _FEWEST_INCIDENTS).rename({"value": "incidents"})
     if seen.is_empty():
         return ()
-    due, slack = _thinned(attempts.select("nodelist", "nodes"), expected.by_attempt(), len(events))
-    due = _by_node(due)
+    thinned = expected.thinned
+    due = _by_node(attempts[thinned.rows, ["nodelist", "nodes"]].with_columns(value=thinned.due))
+    # Where the attempts were sampled, each node gets the benefit of one more draw.
+    slack = max(thinned.one_draw, 1e-9)
     suspects = seen.join(due, on="node", how="left").with_columns(
         pl.col("value").fill_null(0) + slack
     )
@@ -40,19 +40,6 @@ def find_bad_nodes(expected: Expected, events: Events) -> tuple[BadNode, ...]:
         BadNode(node=name, incidents=int(count), expected=share)
         for name, count, share in bad.rows()
     )
-
-
-def _thinned(lists: pl.DataFrame, due: Floats, events: int) -> tuple[pl.DataFrame, float]:
-    """Attempts with their expected events. A large log is sampled in proportion to those, and
-    each node then gets the benefit of one more draw."""
-    draws = max(20_000, 20 * events)
-    if len(lists) <= draws:
-        return lists.with_columns(value=due), 1e-9
-    total = np.cumsum(due)
-    weight = float(total[-1]) / draws
-    # A random point in each stratum, as a fixed step could fall in with a scheduler's rotation.
-    points = (np.arange(draws) + np.random.default_rng(0).random(draws)) * weight
-    return lists[np.searchsorted(total[:-1], points)].with_columns(value=pl.lit(weight)), weight
 
 
 def _by_node(lists: pl.DataFrame) -> pl.DataFrame:

@@ -12,7 +12,7 @@ from checkpace._failures.events import Events, find_events
 from checkpace._failures.expected import Expected
 from checkpace._failures.fleet_jobs import as_jobs
 from checkpace._failures.pieces import Pieces, fit_pieces
-from checkpace._failures.rates import JobExposure, job_mtbf, rate
+from checkpace._failures.rates import job_mtbf, rate
 from checkpace._failures.sample import Sample
 from checkpace._failures.subject import Subject
 
@@ -28,7 +28,7 @@ class _Patterns:
 
 def fit_cause(
     subject: Subject, cause: Cause, *, in_full: bool
-) -> tuple[CauseFit, JobExposure | None]:
+) -> tuple[CauseFit, size.JobExposure | None]:
     events = find_events(subject.attempts, cause, subject.burn_in_s)
     proportional = cause == "hardware" or subject.fleet is not None
     exponent = size.PROPORTIONAL if proportional else size.UNKNOWN

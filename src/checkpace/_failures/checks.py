@@ -84,7 +84,7 @@ def _crashes(subject: Subject, crash: CauseFit) -> Iterator[Finding]:
     attempts = subject.attempts
     failed = int(interrupted(attempts, "crash", 0).sum())
     time = attempts["duration"].to_numpy()
-    young = float(np.minimum(time, subject.burn_in_s).sum())
+    young = np.minimum(time, subject.burn_in_s, dtype=np.float32).sum()
     by_chance = crash.events * young / max(time.sum() - young, 1)
     if failed - crash.events > 2 * by_chance:
         yield Finding(

@@ -22,7 +22,9 @@ def with_gaps(attempts: pl.DataFrame) -> pl.DataFrame:
     needed = [*job, "ended", "start", "end"]
     gap = pl.col("start").shift(-1) - pl.col("end")
     found = (
-        pl.DataFrame([rows.alias("row"), *(attempts[name].gather(rows) for name in needed)])
+        pl.DataFrame(
+            [rows.alias("row"), *(attempts[name].gather(rows).to_physical() for name in needed)]
+        )
         .sort(*job, "start")
         .with_columns(gap=gap.cast(pl.Float32))
         .filter(

@@ -29,6 +29,8 @@ class Pieces:
 
     def cumulative(self, ages: Floats, longest_s: float) -> Floats:
         """The integral of `shape` up to each age."""
+        if len(self.shape) == 1:
+            return np.asarray(np.maximum(ages - self.edges[0], 0) * self.shape[0])
         edges = np.minimum(self.edges, longest_s)
         return np.interp(ages, edges, np.r_[0, np.cumsum(self.shape * np.diff(edges))])
 

@@ -1,11 +1,11 @@
 """The right-censored exponential fit, for one cause and for a job."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from scipy.special import gammaincinv
 
 from checkpace._core.documents.fit import Mtbf, Rate
+from checkpace._failures.size import JobExposure
 
 
 def rate(events: int, exposure_s: float, widening: float = 1.0) -> Rate:
@@ -15,17 +15,6 @@ def rate(events: int, exposure_s: float, widening: float = 1.0) -> Rate:
     """
     mtbf = job_mtbf([JobExposure(events, widening, exposure_s, exposure_s, exposure_s)])
     return Rate(events=events, exposure_s=exposure_s, **dict(mtbf or Mtbf(mtbf_s=None)))
-
-
-@dataclass(frozen=True)
-class JobExposure:
-    """One cause's events, and its exposure as time of the job, over the size exponent's range."""
-
-    events: int
-    widening: float
-    likely_s: float
-    least_s: float
-    most_s: float
 
 
 def job_mtbf(causes: Sequence[JobExposure]) -> Mtbf | None:

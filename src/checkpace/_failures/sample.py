@@ -11,6 +11,8 @@ from checkpace._core.vocabulary import SizeUnit
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
+_PART = 2**16
+
 
 class Sample:
     """The attempts of a table, sized in one unit. One with no such size carries no weight."""
@@ -23,6 +25,10 @@ class Sample:
         self.sizes, self.code = _coded(attempts[unit].to_numpy())
         self._totals: dict[float, Floats] = {}
 
+    def parts(self) -> list[slice]:
+        """Runs of attempts whose working arrays fit the cache, and not a copy of a large table."""
+        return [slice(first, first + _PART) for first in range(0, len(self.exit), _PART)]
+
     def sized(self, rows: Indices) -> NDArray[np.bool_]:
         return self.code[rows] < len(self.sizes)
 
@@ -30,22 +36,15 @@ class Sample:
         """How many of these attempts have each size."""
         return np.bincount(self.code[rows], minlength=len(self.sizes) + 1)[:-1].astype(float)
 
-    def each(self, by_size: Floats) -> Floats:
-        """A value for each size, as one for each attempt."""
-        return np.asarray(np.append(by_size, 0.0)[self.code])
-
-    def time_past(self, age: float) -> Floats:
-        """Each attempt's time under observation beyond an age."""
-        since = age if self.entry is None else np.maximum(self.entry, age)
-        time = self.exit - since
-        np.maximum(time, 0, out=time)
-        return time
-
     def total_past(self, age: float) -> Floats:
-        """`time_past`, summed for each size."""
+        """Time under observation beyond an age, for each size."""
         if age not in self._totals:
-            totals = np.bincount(self.code, self.time_past(age), len(self.sizes) + 1)
-            self._totals[age] = totals[:-1].astype(float)
+            totals = np.zeros(len(self.sizes) + 1)
+            for part in self.parts():
+                since = age if self.entry is None else np.maximum(self.entry[part], age)
+                time = np.maximum(self.exit[part] - since, 0)
+                totals += np.bincount(self.code[part], time, len(totals))
+            self._totals[age] = totals[:-1]
         return self._totals[age]
 
     def time_between(self, edges: Floats) -> Floats:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from checkpace._failures.rates import JobExposure
 from checkpace._failures.sample import Floats, Indices
 
 FEWEST_EVENTS = 10
@@ -21,6 +20,17 @@ class Exponent:
 
 PROPORTIONAL = Exponent(1.0, 1.0, 1.0)
 UNKNOWN = Exponent(1.0, 0.0, 1.0)
+
+
+@dataclass(frozen=True)
+class JobExposure:
+    """One cause's events, and its exposure as time of the job, over the size exponent's range."""
+
+    events: int
+    widening: float
+    likely_s: float
+    least_s: float
+    most_s: float
 
 
 def log_likelihood(sizes: Floats, events: Floats, time: Floats, exponents: Floats) -> Floats:

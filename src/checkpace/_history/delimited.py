@@ -173,7 +173,7 @@ class Delimited(Table):
                 quote_char=None,
                 truncate_ragged_lines=True,
                 # The lossy decoder takes twice as long.
-                encoding="utf8" if block.isascii() else "utf8-lossy",
+                encoding="utf8" if np.frombuffer(block, np.uint8).max() < 128 else "utf8-lossy",
             )
             .select(pl.col(str(self.header.index(name))).alias(name) for name in wanted)
             .with_row_index(LINE, self._line)

@@ -18,12 +18,20 @@ class Identity:
         self._fields = fields
         self._several_logs = several_logs
         self._has_jobs = False
+        self._plain_ids = False
+        """Whether this batch's ids are all numbers, which spares searching them."""
 
     def without_steps(self, batch: pl.DataFrame) -> pl.DataFrame:
         field = "raw_id" if "raw_id" in self._fields else "id"
         if field not in self._fields or batch[self._fields[field]].dtype != pl.String:
             return batch
         cells = Cells.of(self._table, batch, self._fields[field])
+        self._plain_ids = (
+            field == "id" and not cells.values.cast(pl.Int64, strict=False).has_nulls()
+        )
+        if self._plain_ids:
+            self._has_jobs = True
+            return batch
         step = cells.values.str.contains(".", literal=True)
         if not self._table.from_slurm and not cells.values.str.contains(r"^[\d_]+\.batch$").any():
             return batch
@@ -56,10 +64,11 @@ class Identity:
         for field in text.keys() & {"id", "raw_id"}:
             if text[field].head(1).str.ends_with(".0").any():
                 text[field] = text[field].str.strip_suffix(".0")
-        kept = [text[f].cast(pl.Categorical).alias(f) for f in ("cluster", "nodelist") if f in text]
+        kept = [_categories(text[f]).alias(f) for f in ("cluster", "nodelist") if f in text]
         if (
             "id" in text
             and self._table.from_slurm
+            and not self._plain_ids
             and text["id"].str.contains("+", literal=True).any()
         ):
             if "raw_id" in text:
@@ -82,6 +91,12 @@ class Identity:
                 named = text[field].gather(crashed).cast(pl.Categorical)
                 self.names.append(pl.DataFrame({"key": keys.gather(crashed), "text": named}))
         return kept
+
+
+def _categories(text: pl.Series) -> pl.Series:
+    if len(text) and text[0] == text[-1] and text.eq_missing(text[0]).all():
+        return text.head(1).cast(pl.Categorical).new_from_index(0, len(text))
+    return text.cast(pl.Categorical)
 
 
 def _hashed(ids: pl.Series) -> pl.Series:

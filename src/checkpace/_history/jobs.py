@@ -9,6 +9,7 @@ from checkpace._core.vocabulary import DAY, SACCT_COMMAND
 from checkpace._core.wording import counted, span
 from checkpace._history import columns, large, quantities
 from checkpace._history.cells import Cells
+from checkpace._history.delimited import Delimited
 from checkpace._history.identity import Identity
 from checkpace._history.selection import NOT_SELECTED, Selection, derived
 from checkpace._history.states import End, States
@@ -29,9 +30,12 @@ class JobReader:
         self._inputs = inputs
         self._first_gap: int | None = None
         self._require_columns()
+        # Each column that is read costs time. Elapsed already excludes suspension, and a raw id
+        # only helps to match several logs, or where fixed widths cut the other short.
         if "duration" in self.fields and table.from_slurm:
-            # Elapsed already excludes it, and each column that is read costs time.
             self.fields.pop("suspended", None)
+        if "id" in self.fields and isinstance(table, Delimited) and len(inputs.logs) == 1:
+            self.fields.pop("raw_id", None)
 
     def read(self) -> pl.DataFrame:
         """A row for each record of a job, with the columns of `History.attempts`."""

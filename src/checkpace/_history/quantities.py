@@ -12,13 +12,18 @@ _CLOCK = r"^(?:(\d+)(?:-| days?,? ))?(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)$"
 _CUT = "is cut short by fixed-width output. Export it with sacct -P."
 
 
-def plain_numbers(cells: Cells) -> tuple[pl.Series, pl.Series | None]:
-    """The cells that are plain numbers, and which hold something else, if any do."""
+def plain_numbers(cells: Cells, *, amounts: bool = False) -> tuple[pl.Series, pl.Series | None]:
+    """The cells that are plain numbers, and which hold something else, if any do.
+
+    `amounts` may have been written with thousands points, which times never are.
+    """
     if cells.values.dtype == pl.String:
         # Whole numbers parse twice as fast, and are the rule.
         whole = cells.values.cast(pl.Int64, strict=False)
         if whole.null_count() == cells.values.null_count():
             return whole.cast(pl.Float64), None
+    if amounts:
+        _refuse_doubtful_points(cells, commas=False)
     numbers = cells.values.cast(pl.Float64, strict=False).fill_nan(None)
     if numbers.null_count() == cells.values.null_count():
         return numbers, None
@@ -29,6 +34,8 @@ def _refuse_doubtful_points(cells: Cells, commas: bool) -> None:
     if cells.values.dtype != pl.String or not (commas or cells.table.decimal_comma):
         return
     doubtful = cells.values.str.contains(r"^\s*[1-9]\d{0,2}\.\d{3}\s*$")
+    if not doubtful.any():
+        return
     if commas or doubtful.sum() == cells.values.str.contains(".", literal=True).sum():
         cells.refuse(
             doubtful, "could have a decimal point or a thousands point. Write plain numbers."
@@ -70,9 +77,8 @@ def durations(cells: Cells) -> pl.Series:
         seconds = cells.values.dt.total_microseconds() / 1e6
     else:
         scale = unit_s(cells.name) or 1.0
-        seconds, others = plain_numbers(cells)
+        seconds, others = plain_numbers(cells, amounts=True)
         seconds *= scale
-        _refuse_doubtful_points(cells, commas=False)
         if others is not None:
             written, text = cells.distinct(others)
             results = _spelled_durations(cells, written, text, scale)
@@ -112,8 +118,7 @@ def _spelled_durations(
 
 
 def counts(cells: Cells, field: str) -> pl.Series:
-    numbers, others = plain_numbers(cells)
-    _refuse_doubtful_points(cells, commas=False)
+    numbers, others = plain_numbers(cells, amounts=True)
     if others is not None:
         written, text = cells.distinct(others)
         # Slurm prints 1024 as 1K.

@@ -1,13 +1,10 @@
 """Paragraphs and tables for an 80-column terminal. Users' text stays text."""
 
-import io
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
+from rich.cells import cell_len
 
 from checkpace._core.documents.base import Finding
 
@@ -46,19 +43,14 @@ def notes(entries: Iterable[tuple[str, Iterable[str]]]) -> str:
 def table(rows: Sequence[dict[str, str]], left: Iterable[str] = ()) -> str:
     """Columns in the first row's order, without those that are empty throughout."""
     names = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
-    grid = Table(
-        *(
-            Column(Text(printable(name)), justify="left" if name in left else "right")
-            for name in names
-        ),
-        box=None,
-        pad_edge=False,
-    )
-    for row in rows:
-        grid.add_row(*(Text(printable(row[name])) for name in names))
-    out = io.StringIO()
-    Console(file=out, width=1000, color_system=None, force_jupyter=False).print(grid)
-    return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
+    columns = []
+    # Rich's own table takes half a second for 200 candidates.
+    for name in names:
+        cells = [printable(cell) for cell in (name, *(row[name] for row in rows))]
+        width = max(map(cell_len, cells))
+        pad = str.ljust if name in left else str.rjust
+        columns.append([pad(cell, width - cell_len(cell) + len(cell)) for cell in cells])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
 def page(*blocks: str) -> str:
