@@ -74,11 +74,12 @@ class History:
 
     def _parts(self, rows: pl.Series) -> Iterator[pl.DataFrame]:
         """Small segments are gathered many at once, and then sliced, which copies nothing."""
+        attempts = self.attempts.select(pl.exclude("^label\\d+$"))
         sized = pl.DataFrame({"rows": rows, "length": rows.list.len()})
         for _, some in sized.group_by(
             pl.col("length").cum_sum() // _GATHERED_ROWS, maintain_order=True
         ):
-            table, first = self.attempts[some["rows"].explode()].rechunk(), 0
+            table, first = attempts[some["rows"].explode()].rechunk(), 0
             for length in some["length"]:
                 yield table.slice(first, length)
                 first += length

@@ -1,9 +1,7 @@
 """Make one attempt of the records that describe it."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from functools import reduce
-from operator import xor
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
@@ -15,6 +13,7 @@ from checkpace._history.table import without
 
 _REPEAT = "repeats an attempt"
 _ROW = "row"
+_SLICE = 2**18
 
 
 def job_columns(frame: pl.DataFrame) -> list[str]:
@@ -49,7 +48,7 @@ def within_file(frame: pl.DataFrame, left_out: Counter[str]) -> pl.DataFrame:
     """Count each (cluster, id, start) once."""
     if "job" not in frame.columns:
         return frame
-    keys = _key(frame[name] for name in (*job_columns(frame), "part", "start"))
+    keys = _key([frame[name] for name in (*job_columns(frame), "part", "start")])
     if frame["job"].has_nulls() or frame["start"].has_nulls():
         keys = keys.set(frame["job"].is_null() | frame["start"].is_null(), None)
     return _drop_repeats(frame, keys, left_out)
@@ -58,13 +57,17 @@ def within_file(frame: pl.DataFrame, left_out: Counter[str]) -> pl.DataFrame:
 def count_alike(frame: pl.DataFrame) -> int:
     if "job" not in frame.columns:
         return 0
-    keys = _key(frame[name] for name in (*job_columns(frame), "start", "duration"))
+    keys = _key([frame[name] for name in (*job_columns(frame), "start", "duration")])
     return int(shared(keys.filter(frame["job"].is_not_null())).sum())
 
 
-def _key(parts: Iterable[pl.Series]) -> pl.Series:
-    """One column at a time, as a query on the whole table would first copy it."""
-    return reduce(xor, (part.to_physical().hash(seed) for seed, part in enumerate(parts)))
+def _key(parts: Sequence[pl.Series]) -> pl.Series:
+    """A hash of each row. Built in place and in slices, as ten million rows leave little room."""
+    key = np.zeros(len(parts[0]), np.uint64)
+    for seed, part in enumerate(parts):
+        for first in range(0, len(key), _SLICE):
+            key[first:][:_SLICE] ^= part.slice(first, _SLICE).to_physical().hash(seed).to_numpy()
+    return pl.Series(key)
 
 
 def across_files(
@@ -102,7 +105,7 @@ def across_files(
 
     keys = pl.concat(
         [
-            _numbered(_key(comparable(each[name]) for name in parts), each["duration"])
+            _numbered(_key([comparable(each[name]) for name in parts]), each["duration"])
             for each in frames
         ]
     )

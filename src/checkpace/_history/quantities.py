@@ -18,6 +18,9 @@ def plain_numbers(cells: Cells, *, amounts: bool = False) -> tuple[pl.Series, pl
     `amounts` may have been written with thousands points, which times never are.
     """
     if cells.values.dtype == pl.String:
+        if cells.values.head(20).str.contains(":", literal=True).any():
+            # A column of clock times, whose rules also read any number among them.
+            return pl.Series(dtype=pl.Float64).clear(len(cells.values)), cells.values.is_not_null()
         # Whole numbers parse twice as fast, and are the rule.
         whole = cells.values.cast(pl.Int64, strict=False)
         if whole.null_count() == cells.values.null_count():
