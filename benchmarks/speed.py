@@ -54,10 +54,12 @@ def start_up(results):
     results.add("plan --mtbf / 1 s", seconds["plan --mtbf"], at_most=1)
 
 
-def export(folder, rows):
+def export(folder, rows, *style):
     # In a process of its own, as a child's peak memory starts from its parent's.
-    path = str(Path(folder, f"{rows}.txt"))
-    subprocess.run([sys.executable, "-m", "benchmarks.synthetic", path, str(rows)], check=True)
+    path = str(Path(folder, f"{rows}-{len(style)}.txt"))
+    subprocess.run(
+        [sys.executable, "-m", "benchmarks.synthetic", path, str(rows), *style], check=True
+    )
     return path
 
 
@@ -72,6 +74,7 @@ def large_logs(results):
             "the same, one cause": [*BASELINE, small, "1"],
             "fit 3M --by": [*fit, small, "--by", "account"],
             "plan 3M --by": [*plan, small, "--by", "account"],
+            "fit 3M, spelled times": [*fit, export(folder, 3_000_000, "spelled")],
             "fit 10M": [*fit, large],
         }
         seconds, memory = in_turns(results, commands, 7)

@@ -1,7 +1,7 @@
 """Seeded logs with known failure rates, for the benchmarks, the tests and the example.
 
 python -m benchmarks.synthetic examples/generated-sacct.txt
-python -m benchmarks.synthetic large.txt ROWS
+python -m benchmarks.synthetic large.txt ROWS [spelled]
 """
 
 import sys
@@ -108,15 +108,25 @@ class Cluster:
         )
 
 
-def write_large_export(path, rows, projects=1000):
+def _as_slurm_spells(table):
+    """Dates and durations as sacct prints them by default."""
+    days, clock = pl.col("ElapsedRaw") // DAY, pl.from_epoch("ElapsedRaw").dt.strftime("%T")
+    return table.with_columns(
+        *(pl.from_epoch(name).dt.strftime("%FT%T") for name in ("Submit", "Start", "End")),
+        ElapsedRaw=pl.when(days > 0).then(pl.format("{}-{}", days, clock)).otherwise(clock),
+    ).rename({"ElapsedRaw": "Elapsed"})
+
+
+def write_large_export(path, rows, spelled=False):
     """About this many rows, of a busy cluster on which a few job names hold a "|"."""
-    part = Cluster(250_000, days=365, nodes=8192, median_run_s=1200, projects=projects)
+    part = Cluster(250_000, days=365, nodes=8192, median_run_s=1200, projects=1000)
     piped = pl.when(pl.col("JobID") % 5000 == 0).then(pl.lit("lr|wd")).otherwise("JobName")
     with Path(path).open("wb") as file:
         for index in range(max(rows // part.jobs, 1)):
             table = part.sacct(seed=index, first_id=1 + index * part.jobs).with_columns(
                 JobName=piped
             )
+            table = _as_slurm_spells(table) if spelled else table
             table.write_csv(file, separator="|", quote_style="never", include_header=not index)
 
 
@@ -133,6 +143,6 @@ def example_text():
 
 if __name__ == "__main__":
     if len(sys.argv) > 2:
-        write_large_export(sys.argv[1], int(sys.argv[2]))
+        write_large_export(sys.argv[1], int(sys.argv[2]), "spelled" in sys.argv[3:])
     else:
         Path(sys.argv[1]).write_text(example_text())

@@ -1,0 +1,60 @@
+"""The docs' commands run, and say what the product says."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from benchmarks.synthetic import example_text
+from checkpace._cli.main import app
+from checkpace._core.vocabulary import SACCT_COMMAND
+
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text("utf-8")
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+
+
+def run(command):
+    result = CliRunner().invoke(app, shlex.split(command.replace("\\\n", "")))
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_the_readme_shows_the_real_export_and_demo(scratch):
+    assert SACCT_COMMAND in README
+    demo = re.search(r"(?s)bin/checkpace (.*?)\n\n", (ROOT / "Makefile").read_text())[1]
+    shown = re.search(r"(?s)```text\n(.*?)```", README)[1]
+    assert run(demo).startswith(shown)
+
+
+@pytest.mark.parametrize("page", ["fit.md", "plan.md"])
+def test_commands(scratch, page):
+    commands = re.findall(r"(?m)^    checkpace (.*)", (ROOT / "docs" / page).read_text("utf-8"))
+    assert commands
+    assert all(map(run, commands))
+
+
+def test_the_python_example(scratch):
+    page = (ROOT / "docs/documents.md").read_text("utf-8")
+    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], {})
+    assert Path("plan.json").exists()
+
+
+def test_every_finding_is_listed():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
+    raised = set(re.findall(r'(?:code=|_find\(\s*|messages\[|messages = \{\s*)"(\w+)"', source))
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/findings.md").read_text("utf-8")))
+    assert listed - {"code", "message"} == raised
+
+
+def test_the_example_is_what_its_generator_makes():
+    example = (ROOT / "examples/generated-sacct.txt").read_text().splitlines()
+    assert example == example_text().splitlines()
