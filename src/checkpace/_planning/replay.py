@@ -1,6 +1,7 @@
 """What each way of checkpointing would have lost on attempts that really ran."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -142,7 +143,9 @@ def replay_attempts(
             parts += share * np.stack([saving + censored.outcome(schedule)[0], rework, restoring])
         return np.asarray(np.maximum(parts, 0))
 
-    seconds = np.stack([lost(schedule) for schedule in schedules])
+    # NumPy lets go of the interpreter's lock, so a long log's candidates can share the cores.
+    with ThreadPoolExecutor(2 if len(length_s) > _CACHED_ROWS else 1) as workers:
+        seconds = np.stack(list(workers.map(lost, schedules)))
     losses = seconds.sum(axis=2) / wall.sum()
     broken = [{name for t in each for name in constraints.rejected_by(t)} for each in schedules]
     lowest = min(range(len(schedules)), key=lambda i: (bool(broken[i]), losses[i].sum()))
