@@ -111,7 +111,7 @@ def test_a_pod_that_vanishes_is_reported(listing, write):
     early, late = listing(pod("a", 0, None), pod("x", 0, 30, job="x")), listing(pod("b", 40, 90))
     assert "pods_vanished" in codes(read(early, late))
     appended = write(f"{early.read_text()}\n{late.read_text()}\n")
-    assert ("preemption", 1800, 8, 1) in attempts(appended, treat="Vanished=preemption")
+    assert ("preemption", 2400, 8, 1) in attempts(appended, treat="Vanished=preemption")
 
 
 def test_a_service_is_not_exposure(listing):
@@ -119,3 +119,9 @@ def test_a_service_is_not_exposure(listing):
     service["metadata"] = {"name": "dns", "ownerReferences": [{"kind": "ReplicaSet", "name": "d"}]}
     service["spec"]["containers"] = [{"name": "main"}]
     assert attempts(listing(service, pod("a", 0, 60, 1))) == [("crash", 3600, 8, 1)]
+
+
+def test_a_vanished_pod_lasts_until_its_replacement(listing):
+    listings = listing(pod("a", 0, None)), listing(pod("a", 0, None)), listing(pod("b", 300, 360))
+    assert attempts(*listings) == [("censored", 18000, 8, 1), ("completed", 3600, 8, 1)]
+    assert "pods_vanished" in codes(read(listings[0], listing()))

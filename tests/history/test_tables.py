@@ -150,6 +150,7 @@ def test_gaps_are_reported(write):
         (CLEAN + '"ok,5,1\n', "line 4.*never ends"),
         (CLEAN + "x" * 2**21, "limit of 1 MiB"),
         ("state,duration,gpus" + ",c" * 2000 + "\n", "2,000 columns"),
+        ("state,start,duration,gpus\nok,1772323200,1,1\nok,1772323200000,1,1\n", "another unit"),
         ("state,start,end,gpus\nok,2026-01-02,2026-01-01,1\n", "line 2.*before the start"),
         ("state,start,end,duration,gpus\nok,2026-01-01,2026-01-02,24,1\n", "duration_h"),
         ('{"state":"ok","duration":1,"gpus":1}\n{"state":\n', "line 2: is not valid JSON"),

@@ -150,3 +150,10 @@ def test_what_moves_the_best_interval():
 def test_a_plan_never_loses_much_to_young_on_later_attempts(shape, tmp_path):
     trace = backtest.one_job(np.ceil(backtest.SHAPES[shape](np.random.default_rng(100), 600)))
     assert max(backtest.ratios(trace, tmp_path)) < 1.1
+
+
+def test_a_schedule_in_long_steps_is_scored_as_it_will_run(write):
+    seen = backtest.SHAPES["bathtub with a cap"](np.random.default_rng(0), 3000)
+    plan = checkpace.plan(write(lives(seen)), nodes=1, save=60, step_time="7m", tolerance=0)
+    ran = simulate(seen, [420 * steps for steps in plan.schedule_steps], 60)
+    assert plan.expected.total_loss == approx(sum(ran), rel=0.03)

@@ -1,3 +1,4 @@
+import os
 from collections.abc import Iterable
 from typing import Any, Unpack
 
@@ -83,6 +84,6 @@ def _inherited(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
     keys = [*Costs.model_fields, *Limits.model_fields, "causes", "burn_in_s", "treat"]
     if plan.fit and not given.keys() & {"gpus", "nodes"}:
         keys += ["gpus", "nodes", "gpus_per_node"]
-    if plan.inputs.logs == given["logs"]:
+    if set(map(os.path.realpath, plan.inputs.logs)) == set(map(os.path.realpath, given["logs"])):
         keys += ["where", "column", "date_format", "fleet", "since_s", "until_s"]
     return {key: getattr(plan.inputs, key) for key in keys} | {"downtime_s": plan.downtime_s}

@@ -1,6 +1,6 @@
 """Findings about how a log was exported."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import polars as pl
 
@@ -62,6 +62,16 @@ def _shows_a_requeue(attempts: pl.DataFrame) -> bool:
         merge.shared(some["job"].filter(some["part"].fill_null(0) == 0)).any()
         for some in (attempts.head(100_000), attempts)
     )
+
+
+def check_ids(files: Sequence[Mapping[str, str]]) -> Iterator[Finding]:
+    kinds = {frozenset(fields.keys() & {"id", "raw_id"}) for fields in files}
+    if {frozenset({"id"}), frozenset({"raw_id"})} <= kinds:
+        yield Finding(
+            code="overlap_unknown",
+            message="One log has only JobID and another only JobIDRaw. These differ for arrays and "
+            "heterogeneous jobs, which count twice if both logs hold them. Export both columns.",
+        )
 
 
 def check_states(attempts: pl.DataFrame, from_slurm: bool) -> Iterator[Finding]:

@@ -47,6 +47,7 @@ class FaultReader:
         self.fields = self.selection.fields
         self.registered: list[float] = []
         """The times of sacctmgr's events of the whole cluster."""
+        self._drains = {columns.key(state): as_ for state, as_ in inputs.treat.items()}.get("drain")
         self._from_sacctmgr = {"nodename", "timestart"} <= set(map(columns.key, table.header))
         table.format = "sacctmgr-events" if self._from_sacctmgr else "node-faults"
         for field in {"node", "time"} - self.fields.keys():
@@ -115,11 +116,19 @@ class FaultReader:
             }
         ).with_columns(self.selection.labels(batch))
 
+    def _slurm_end(self, state: str) -> End | None:
+        """--treat DRAIN also covers the likes of IDLE+DRAIN and DRNG."""
+        usual = _slurm_end(state)
+        if usual == End.CENSORED and self._drains and re.search(r"(?i)dr(ai)?n", state):
+            self.states.seen.add("drain")
+            return End.of(self._drains)
+        return usual
+
     def _ends(self, kinds: Cells | None, count: int) -> pl.Series:
         if kinds is None:
             return pl.repeat(End.HARDWARE, count, dtype=pl.UInt8, eager=True)
         if self._from_sacctmgr:
-            return self.states.read(kinds, _slurm_end)
+            return self.states.read(kinds, self._slurm_end)
         filled = Cells(self.table, kinds.values.cast(pl.String).fill_null(""), kinds.lines)
         return self.states.read(filled, _kind_end)
 
@@ -259,8 +268,8 @@ def _findings(faults: pl.DataFrame, fleet: Fleet, inputs: LogInputs) -> list[Fin
     if drained := len(faults.filter("continues", pl.col("ended") == End.CENSORED)):
         messages["drains_not_counted"] = (
             f"{counted(drained, 'event')} drained or paused a node, which ends no job by itself, "
-            "so they count as time out of service only. If your health checks drain nodes that "
-            "have failed: --treat DRAIN=hardware"
+            "so they count as time out of service only. To count a state, as when health checks "
+            "drain failed nodes, use the like of --treat DRAIN=hardware."
         )
     if unrepaired := faults["repair"].null_count():
         messages["unrepaired_nodes"] = (

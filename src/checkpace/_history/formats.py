@@ -21,7 +21,7 @@ from checkpace._history.table import Table
 _OPENS_JSON = re.compile(rb'\s*(\{\s*("|\}|$)|\[\s*([\[{\]]|$))')
 _REMARKS = re.compile(rb"(?:(?:```|//|#|\$ |sacct:|Warning:).*\n|\r?\n){1,200}")
 _DOCUMENT_KEY = re.compile(rb'"(jobs|items)"\s*:\s*\[\s*[{\]]|"kind"\s*:\s*"Pod"')
-_NEXT_DOCUMENT = re.compile(rb"\}\r?\n(?=\{)")
+_NEXT_DOCUMENT = re.compile(rb"\}\r?\n(?=\{)|\n\}\s*(?=\{)")
 _SACCT_TIME = re.compile(rb'"time"\s*:\s*\{')
 _CONTROL = re.compile(rb"[\x00\x02-\x08\x0e-\x1a]")
 

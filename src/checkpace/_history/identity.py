@@ -23,6 +23,12 @@ class Identity:
 
     def without_steps(self, batch: pl.DataFrame) -> pl.DataFrame:
         field = "raw_id" if "raw_id" in self._fields else "id"
+        if field not in self._fields and self._table.from_slurm and "name" in self._fields:
+            names = Cells.of(self._table, batch, self._fields["name"])
+            names.refuse_texts(
+                pl.Series(["batch", "extern"]),
+                "marks a step, which only its id tells from a job. Export JobID, or use sacct -X.",
+            )
         if field not in self._fields or batch[self._fields[field]].dtype != pl.String:
             return batch
         cells = Cells.of(self._table, batch, self._fields[field])

@@ -1,5 +1,7 @@
 """`kubectl get pods -o json` as a table of attempts, each made of one job's pods."""
 
+import math
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -34,7 +36,7 @@ class Pods(Table):
         self._first: dict[Job, tuple[int, dict[str, str]]] = {}
         self._restarts: dict[tuple[Job, str], int] = {}
         self._services: set[Job] = set()
-        now = 0.0
+        now, namespaces = 0.0, set()
         for number, item in enumerate(items, 1):
             pod = json_text.decode(f"{name}, {self.place} {number}", item, Pod)
             try:
@@ -42,6 +44,7 @@ class Pods(Table):
             except msgspec.ValidationError:
                 raise self.error(number, "asks for GPUs that are not a number. Mend it.") from None
             now = max(now, pod.last_seen, *(run.end for run in runs))
+            namespaces.add(pod.metadata.namespace)
             if not runs:
                 self.leave_out("never ran" if pod.kind == "Pod" else "is not a pod")
                 continue
@@ -53,21 +56,19 @@ class Pods(Table):
             for run in runs:
                 self._add(job, run)
         # A listing does not say when it was made, so its last time stands for that.
-        self._runs = {
-            key: replace(run, end=now) if run.state == "Running" else run
-            for key, run in self._runs.items()
-        }
-        self._listed_at = {namespace: now for namespace, _ in self._first}
+        self._listings = [(now, namespaces)]
+        self._last_listed = dict.fromkeys(self._runs, 0)
         self._name_labels()
 
     def absorb(self, other: "Pods") -> None:
-        """Join listings pod by pod, as each may lack other pods of the same attempt."""
+        """Join a later listing pod by pod, as each may lack other pods of the same attempt."""
         self.rows += other.rows
         self.left_out += other.left_out
         self._first = other._first | self._first
         self._services |= other._services
-        for namespace, time in other._listed_at.items():
-            self._listed_at[namespace] = max(time, self._listed_at.get(namespace, 0))
+        earlier = len(self._listings)
+        self._last_listed |= {key: earlier + index for key, index in other._last_listed.items()}
+        self._listings += [(max(now, self._listings[-1][0]), each) for now, each in other._listings]
         for pod, restarts in other._restarts.items():
             self._restarts[pod] = max(restarts, self._restarts.get(pod, 0))
         for (job, _, _), run in other._runs.items():
@@ -84,6 +85,24 @@ class Pods(Table):
         labels = {label for _, labels in self._first.values() for label in labels}
         self.label_columns = sorted(labels - set(_COLUMNS))
 
+    def _with_ends(self, job: Job, runs: list[Run]) -> list[Run]:
+        """A running pod lasts until its last listing. One that a later listing lacks ended before
+        the next time on record, and before its job's next pod started."""
+        starts, ended = sorted(run.start for run in runs), []
+        for run in runs:
+            if run.state == "Running":
+                index = self._last_listed[job, run.pod, run.start]
+                run = replace(run, end=self._listings[index][0])
+                later = map(self._listings.__getitem__, range(index + 1, len(self._listings)))
+                times = (now for now, seen in later if job[0] in seen or not seen)
+                if gone := next(times, None):
+                    if following := starts[bisect_right(starts, run.end) :][:1]:
+                        # That listing's own last time may be stale, but a newer one is not.
+                        gone = min(*following, next((now for now in times if now > gone), math.inf))
+                    run = replace(run, state=_VANISHED, end=gone)
+            ended.append(run)
+        return ended
+
     def batches(self, wanted: Sequence[str]) -> Iterator[pl.DataFrame]:
         described = Counter((job, pod) for job, pod, _ in self._runs)
         unseen = sum(max(count - described[pod], 0) for pod, count in self._restarts.items())
@@ -92,10 +111,9 @@ class Pods(Table):
         for (key, _, _), run in self._runs.items():
             if has_jobs and key in self._services:
                 self.leave_out("is a service with no GPU, not a job")
-            elif run.state == "Running" and run.end < self._listed_at[key[0]]:
-                jobs[key].append(replace(run, state=_VANISHED))
             else:
                 jobs[key].append(run)
+        jobs.update({job: self._with_ends(job, runs) for job, runs in jobs.items()})
         vanished = sum(run.state == _VANISHED for runs in jobs.values() for run in runs)
         self.findings += _findings(self.name, unseen, vanished)
         rows, numbers = [], []
@@ -115,6 +133,8 @@ class Pods(Table):
 
 def _size(members: list[Run], start: float, end: float) -> tuple[float, float]:
     """GPUs and nodes. Where the pods took turns, as for many completions, these are means."""
+    # A launcher's node does no training.
+    members = [run for run in members if run.gpus] or members
     # A pod that restarted is in the list twice, but held its GPUs once.
     gpus = {run.pod: run.gpus for run in members}
     nodes = len({run.node for run in members})
@@ -179,8 +199,8 @@ def _findings(name: str, unseen: int, vanished: int) -> list[Finding]:
             Finding(
                 code="pods_vanished",
                 message=f"{counted(vanished, 'pod')} ran in one listing and had gone by the next. "
-                "Nothing says why, so they are not counted as interruptions. If they were "
-                "preempted: --treat Vanished=preemption",
+                "Nothing says why or just when, so the downtime after them is understated, and "
+                "they count as interruptions only with the like of --treat Vanished=preemption.",
             )
         )
     if unseen:

@@ -133,7 +133,7 @@ class Pod(_Struct):
     @property
     def is_service(self) -> bool:
         owners = self.metadata.owner_references or []
-        replica = any(owner.kind in _REPLICATING_OWNERS for owner in owners)
+        replica = any(owner.kind in (*_REPLICATING_OWNERS, "StatefulSet") for owner in owners)
         return replica and not any(container.gpus for container in self.spec.containers)
 
     @property

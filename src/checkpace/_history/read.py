@@ -55,6 +55,7 @@ def read_history(inputs: LogInputs, progress: Progress | None = None) -> History
     else:
         same_clock = len({reader.clock.has_zone for reader in readers}) == 1
         attempts, more = merge.across_files(frames, same_clock, left_out)
+        more += export_checks.check_ids([reader.fields for reader in readers])
         attempts = merge.join_parts(attempts, left_out)
         unsized = attempts["gpus"].is_null() & attempts["nodes"].is_null()
         attempts = without(attempts, unsized, "has no size", left_out)

@@ -75,6 +75,11 @@ class Clock:
             if 1.97e13 <= largest <= 2.1e13 and not (numbers < 1.97e13).any():
                 return _parse(numbers.cast(pl.Int64).cast(pl.String), "%Y%m%d%H%M%S")
             scale = next((1e3**-power for power in (3, 2, 1) if largest > 1e8 * 1e3**power), 1.0)
+            if scale < 1:
+                cells.refuse(
+                    numbers.is_between(EARLIEST_DATE_S, EARLIEST_DATE_S / scale),
+                    "is in another unit than the column's other times. Write them all in one.",
+                )
         self.has_zone = True
         return numbers * scale
 

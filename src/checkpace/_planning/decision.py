@@ -14,7 +14,7 @@ from checkpace._planning.bill import bill
 from checkpace._planning.choice import choose, tolerated_range
 from checkpace._planning.constraints import Constraints
 from checkpace._planning.losses import LossModel
-from checkpace._planning.schedule import best_schedule
+from checkpace._planning.schedule import best_schedule, in_whole_steps
 from checkpace._planning.sensitivity import sensitivity
 from checkpace._planning.survival import Survival
 
@@ -158,8 +158,9 @@ def _schedule(
     """A schedule, if one beats the best fixed interval by more than the tolerance."""
     if model.name != "empirical" or inputs.fixed or inputs.candidates_s:
         return None
-    schedule = best_schedule(model, constraints.shortest_s, constraints.longest_s)
-    if schedule is None:
+    ideal = best_schedule(model, constraints.shortest_s, constraints.longest_s)
+    schedule = in_whole_steps(ideal, constraints) if ideal else ()
+    if len(schedule) < 2:
         return None
     losses, mean_s = model.scheduled(schedule)
     outcome = constraints.outcome(mean_s, *(float(part[0]) for part in losses))

@@ -46,7 +46,7 @@ def explain(constraints: Constraints, candidates: Sequence[Candidate], optimum_s
     return Finding(
         code="infeasible",
         message=f"No candidate is feasible: {listing(binding)}. "
-        f"What would do: {', or '.join(filter(None, ways))}",
+        f"What would do: {', or '.join(dict.fromkeys(filter(None, ways)))}",
     )
 
 

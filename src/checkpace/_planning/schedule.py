@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from checkpace._core import intervals
+from checkpace._planning.constraints import Constraints
 from checkpace._planning.losses import LossModel, rescued_share
 from checkpace._planning.survival import Floats
 
@@ -86,6 +87,20 @@ def _with_safe_end(model: LossModel, schedule: list[float], tail: float) -> list
     durable = costs.restore_s + costs.lag_s + np.cumsum(work + costs.save_s)
     worthwhile = model.survival(durable) > _FEW_LEFT * model.survival(durable[:1])
     return [*work[worthwhile].tolist(), usual]
+
+
+def in_whole_steps(schedule: tuple[float, ...], constraints: Constraints) -> tuple[float, ...]:
+    """Each save on the last step before its planned age, so that rounding never adds up."""
+    if not (step_s := constraints.limits.step_time_s):
+        return schedule
+    save_s, whole, spare_s = constraints.costs.save_s, [], 0.0
+    for interval_s in schedule[:-1]:
+        spare_s += interval_s + save_s
+        work_s = min(spare_s - save_s, constraints.longest_s) // step_s * step_s
+        if work_s > 0 and not constraints.rejected_by(work_s):
+            whole.append(work_s)
+            spare_s -= work_s + save_s
+    return (*whole, constraints.in_steps(schedule[-1]))
 
 
 def _steady_interval(model: LossModel, hazard: float) -> float:

@@ -87,7 +87,7 @@ def _schedule(plan: Plan) -> str:
                 "After launch": f"from {span(age_s)}" if rows else "at first",
                 "Saves": "the rest" if stage is last else str(len(stage)),
                 "Interval": exact_span(mean_s),
-                "Steps": f"{mean_s / step_s:,.0f}" if step_s else "",
+                "Steps": f"{mean_s / step_s:,.1f}".removesuffix(".0") if step_s else "",
             }
         )
         age_s += sum(stage) + len(stage) * plan.inputs.save_s
