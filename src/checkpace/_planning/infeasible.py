@@ -23,7 +23,7 @@ def explain(constraints: Constraints, candidates: Sequence[Candidate], optimum_s
         kept = constraints.limits.keep or 1
         binding.append(f"--capacity cannot hold the {kept} kept and the one being written")
     if longest_s <= 0:
-        binding.append("--rpo is no longer than one save and its lag")
+        binding.append("--rpo leaves no time beyond one save and its lag")
     elif longest_s < math.inf and (constraints.feasible or longest_s < shortest_s):
         binding.append(f"--rpo allows an interval of at most {span(longest_s)}")
 
