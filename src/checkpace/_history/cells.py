@@ -7,8 +7,21 @@ import polars as pl
 from checkpace._core.errors import quote
 from checkpace._history.table import LINE, Table
 
-_MISSING = ["", "-", "unknown", "none", "null", "n/a", "na", "nan", "nat", "<na>", "invalid"]
-_MISSING.append("0001-01-01t00:00:00z")  # Go's zero time
+_GO_ZERO_TIME = "0001-01-01t00:00:00z"
+_MISSING = [
+    "",
+    "-",
+    "unknown",
+    "none",
+    "null",
+    "n/a",
+    "na",
+    "nan",
+    "nat",
+    "<na>",
+    "invalid",
+    _GO_ZERO_TIME,
+]
 
 
 @dataclass(frozen=True)

@@ -117,12 +117,15 @@ class FaultReader:
         ).with_columns(self.selection.labels(batch))
 
     def _slurm_end(self, state: str) -> End | None:
-        """--treat DRAIN also covers the likes of IDLE+DRAIN and DRNG."""
-        usual = _slurm_end(state)
-        if usual == End.CENSORED and self._drains and re.search(r"(?i)dr(ai)?n", state):
+        """A drained node finishes its jobs first, so only a node that went down is a fault."""
+        state = state.lower()
+        if _SLURM_FAULT.search(state) and not _SLURM_NO_JOBS.search(state):
+            return End.HARDWARE
+        # --treat DRAIN also covers the likes of IDLE+DRAIN and DRNG.
+        if self._drains and re.search(r"dr(ai)?n", state):
             self.states.seen.add("drain")
             return End.of(self._drains)
-        return usual
+        return End.CENSORED if _SLURM_PLANNED.search(state) else None
 
     def _ends(self, kinds: Cells | None, count: int) -> pl.Series:
         if kinds is None:
@@ -137,35 +140,13 @@ def _kind_end(kind: str) -> End:
     return End.CENSORED if columns.key(kind) in _NOT_FAULTS else End.HARDWARE
 
 
-def _slurm_end(state: str) -> End | None:
-    """A drained node finishes its jobs first, so only a node that went down is a fault."""
-    state = state.lower()
-    if _SLURM_FAULT.search(state) and not _SLURM_NO_JOBS.search(state):
-        return End.HARDWARE
-    return End.CENSORED if _SLURM_PLANNED.search(state) else None
-
-
 def spells(
     files: list[pl.DataFrame], registered: list[float], inputs: LogInputs, left_out: Counter[str]
 ) -> tuple[pl.DataFrame, Fleet, list[Finding]]:
     """Each node's time between a repair and its next fault, healthy nodes included."""
     faults = _each_once(files, left_out)
-    last = faults.select(pl.max_horizontal(pl.max("time"), pl.max("repair"))).item()
-    since = _first_covered(faults, registered) if inputs.since_s is None else inputs.since_s
-    until = last if inputs.until_s is None else inputs.until_s
-    if until <= since:
-        raise InputError(
-            f"The fault log covers no time between {clock_time(since)} and {clock_time(until)}. "
-            "Give the period that it covers with --since and --until."
-        )
-    if len(faults) and not faults["selected"].any():
-        raise InputError("No row of the fault log matches --where. Check its spelling.")
-    if len(faults) and (since > last or until < faults.select(pl.min("time")).item()):
-        raise InputError(
-            "The fault log has no row between --since and --until, so it may not cover that "
-            f"time at all. Its last time is {clock_time(last)}. Give a period that it covers."
-        )
-    fleet = Fleet(inputs.fleet or 0, since, until)
+    fleet = _covered(faults, registered, inputs)
+    since, until = fleet.since_s, fleet.until_s
     faults = _within_fleet(faults, fleet, left_out)
     findings = _findings(faults, fleet, inputs)
 
@@ -216,6 +197,25 @@ def spells(
         .filter((pl.col("duration") > 0) | is_fault)
     )
     return attempts, fleet, findings
+
+
+def _covered(faults: pl.DataFrame, registered: list[float], inputs: LogInputs) -> Fleet:
+    last = faults.select(pl.max_horizontal(pl.max("time"), pl.max("repair"))).item()
+    since = _first_covered(faults, registered) if inputs.since_s is None else inputs.since_s
+    until = last if inputs.until_s is None else inputs.until_s
+    if until <= since:
+        raise InputError(
+            f"The fault log covers no time between {clock_time(since)} and {clock_time(until)}. "
+            "Give the period that it covers with --since and --until."
+        )
+    if len(faults) and not faults["selected"].any():
+        raise InputError("No row of the fault log matches --where. Check its spelling.")
+    if len(faults) and (since > last or until < faults.select(pl.min("time")).item()):
+        raise InputError(
+            "The fault log has no row between --since and --until, so it may not cover that "
+            f"time at all. Its last time is {clock_time(last)}. Give a period that it covers."
+        )
+    return Fleet(inputs.fleet or 0, since, until)
 
 
 def _first_covered(faults: pl.DataFrame, registered: list[float]) -> float:

@@ -158,21 +158,8 @@ class JobReader:
                     "does not match that row's start and end, as if it were in another unit. "
                     f"End the column's name with its unit, as in duration_{unit}.",
                 )
-        name, usual = self.fields["duration"], duration.median()
-        if isinstance(ratio, float):
-            doubt = (
-                None
-                if 0.8 < ratio < 1.25
-                else f"is about {1 / (ratio or 1e-9):.2g} times the end less the start"
-            )
-        elif columns.unit_s(name) or not isinstance(usual, float) or 30 < usual < 7 * DAY:
-            doubt = None
-        else:
-            bare = (
-                batch[name].dtype != pl.Duration and batch[name].cast(float, strict=False).count()
-            )
-            doubt = f"was read as seconds, which makes the median {span(usual)}" if bare else None
-        if doubt and not self.table.findings:
+        name = self.fields["duration"]
+        if not self.table.findings and (doubt := _doubt(batch[name], duration, ratio)):
             self._find(
                 "doubtful_durations",
                 f"In {self.table.name}, {quote(name)} {doubt}. If that is wrong, so is the rate: "
@@ -210,3 +197,16 @@ class JobReader:
 
     def _find(self, code: str, message: str) -> None:
         self.table.findings.append(Finding(code=code, message=message))
+
+
+def _doubt(written: pl.Series, duration: pl.Series, ratio: object) -> str | None:
+    """Why durations may be misread. `ratio` is the usual end less start over the duration."""
+    if isinstance(ratio, float):
+        if 0.8 < ratio < 1.25:
+            return None
+        return f"is about {1 / (ratio or 1e-9):.2g} times the end less the start"
+    usual = duration.median()
+    if columns.unit_s(written.name) or not isinstance(usual, float) or 30 < usual < 7 * DAY:
+        return None
+    bare = written.dtype != pl.Duration and written.cast(float, strict=False).count()
+    return f"was read as seconds, which makes the median {span(usual)}" if bare else None

@@ -9,6 +9,7 @@ from checkpace._core import units
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.errors import InputError, quote
 from checkpace._history import columns
+from checkpace._history.quantities import LARGEST_JOB
 from checkpace._history.table import Table
 
 NOT_SELECTED = "does not match --where"
@@ -29,7 +30,9 @@ class Selection:
             if not name or columns.find(table.header, name):
                 continue
             if field in ("gpus", "nodes") and name.isdecimal():
-                self.constants[field] = units.number(float(name), f"--column {field}", most=1e7)
+                self.constants[field] = units.number(
+                    float(name), f"--column {field}", most=LARGEST_JOB
+                )
             elif len(inputs.logs) == 1:
                 raise columns.no_such_column(table.name, table.header, f"--column {field}={name}")
         for name in self.fields.values():

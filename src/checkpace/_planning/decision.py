@@ -79,7 +79,14 @@ def decide(
             "keeps_current": current is adopted and not schedule if current else None,
             "gain": gain,
             "sensitivity": sensitivity(
-                model, mtbf, without_crashes, adopted_loss, constraints, inputs, in_full=in_full
+                model,
+                mtbf,
+                without_crashes,
+                adopted_loss,
+                constraints,
+                inputs,
+                in_full=in_full,
+                exposure_helps=not (estimate and _size_is_the_doubt(estimate)),
             ),
             "bill": bill(
                 expected,
@@ -91,9 +98,6 @@ def decide(
             "load_risk": risks.load_risk(constraints, adopted.interval_s, model.mtbf_s),
         }
     )
-    if decision.sensitivity and estimate and _size_is_the_doubt(estimate):
-        sure = decision.sensitivity.model_copy(update={"exposure_factor": None})
-        decision = decision.model_copy(update={"sensitivity": sure})
     findings += checks.check_decision(decision, inputs)
     findings += checks.check_cliff(model, adopted)
     return decision.model_copy(update={"findings": tuple(findings)})

@@ -9,14 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from checkpace._core.documents.plan import Costs, Replayed
+from checkpace._failures.sample import Indices
 from checkpace._planning.constraints import Constraints
 from checkpace._planning.losses import rescued_share, restore_mix
 from checkpace._planning.survival import Floats
 
 Schedule = tuple[float, ...]
 """Intervals after a launch, the last repeating. A fixed interval is a schedule of one."""
-
-Indices = NDArray[np.intp]
 
 _CACHED_ROWS = 30_000
 _MOST_BLOCKS = 200

@@ -28,6 +28,7 @@ def sensitivity(
     inputs: PlanInputs,
     *,
     in_full: bool,
+    exposure_helps: bool,
 ) -> Sensitivity:
     """The plan holds at a rate if it is within the tolerance of the best candidate there."""
 
@@ -74,7 +75,9 @@ def sensitivity(
         holds=held,
         holds_from_mtbf_s=edges[0],
         holds_to_mtbf_s=edges[1],
-        exposure_factor=None if held or not in_full else _exposure_factor(mtbf, edges),
+        exposure_factor=_exposure_factor(mtbf, edges)
+        if in_full and exposure_helps and not held
+        else None,
         robust_interval_s=robust_s,
     )
 
