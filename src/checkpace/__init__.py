@@ -1,27 +1,51 @@
-"""How often to checkpoint an ML training job, from your scheduler's log."""
+"""How often to checkpoint an ML training job, and a store for its checkpoints."""
 
+from contextlib import nullcontext as _nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from checkpace._core.errors import InputError
+from checkpace._core.errors import InputError, RestoreError, SaveError
+from checkpace._core.errors import needing as _needing
 from checkpace._core.version import __version__
 
 if TYPE_CHECKING:
+    from checkpace._api.checkpoints import checkpoints
     from checkpace._api.fit import fit
     from checkpace._api.plan import plan
     from checkpace._api.replay import replay
+    from checkpace._store.per_rank import PerRank
+    from checkpace._store.store import Store
 
-__all__ = ["InputError", "__version__", "fit", "plan", "replay"]
+__all__ = [
+    "InputError",
+    "PerRank",
+    "RestoreError",
+    "SaveError",
+    "Store",
+    "__version__",
+    "checkpoints",
+    "fit",
+    "plan",
+    "replay",
+]
 
-# Loaded on first use, so that a training script does not pay for Polars and SciPy.
-_HOMES = {"fit": "_api.fit", "plan": "_api.plan", "replay": "_api.replay"}
+# Loaded on first use: a training script does not pay for Polars, nor a plan for PyTorch.
+_HOMES = {
+    "PerRank": "_store.per_rank",
+    "Store": "_store.store",
+    "checkpoints": "_api.checkpoints",
+    "fit": "_api.fit",
+    "plan": "_api.plan",
+    "replay": "_api.replay",
+}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'checkpace' has no attribute {name!r}")
-        return getattr(import_module(f"checkpace.{_HOMES[name]}"), name)
+        with _needing("torch") if name == "Store" else _nullcontext():
+            return getattr(import_module(f"checkpace.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

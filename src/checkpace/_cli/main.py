@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from checkpace._cli.checkpoints import checkpoints
 from checkpace._cli.fit import fit
 from checkpace._cli.plan import plan
 from checkpace._cli.replay import replay
@@ -16,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan, fit, replay):
+for command in (plan, fit, replay, checkpoints):
     app.command(no_args_is_help=True)(command)
 
 

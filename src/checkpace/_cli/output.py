@@ -32,7 +32,7 @@ def answer(
             document = function(*(logs or ()), progress=progress, **flags)
         if output:
             document.save(output)
-    except InputError as error:
+    except (InputError, ModuleNotFoundError) as error:
         lines = map(layout.printable, str(error).split("\n"))
         typer.echo("Error: " + "\n".join(lines), err=True)
         raise typer.Exit(2) from None

@@ -1,11 +1,39 @@
 """The errors that a caller can act on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """Bad usage or input. The message names the place and the remedy."""
+
+
+class SaveError(RuntimeError):
+    """A save is not durable. Earlier checkpoints are as they were."""
+
+
+class RestoreError(RuntimeError):
+    """No checkpoint was restored. If `state_modified`, the state is a mixture: do not use it."""
+
+    def __init__(self, message: str, state_modified: bool = False) -> None:
+        super().__init__(message)
+        self.state_modified = state_modified
 
 
 def quote(value: object, most: int = 60) -> str:
     """A user's value for a message: short, and with control characters escaped."""
     text = str(value)
     return repr(text if len(text) <= most else text[: most - 3] + "...")
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around imports that only an extra provides."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"This needs {error.name}, which is not installed. "
+            f"In checkpace's folder, run: pip install '.[{extra}]'",
+            name=error.name,
+        ) from None

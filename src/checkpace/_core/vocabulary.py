@@ -14,6 +14,8 @@ MODELS: tuple[Model, ...] = get_args(Model)
 
 SizeUnit = Literal["gpus", "nodes"]
 
+CheckpointStatus = Literal["verified", "complete", "incomplete", "damaged", "newer"]
+
 Progress = Callable[[str, int, int | None], None]
 """Called with a file's name, the amount read so far, and the total where that is known."""
 

@@ -7,6 +7,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from checkpace._core.errors import InputError
+from checkpace._core.files import replacing
 from checkpace._core.version import __version__
 
 _LARGEST_BYTES = 256 * 2**20
@@ -47,7 +48,8 @@ class Document(Record):
                 # Renaming onto a pipe or a device would replace it.
                 Path(path).write_text(text, encoding="utf-8")
             else:
-                _replace(Path(path).resolve(), text)
+                with replacing(Path(path).resolve()) as file:
+                    file.write(text.encode())
         except OSError as error:
             raise InputError(
                 f"{path}: cannot be written: {error.strerror}. Choose another file."
@@ -75,15 +77,3 @@ class Document(Record):
                 f"{path}: is not a {kind} that this checkpace reads "
                 f"({place}: {first['msg']}). {remedy}"
             ) from None
-
-
-def _replace(target: Path, text: str) -> None:
-    draft = target.with_name(f".checkpace-{os.urandom(8).hex()}")
-    try:
-        with draft.open("x", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

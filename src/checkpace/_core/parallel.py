@@ -1,0 +1,21 @@
+"""Threads for work that releases the GIL."""
+
+from collections.abc import Callable, Collection
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def in_parallel(work: Callable[[T], R], items: Collection[T], threads: int) -> list[R]:
+    """An error drops the work not yet begun. Nothing still runs when this returns or raises."""
+    if min(len(items), threads) <= 1:
+        return list(map(work, items))
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="checkpace")
+    try:
+        futures = [pool.submit(work, item) for item in items]
+        wait(futures, return_when=FIRST_EXCEPTION)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return [future.result() for future in futures]

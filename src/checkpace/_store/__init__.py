@@ -1,0 +1,1 @@
+"""The PyTorch checkpoint store. docs/format.md specifies what it writes."""

@@ -1,0 +1,183 @@
+"""The manifest and each rank's record. A number in them is checked before it is used."""
+
+from datetime import datetime
+from math import prod
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+from xxhash import xxh3_64_hexdigest
+
+from checkpace._core.errors import InputError, quote
+from checkpace._store.names import DATA_FILE, MANIFEST, record_file
+
+VERSION = 1
+BLOCK_BYTES = 4 * 2**20
+LARGEST_JSON_BYTES = 2**30
+
+Count = Annotated[int, Meta(ge=0, lt=2**62)]
+Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
+T = TypeVar("T")
+
+
+class Damaged(Exception):
+    """The stored bytes are wrong or gone. Only this makes a restore fall back."""
+
+
+class Absent(Damaged):
+    """A file is not there."""
+
+
+class NewerFormat(InputError):
+    """Sound, but written by a later release."""
+
+
+class File(Struct, frozen=True):
+    name: str
+    bytes: Count
+    xxh3: list[str]
+    """One checksum for each block."""
+
+
+class Chunk(Struct, frozen=True, array_like=True, gc=False):
+    """A box of a tensor, in row-major order from byte `start` of the file with this index."""
+
+    file: Count
+    start: Count
+    offsets: Shape
+    sizes: Shape
+
+
+class Stored(Struct, frozen=True, gc=False):
+    dtype: str
+    item_bytes: Annotated[int, Meta(ge=1, le=16)]
+    shape: Shape
+    chunks: list[Chunk]
+
+    @property
+    def bytes(self) -> int:
+        return prod(self.shape) * self.item_bytes
+
+
+class Manifest(Struct, frozen=True):
+    step: Count
+    saved_at: datetime
+    written_by: str
+    world_size: Annotated[int, Meta(ge=1)]
+    parts: list[str]
+    differed: list[str]
+    """The parts that were not alike on every rank, outside what is kept for each rank."""
+    alike: list[str]
+    """The random generators that were alike on every one of several ranks."""
+    files: list[File]
+    tensors: dict[str, Stored]
+
+
+class Record(Struct, frozen=True):
+    """One rank's state, with each tensor replaced by its key."""
+
+    state: dict[str, Any]
+    rng: dict[str, Any]
+    renamed: dict[str, str]
+    """The keys under which this rank's own versions of tensors are stored."""
+
+
+class _Envelope(Struct):
+    """The same in every version, so that a later format is told from a damaged file."""
+
+    kind: Literal["checkpoint"]
+    version: int
+    xxh3: str
+    checkpoint: msgspec.Raw
+
+
+def checksums(data: memoryview) -> list[str]:
+    starts = range(0, len(data), BLOCK_BYTES)
+    return [xxh3_64_hexdigest(data[start : start + BLOCK_BYTES]) for start in starts]
+
+
+def encode(manifest: Manifest) -> bytes:
+    body = msgspec.json.encode(manifest)
+    checksum = xxh3_64_hexdigest(body, seed=VERSION)
+    return to_json(_Envelope("checkpoint", VERSION, checksum, msgspec.Raw(body)))
+
+
+def to_json(value: Struct) -> bytes:
+    data = msgspec.json.encode(value)
+    if len(data) > LARGEST_JSON_BYTES:
+        raise InputError(
+            "The state takes over 1 GiB to describe, which is more than a restore reads. "
+            "Keep long lists in tensors, and join small tensors into larger ones."
+        )
+    return data
+
+
+def from_json(data: bytes | bytearray | msgspec.Raw, kind: type[T], file: str) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise Damaged(f"{file} is not valid: {quote(error, 120)}") from None
+
+
+def check_json_size(size: int, file: str) -> None:
+    if size > LARGEST_JSON_BYTES:
+        raise Damaged(f"{file} is over the limit of 1 GiB")
+
+
+def decode(data: bytes) -> Manifest:
+    envelope = from_json(data, _Envelope, MANIFEST)
+    version = envelope.version
+    if envelope.xxh3 != xxh3_64_hexdigest(memoryview(envelope.checkpoint), seed=version % 2**64):
+        odd = f", and gives the unknown format version {quote(version)}" * (version != VERSION)
+        raise Damaged(f"{MANIFEST} does not match its checksum{odd}")
+    if version != VERSION:
+        raise NewerFormat(
+            f"It has format version {version}, and this checkpace reads {VERSION}. "
+            "Upgrade checkpace."
+        )
+    manifest = from_json(envelope.checkpoint, Manifest, MANIFEST)
+    _check_files(manifest)
+    _check_tensors(manifest)
+    return manifest
+
+
+def _check_files(manifest: Manifest) -> None:
+    for file in manifest.files:
+        if not DATA_FILE.fullmatch(file.name):
+            raise Damaged(f"{MANIFEST} names {quote(file.name)}, which is no file of a checkpoint")
+        if len(file.xxh3) != -(-file.bytes // BLOCK_BYTES):
+            raise Damaged(f"{MANIFEST} gives {file.name} a size that its checksums do not cover")
+    names = {file.name for file in manifest.files}
+    if len(names) < len(manifest.files) or not all(
+        record_file(rank) in names for rank in range(manifest.world_size)
+    ):
+        raise Damaged(f"{MANIFEST} does not list each rank's files once")
+
+
+def _check_tensors(manifest: Manifest) -> None:
+    """No tensor can then ask for more memory than the files have bytes."""
+    room = [file.bytes for file in manifest.files]
+    for key, stored in manifest.tensors.items():
+        total = 0
+        for chunk in stored.chunks:
+            size = prod(chunk.sizes) * stored.item_bytes
+            if not (
+                chunk.file < len(room)
+                and size <= room[chunk.file]
+                and chunk.start + size <= manifest.files[chunk.file].bytes
+                and _within(chunk, stored.shape)
+            ):
+                raise Damaged(f"{MANIFEST} puts {quote(key)} outside its file or its shape")
+            room[chunk.file] -= size
+            total += size
+        if total != stored.bytes:
+            raise Damaged(f"{MANIFEST} gives {quote(key)} a shape that its chunks do not fill")
+
+
+def _within(chunk: Chunk, shape: Shape) -> bool:
+    if chunk.sizes == shape:
+        return chunk.offsets == (0,) * len(shape)
+    return len(chunk.offsets) == len(chunk.sizes) == len(shape) and all(
+        offset + size <= whole
+        for offset, size, whole in zip(chunk.offsets, chunk.sizes, shape, strict=True)
+    )

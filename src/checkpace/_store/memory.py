@@ -1,0 +1,27 @@
+"""Page-aligned memory, which direct I/O needs."""
+
+import ctypes
+import mmap
+from contextlib import suppress
+
+_HUGE_PAGE = 2 * 2**20
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+class Buffer:
+    def __init__(self, size: int) -> None:
+        region = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+        # A loader's forked workers would otherwise each keep an old copy of these pages.
+        with suppress(AttributeError, OSError):
+            region.madvise(mmap.MADV_DONTFORK)
+        self.view = memoryview(region)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(region))
+        prefer_huge_pages(self.address, size)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """The first write to small pages costs several times the copy itself."""
+    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        _madvise(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)

@@ -1,0 +1,14 @@
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass
+class PerRank(Generic[T]):
+    """Marks a part of the state that belongs to one rank. A restore updates `value`.
+
+    On another world size it is left as it is, with a finding.
+    """
+
+    value: T

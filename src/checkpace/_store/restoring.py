@@ -1,0 +1,142 @@
+"""Find the newest checkpoint that verifies on every rank."""
+
+from collections.abc import Callable, Collection, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from checkpace._core.documents.base import Finding
+from checkpace._core.errors import RestoreError
+from checkpace._core.wording import listing
+from checkpace._store.filling import Filling
+from checkpace._store.manifest import Absent, Damaged
+from checkpace._store.names import Name
+from checkpace._store.ranks import Ranks, explained
+from checkpace._store.source import Source
+from checkpace._store.tier import Tier
+
+_MOST_LISTINGS = 20
+
+
+class _Pruned(Exception):
+    """A writer removed the checkpoint while it was read, and so has committed a newer one."""
+
+
+class _Held(NamedTuple):
+    """Where a checkpoint was committed."""
+
+    durably: bool
+    locally: bool
+
+
+@dataclass
+class Restoring:
+    ranks: Ranks
+    durable: Tier
+    local: Tier | None
+    read_only: bool
+    find: Callable[[Finding], None]
+    state: MutableMapping[str, Any]
+    skip: Collection[str]
+    _modified: bool = False
+    _doing: str = "list the checkpoints"
+    _passed: list[str] = field(default_factory=list)
+
+    def restore(self, step: int | None) -> int | None:
+        for _ in range(_MOST_LISTINGS):
+            try:
+                return self._newest(step)
+            except _Pruned:
+                self._passed.clear()
+            except RestoreError:
+                raise
+            except Exception as error:
+                raise self._error(f"Could not {self._doing}: {explained(error)}.") from error
+        raise self._error("Checkpoints are pruned faster than they can be read. Raise keep.")
+
+    def _error(self, message: str) -> RestoreError:
+        touched = "was partly overwritten: do not use it" if self._modified else "is unchanged"
+        return RestoreError(f"{message} The state {touched}.", self._modified)
+
+    def _newest(self, step: int | None) -> int | None:
+        url = self.durable.location.url
+        found = self._names()
+        any_damaged, steps = False, set()
+        for name in found:
+            self._doing = f"restore step {name.step} from {url}"
+            if not any(held := self._held(name)):
+                continue
+            steps.add(name.step)
+            if step not in (None, name.step):
+                continue
+            try:
+                return self._restore(name, held)
+            except Damaged as error:
+                if held != self._held(name):
+                    raise _Pruned from None
+                any_damaged |= self._pass_over(name, held, error)
+        if self._names() != found:
+            raise _Pruned
+        if any_damaged or self._modified:
+            raise self._error(
+                f"No checkpoint{'' if step is None else f' of step {step}'} in {url} verifies "
+                f"({'; '.join(self._passed)}). Repair one, or move them away to start afresh."
+            )
+        if step is not None:
+            others = listing(map(str, sorted(steps - {step}, reverse=True))) or "none"
+            raise self._error(f"{url} has no checkpoint of step {step}. It has: {others}.")
+        self._report_fall_back("the start")
+        return None
+
+    def _names(self) -> list[Name]:
+        tiers = [tier for tier in (self.durable, self.local) if tier and tier.leads]
+        return self.ranks.decide(
+            lambda: [name for tier in tiers for name in tier.catalog.names()],
+            lambda lists: sorted(set().union(*lists), reverse=True),
+        )
+
+    def _held(self, name: Name) -> _Held:
+        tiers = (self.durable, self.local)
+        return self.ranks.decide(
+            lambda: [bool(t and t.leads and t.catalog.was_committed(name)) for t in tiers],
+            lambda answers: _Held(*map(any, zip(*answers, strict=True))),
+        )
+
+    def _restore(self, name: Name, held: _Held) -> int:
+        tiers = (self.local if held.locally else None, self.durable if held.durably else None)
+        source = Source([tier.location for tier in tiers if tier], name)
+        filling = Filling(self.ranks, source, self.state, self.skip)
+        try:
+            findings = filling.fill()
+        finally:
+            self._modified |= filling.modified
+        if not (held.locally or self.skip):
+            self._note_damage(name, damaged=False)
+        self._report_fall_back(f"step {source.manifest.step}")
+        for finding in findings:
+            self.find(finding)
+        return source.manifest.step
+
+    def _pass_over(self, name: Name, held: _Held, error: Damaged) -> bool:
+        """Returns whether it is damaged, rather than never finished."""
+        if held.durably:
+            self._passed.append(f"step {name.step}: {explained(error)}")
+            self._note_damage(name, damaged=True)
+            return True
+        self._passed.append(f"step {name.step}, which was never mirrored: {explained(error)}")
+        # It was never acknowledged, and its files may be spread over several nodes.
+        return not (isinstance(error, Absent) and self.ranks.size > 1)
+
+    def _note_damage(self, name: Name, *, damaged: bool) -> None:
+        if self.durable.leads and not self.read_only:
+            self.durable.note_damage(name, damaged=damaged)
+
+    def _report_fall_back(self, to: str) -> None:
+        if self._passed:
+            self.find(
+                Finding(
+                    code="fell_back",
+                    message=f"Fell back to {to}, as what is newer does not verify "
+                    f"({'; '.join(self._passed)}). The work since then is lost. Check the storage "
+                    f"with: checkpace checkpoints {self.durable.location.url} --verify",
+                )
+            )

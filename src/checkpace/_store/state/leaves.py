@@ -1,0 +1,107 @@
+"""Values that hold no others, as tagged JSON."""
+
+import base64
+import math
+from collections.abc import Callable
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PosixPath, PurePosixPath
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import numpy as np
+import torch
+
+
+class Unsupported(Exception):
+    """A value cannot be saved, or cannot be made again. The message continues its name."""
+
+
+class _Codec(NamedTuple):
+    tag: str
+    write: Callable[[Any], Any]
+    read: Callable[[Any], Any]
+
+
+def _to_base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise Unsupported(f"has the dtype {name!r}, which PyTorch {torch.__version__} lacks")
+    return dtype
+
+
+def numpy_description(dtype: np.dtype[Any]) -> str:
+    if dtype.hasobject or dtype.kind in "VT":
+        raise Unsupported(f"has the NumPy dtype {dtype}. Use arrays of numbers or of text")
+    return dtype.str
+
+
+_CODECS: dict[type, _Codec] = {
+    # JSON has no NaN or infinity, other readers round large integers, and UTF-8 has no surrogates.
+    float: _Codec("float", repr, float),
+    int: _Codec("int", hex, lambda text: int(text, 16)),
+    str: _Codec(
+        "str",
+        lambda text: _to_base64(text.encode(errors="surrogatepass")),
+        lambda data: base64.b64decode(data).decode(errors="surrogatepass"),
+    ),
+    bytes: _Codec("bytes", _to_base64, base64.b64decode),
+    bytearray: _Codec("bytearray", _to_base64, lambda data: bytearray(base64.b64decode(data))),
+    complex: _Codec("complex", repr, complex),
+    range: _Codec("range", lambda r: [r.start, r.stop, r.step], lambda ends: range(*ends)),
+    Decimal: _Codec("decimal", str, Decimal),
+    Fraction: _Codec("fraction", lambda f: [f.numerator, f.denominator], lambda f: Fraction(*f)),
+    UUID: _Codec("uuid", str, UUID),
+    PosixPath: _Codec("path", lambda path: encode(str(path)), lambda text: Path(decode(text))),
+    PurePosixPath: _Codec("pure_path", str, PurePosixPath),
+    datetime: _Codec("datetime", datetime.isoformat, datetime.fromisoformat),
+    date: _Codec("date", date.isoformat, date.fromisoformat),
+    timedelta: _Codec(
+        "timedelta", lambda t: [t.days, t.seconds, t.microseconds], lambda t: timedelta(*t)
+    ),
+    torch.dtype: _Codec("dtype", dtype_name, dtype_named),
+    torch.device: _Codec("device", str, torch.device),
+    torch.Size: _Codec("size", list, torch.Size),
+    np.generic: _Codec(
+        "numpy_scalar",
+        lambda scalar: [numpy_description(scalar.dtype), _to_base64(np.array(scalar).tobytes())],
+        lambda pair: np.ndarray((), pair[0], base64.b64decode(pair[1]))[()],
+    ),
+}
+_READERS = {codec.tag: codec.read for codec in _CODECS.values()}
+
+
+def is_leaf(value: object) -> bool:
+    kind = type(value)
+    return value is None or kind is bool or kind in _CODECS or isinstance(value, np.generic)
+
+
+def is_leaf_node(node: object) -> bool:
+    return node["$"] in _READERS if isinstance(node, dict) else not isinstance(node, list)
+
+
+def encode(value: Any) -> Any:
+    kind = type(value)
+    if (
+        value is None
+        or kind is bool
+        or (kind is str and (value.isascii() or not any("\ud800" <= c <= "\udfff" for c in value)))
+        or (kind is int and abs(value) <= 2**53)
+        or (kind is float and math.isfinite(value))
+    ):
+        return value
+    codec = _CODECS.get(kind) or _CODECS[np.generic]
+    return {"$": codec.tag, "value": codec.write(value)}
+
+
+def decode(node: Any) -> Any:
+    return _READERS[node["$"]](node["value"]) if isinstance(node, dict) else node

@@ -1,0 +1,272 @@
+"""The Store: its arguments, and one save in flight at a time."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from datetime import timedelta
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+
+from checkpace._core import units
+from checkpace._core.documents.base import Finding
+from checkpace._core.errors import InputError, SaveError
+from checkpace._store import opening
+from checkpace._store.handle import Save, Saved
+from checkpace._store.names import Name, read_step
+from checkpace._store.planning import Planner
+from checkpace._store.ranks import Ranks, explained
+from checkpace._store.restoring import Restoring
+from checkpace._store.retention import Retention
+from checkpace._store.saving import Saving
+from checkpace._store.snapshot import Snapshot
+from checkpace._store.staging import Stager
+from checkpace._store.state.capture import Capture, check_state
+
+_LOG = logging.getLogger("checkpace")
+_MOST_FINDINGS = 1000
+
+
+class Store:
+    """Checkpoints of a PyTorch training state, in a folder, `s3://...` or `gs://...`.
+
+    Under torch.distributed, every rank makes the Store and calls `save` and `restore` together.
+    Opening it for writing shuts out every earlier writer of `location`.
+
+    keep: how many of the last checkpoints to keep; by default all.
+    keep_every: also keep the first of each period, like "1d" or "1000 steps".
+    local: a fast folder on each node, written first and then mirrored to `location`.
+    read_only: look only, and leave a running writer alone.
+    distributed: False for a process that saves or restores alone inside a distributed job.
+    storage_options: for obstore's S3Store, or gcsfs' GCSFileSystem.
+    retry_for: how long a passing I/O error is retried.
+    timeout: how long a rank waits for the others.
+    """
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        *,
+        keep: int | None = None,
+        keep_every: str | timedelta | None = None,
+        local: str | os.PathLike[str] | None = None,
+        read_only: bool = False,
+        distributed: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+        retry_for: units.Duration = "60s",
+        timeout: units.Duration = "30m",
+    ) -> None:
+        self.findings: list[Finding] = []
+        """Warnings so far. Rank 0 also logs each to the logger named "checkpace"."""
+        self._retention = Retention.read(keep, keep_every)
+        retry_s = units.duration(retry_for, "retry_for", zero=True)
+        self._ranks = Ranks(distributed=distributed, timeout_s=units.duration(timeout, "timeout"))
+        self._tiers = opening.open_tiers(self._ranks, location, local, storage_options, retry_s)
+        self._generation = None if read_only else opening.take_generation(self._ranks, self._tiers)
+        self._planner, self._stager = Planner(self._ranks), Stager()
+        self._last: Save | None = None
+        self._saves = 0
+        self._restored = self._closed = self._busy = False
+        self._lock = threading.RLock()
+
+    def save(self, step: int, state: Mapping[str, Any]) -> Save:
+        """Copy `state`, and write it in the background. `.wait()` returns once it is durable.
+
+        It first waits for the save before it, and raises that one's error if nobody has seen it.
+        """
+        began = time.perf_counter()
+        with self._in_use():
+            if self._generation is None:
+                raise InputError("This Store was opened with read_only=True, and cannot save.")
+            self._settle()
+            try:
+                step, snapshot = self._snapshot(step, state)
+            except InputError:
+                raise
+            except Exception as error:
+                raise _not_saved(step, error) from error
+            self._saves += 1
+            saving = Saving(
+                self._ranks,
+                *self._tiers,
+                self._retention,
+                self._find,
+                Name.new(self._generation, self._saves, step),
+                snapshot,
+                self._planner.table,
+            )
+            self._last = save = Save(step)
+            blocked_s = time.perf_counter() - began
+            threading.Thread(
+                target=self._finish, args=(saving, save, blocked_s), name="checkpace-save"
+            ).start()
+            return save
+
+    def restore(
+        self,
+        state: MutableMapping[str, Any],
+        *,
+        skip: str | Iterable[str] = (),
+        step: int | None = None,
+    ) -> int | None:
+        """Fill `state` in place from the newest checkpoint that verifies, and return its step.
+
+        Returns None only if there is no checkpoint at all, and otherwise raises `RestoreError`.
+        `skip` names parts to leave alone, like "optimizer", "model.head" or "rng". `step` asks
+        for that checkpoint and no other.
+        """
+        check_state(state)
+        skipped = {skip} if isinstance(skip, str) else set(skip)
+        with self._in_use():
+            self._settle()
+            read_only = self._generation is None
+            restoring = Restoring(self._ranks, *self._tiers, read_only, self._find, state, skipped)
+            with torch.inference_mode(False), torch.no_grad():
+                restored = restoring.restore(None if step is None else read_step(step))
+            self._restored = True
+            return restored
+
+    def wait(self) -> None:
+        """Until the save in flight, if there is one, is durable. Raises its unseen error."""
+        if error := self._unseen_error():
+            raise error
+
+    def close(self) -> None:
+        """Wait, as `wait` does, and free the buffer."""
+        error = self._unseen_error()
+        self._closed = True
+        self._stager.release()
+        self._ranks.close()
+        if error:
+            raise error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if error is not None and (unseen := self._unseen_error()):
+            # The loop's own error comes first, unless it is a request to exit as if all were well.
+            if isinstance(error, SystemExit):
+                self.close()
+                raise unseen
+            error.add_note(str(unseen))
+        self.close()
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed:
+                raise InputError("This Store is closed. Make a new one.")
+            if self._busy:
+                raise InputError(
+                    "The Store was called from inside a save or restore. A signal handler should "
+                    "only set a flag, for the training loop to act on."
+                )
+            self._ranks.check_unchanged()
+            self._busy = True
+            try:
+                yield
+            finally:
+                self._busy = False
+
+    def _unseen_error(self) -> BaseException | None:
+        last = self._last
+        return last.exception() if last and not last._seen else None
+
+    def _settle(self) -> None:
+        """Together, since a rank that has already caught the error must not go on alone."""
+        if self._last is not None:
+            unseen = self._unseen_error() is not None
+            if (error := self._last.exception()) and self._any(unseen, error):
+                self._last = None
+                raise error
+
+    def _any(self, unseen: bool, error: BaseException) -> bool:
+        try:
+            return self._ranks.decide(lambda: unseen, any)
+        except Exception:
+            raise error from None
+
+    def _snapshot(self, step: int, state: Mapping[str, Any]) -> tuple[int, Snapshot]:
+        made: list[Any] = []
+
+        def capture() -> int:
+            made.append(Capture(state))
+            return read_step(step)
+
+        def stage() -> None:
+            made.append(Snapshot.of(self._ranks.rank, made[0], share, self._stager.stage(share)))
+
+        with torch.inference_mode(False), torch.no_grad():
+            step = self._ranks.decide(capture, _one_step)
+            share = self._planner.share(made[0])
+            self._ranks.each(stage)
+        return step, made[1]
+
+    def _finish(self, saving: Saving, save: Save, blocked_s: float) -> None:
+        began, location = time.perf_counter(), self._tiers.durable.location
+        retries = location.retries
+        try:
+            size = saving.commit()
+            lag_s = time.perf_counter() - began
+            self._check_resumed(saving.name)
+            saving.prune()
+        except BaseException as error:
+            failure = _not_saved(save.step, error)
+            failure.__cause__ = error
+            if self._ranks.rank == 0:
+                _LOG.error("checkpace: %s", failure)
+            save.set_exception(failure)
+        else:
+            save.set_result(Saved(save.step, size, blocked_s, lag_s, location.retries - retries))
+
+    def _check_resumed(self, name: Name) -> None:
+        if self._restored:
+            return
+        self._restored = True
+        tier = self._tiers.durable
+
+        def furthest() -> int:
+            later = [each for each in tier.catalog.names() if each.step > name.step]
+            return max((each.step for each in later if tier.catalog.was_committed(each)), default=0)
+
+        try:
+            step = self._ranks.decide(lambda: furthest() if tier.leads else 0, lambda s: s[0])
+        except Exception:
+            return
+        if step:
+            self._find(
+                Finding(
+                    code="not_resumed",
+                    message=f"Step {name.step} was saved with no restore, though "
+                    f"{tier.location.url} holds step {step}. A restore now takes step {name.step}. "
+                    f"To go back, call restore(state, step={step}) before the run passes it.",
+                )
+            )
+
+    def _find(self, finding: Finding) -> None:
+        self.findings.append(finding)
+        del self.findings[:-_MOST_FINDINGS]
+        if self._ranks.rank == 0:
+            _LOG.warning("checkpace: %s: %s", finding.code, finding.message)
+
+
+def _one_step(steps: list[int]) -> int:
+    if len(set(steps)) > 1:
+        raise InputError(
+            f"The ranks are saving different steps, from {min(steps)} to {max(steps)}. "
+            "Decide when to save by the step, and not by each rank's clock."
+        )
+    return steps[0]
+
+
+def _not_saved(step: int, error: BaseException) -> SaveError:
+    return SaveError(
+        f"Step {step} was not saved: {explained(error)}. Earlier checkpoints are as they were."
+    )
