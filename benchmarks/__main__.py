@@ -5,12 +5,18 @@ from importlib import import_module
 
 from benchmarks.harness import Results
 
-NAMES = ("speed", "backtest", "coverage", "false_alarms")
+NAMES = ("speed", "backtest", "coverage", "false_alarms", "store", "store_memory", "soak")
 
-results = Results()
-for name in sys.argv[1:] or NAMES:
-    if name not in NAMES:
-        sys.exit(f"No benchmark is named {name}. Choose from: {', '.join(NAMES)}")
-    print(name)
-    import_module(f"benchmarks.{name}").run(results)
-sys.exit(bool(results.missed))
+
+def main():
+    results = Results()
+    for name in sys.argv[1:] or NAMES:
+        if name not in NAMES:
+            sys.exit(f"No benchmark is named {name}. Choose from: {', '.join(NAMES)}")
+        print(name)
+        import_module(f"benchmarks.{name}").run(results)
+    sys.exit(bool(results.missed))
+
+
+if __name__ == "__main__":
+    main()

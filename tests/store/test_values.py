@@ -151,8 +151,8 @@ def test_sparse_and_quantized_tensors(round_trip):
 
 
 PLAIN = [
-    float("nan"), float("-inf"), -0.0, 1.0, 10**5000, -(2**63), "\ud800é\0", b"\xff", bytearray(b"a"),
-    1 - 2j, range(1, 9, 2), (), {1, "a"}, frozenset({(1, 2)}), {"$": "tensor", "key": "x"},
+    float("nan"), float("-inf"), -0.0, 1.0, 10**5000, -(2**63), "\ud800é\0", b"\xff", 1 - 2j,
+    bytearray(b"a"), range(1, 9, 2), (), {1, "a"}, frozenset({(1, 2)}), {"$": "tensor", "key": "x"},
     {None: 1, 2.5: 2, (1, ("a",)): 3, True: 4, Phase.WARM: 5}, collections.OrderedDict(b=1, a=2),
     collections.Counter({3: 2, 0: -1}), collections.defaultdict(list, a=[1]),
     collections.deque([1, 2], maxlen=5), decimal.Decimal("0.10"), fractions.Fraction(1, 3),

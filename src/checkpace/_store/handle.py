@@ -1,8 +1,6 @@
 """A save in flight."""
 
-import concurrent.futures.thread  # noqa: F401  (see _finish_at_exit)
-import threading
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 
@@ -27,8 +25,6 @@ class Save(Future[Saved]):
         self.step = step
         self._seen = False
         self.set_running_or_notify_cancel()
-        _IN_FLIGHT.add(self)
-        self.add_done_callback(_IN_FLIGHT.discard)
 
     def wait(self, timeout: float | None = None) -> Saved:
         """Raises `SaveError`, on every rank, or `TimeoutError` after `timeout` seconds."""
@@ -42,15 +38,3 @@ class Save(Future[Saved]):
         error = super().exception(timeout)
         self._seen = True
         return error
-
-
-_IN_FLIGHT: set[Future[Saved]] = set()
-
-
-def _finish_at_exit() -> None:
-    wait(list(_IN_FLIGHT))
-
-
-# Thread pools refuse new work once their own hook has run, and that is before atexit's. These
-# hooks run last first, so ours, registered after theirs, lets an unawaited save finish.
-threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]

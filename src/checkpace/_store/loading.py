@@ -63,13 +63,13 @@ class Loader:
                 torch.cuda.synchronize(device)
             torch.autograd.graph.increment_version([t for t in shares if not t.is_inference()])
 
-    def _use(self, block: Block, buffer: Buffer, at: int) -> None:
+    def _use(self, block: Block, buffer: Buffer) -> None:
         begin = block[1] * BLOCK_BYTES
         for piece in self._pieces[block]:
             start = max(piece.start, begin)
             end = min(piece.start + piece.bytes, begin + BLOCK_BYTES)
             self.touched = True
-            piece.sink(start - piece.start, buffer, at + start - begin, end - start)
+            piece.sink(start - piece.start, buffer, start - begin, end - start)
 
 
 def _pieces(table: dict[str, Stored], targets: Sequence[tuple[str, Tensor]]) -> Iterator[_Piece]:

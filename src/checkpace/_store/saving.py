@@ -76,13 +76,24 @@ class Saving:
         try:
             self.ranks.each(remove)
         except Exception as error:
-            self.find(
-                Finding(
-                    code="prune_failed",
-                    message=f"Old checkpoints were not removed after step {self.name.step}: "
-                    f"{explained(error)}. They take up space until the next save tries again.",
-                )
+            self._not_pruned(error)
+
+    def sweep(self) -> None:
+        """Each leader alone, as the save is over and the ranks may be talking about the next."""
+        try:
+            for tier in filter(None, (self.local, self.durable)):
+                tier.sweep()
+        except OSError as error:
+            self._not_pruned(error)
+
+    def _not_pruned(self, error: Exception) -> None:
+        self.find(
+            Finding(
+                code="prune_failed",
+                message=f"Old checkpoints were not removed after step {self.name.step}: "
+                f"{explained(error)}. They take up space until the next save tries again.",
             )
+        )
 
     def _publish(self, tier: Tier, files: dict[str, memoryview]) -> int:
         try:

@@ -17,10 +17,7 @@ from checkpace._store.names import Name, record_file
 Block = tuple[int, int]
 """A file's index, and the block's index in it."""
 
-Use = Callable[[Block, Buffer, int], None]
-"""Given a block, a buffer, and where in the buffer the block begins."""
-
-_BLOCKS_A_READ = 2
+Use = Callable[[Block, Buffer], None]
 
 
 class Source:
@@ -50,12 +47,11 @@ class Source:
         self.require([index])
         data = bytearray(file.bytes)
 
-        def keep(block: Block, buffer: Buffer, at: int) -> None:
+        def keep(block: Block, buffer: Buffer) -> None:
             start = block[1] * BLOCK_BYTES
-            size = min(BLOCK_BYTES, file.bytes - start)
-            data[start : start + size] = buffer.view[at : at + size]
+            data[start : start + BLOCK_BYTES] = buffer.view[: file.bytes - start]
 
-        self.read([(index, number) for number in range(len(file.xxh3))], keep)
+        self.read(self._blocks(index), keep)
         return manifest.from_json(data, Record, file.name)
 
     def verify(self, progress: Callable[[int, int], None]) -> None:
@@ -63,7 +59,7 @@ class Source:
         self.require(range(len(files)))
         total, done = sum(file.bytes for file in files), 0
         for index, file in enumerate(files):
-            self.read([(index, number) for number in range(len(file.xxh3))], lambda *_: None)
+            self.read(self._blocks(index), lambda *_: None)
             done += file.bytes
             progress(done, total)
 
@@ -75,20 +71,14 @@ class Source:
 
     def read(self, blocks: Iterable[Block], use: Use, *, cached: bool = False) -> None:
         """`use` is called from several threads. `cached` suits bytes that other ranks read too."""
-        runs: list[tuple[int, list[int]]] = []
-        for file, number in sorted(blocks):
-            last = runs[-1][1] if runs and runs[-1][0] == file else []
-            if number - 1 in last and len(last) < _BLOCKS_A_READ:
-                last.append(number)
-            else:
-                runs.append((file, [number]))
+        in_parallel(
+            lambda block: use(block, self._fetch(block, cached)),
+            sorted(blocks),
+            self._locations[-1].read_threads,
+        )
 
-        def read_run(run: tuple[int, list[int]]) -> None:
-            buffer = self._fetch(*run, cached)
-            for place, number in enumerate(run[1]):
-                use((run[0], number), buffer, place * BLOCK_BYTES)
-
-        in_parallel(read_run, runs, self._locations[-1].read_threads)
+    def _blocks(self, index: int) -> list[Block]:
+        return [(index, number) for number in range(len(self.manifest.files[index].xxh3))]
 
     def _find(self, index: int) -> list[Location]:
         file = self.manifest.files[index]
@@ -109,42 +99,35 @@ class Source:
         if problem := size_problem(file.name, size, file.bytes):
             raise problem
 
-    def _fetch(self, index: int, numbers: list[int], cached: bool) -> Buffer:
+    def _fetch(self, block: Block, cached: bool) -> Buffer:
         if not hasattr(self._buffers, "mine"):
-            self._buffers.mine = Buffer(_BLOCKS_A_READ * BLOCK_BYTES)
-        buffer: Buffer = self._buffers.mine
-        file, holders = self.manifest.files[index], self._holders[index]
-        # The last location gets a second try, since bytes can also go wrong on their way here.
-        for location in holders:
+            self._buffers.mine = Buffer(BLOCK_BYTES)
+        *earlier, last = self._holders[block[0]]
+        for location in earlier:
             try:
-                self._read_checked(location, file, numbers, buffer, cached)
-                return buffer
+                return self._read_checked(location, block, cached)
             except (Damaged, OSError) as error:
-                if location is not holders[-1]:
-                    self._bypass(error)
-                elif isinstance(error, OSError):
-                    raise
-        self._read_checked(holders[-1], file, numbers, buffer, cached=False)
-        return buffer
-
-    def _read_checked(
-        self, location: Location, file: File, numbers: list[int], buffer: Buffer, cached: bool
-    ) -> None:
-        start = numbers[0] * BLOCK_BYTES
-        view = buffer.view[: min(len(numbers) * BLOCK_BYTES, file.bytes - start)]
+                self._bypass(error)
         try:
-            view = view[: location.read(self.name.path(file.name), start, view, cached=cached)]
+            return self._read_checked(last, block, cached)
+        except Damaged:
+            # Bytes can also go wrong on their way here.
+            return self._read_checked(last, block, cached=False)
+
+    def _read_checked(self, location: Location, block: Block, cached: bool) -> Buffer:
+        buffer: Buffer = self._buffers.mine
+        file, start = self.manifest.files[block[0]], block[1] * BLOCK_BYTES
+        view = buffer.view[: file.bytes - start]
+        try:
+            size = location.read(self.name.path(file.name), start, view, cached=cached)
         except (FileNotFoundError, IsADirectoryError):
             raise Absent(f"{file.name} is missing") from None
-        for place, number in enumerate(numbers):
-            block = view[place * BLOCK_BYTES : (place + 1) * BLOCK_BYTES]
-            size = min(BLOCK_BYTES, file.bytes - number * BLOCK_BYTES)
-            if len(block) != size or xxh3_64_hexdigest(block) != file.xxh3[number]:
-                first = number * BLOCK_BYTES
-                raise Damaged(
-                    f"{file.name} does not match its checksum in bytes {first:,} to "
-                    f"{first + size:,}"
-                )
+        if size != len(view) or xxh3_64_hexdigest(view) != file.xxh3[block[1]]:
+            raise Damaged(
+                f"{file.name} does not match its checksum in bytes {start:,} to "
+                f"{start + len(view):,}"
+            )
+        return buffer
 
     def _bypass(self, error: Exception) -> None:
         # A node's local tier has only its own ranks' files, so an absent one is no news.

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from checkpace._core import units
 from checkpace._core.documents.base import Finding
 from checkpace._core.errors import InputError, SaveError
 from checkpace._store import opening
+from checkpace._store.background import Background
 from checkpace._store.handle import Save, Saved
 from checkpace._store.names import Name, read_step
 from checkpace._store.planning import Planner
@@ -68,6 +70,7 @@ class Store:
         self._tiers = opening.open_tiers(self._ranks, location, local, storage_options, retry_s)
         self._generation = None if read_only else opening.take_generation(self._ranks, self._tiers)
         self._planner, self._stager = Planner(self._ranks), Stager()
+        self._background = Background()
         self._last: Save | None = None
         self._saves = 0
         self._restored = self._closed = self._busy = False
@@ -101,9 +104,7 @@ class Store:
             )
             self._last = save = Save(step)
             blocked_s = time.perf_counter() - began
-            threading.Thread(
-                target=self._finish, args=(saving, save, blocked_s), name="checkpace-save"
-            ).start()
+            self._background.start(partial(self._finish, saving, save, began, blocked_s))
             return save
 
     def restore(
@@ -131,7 +132,8 @@ class Store:
             return restored
 
     def wait(self) -> None:
-        """Until the save in flight, if there is one, is durable. Raises its unseen error."""
+        """Until the last save is durable and has freed what it pruned. Raises its unseen error."""
+        self._background.wait()
         if error := self._unseen_error():
             raise error
 
@@ -139,6 +141,7 @@ class Store:
         """Wait, as `wait` does, and free the buffer."""
         error = self._unseen_error()
         self._closed = True
+        self._background.close()
         self._stager.release()
         self._ranks.close()
         if error:
@@ -209,12 +212,12 @@ class Store:
             self._ranks.each(stage)
         return step, made[1]
 
-    def _finish(self, saving: Saving, save: Save, blocked_s: float) -> None:
-        began, location = time.perf_counter(), self._tiers.durable.location
+    def _finish(self, saving: Saving, save: Save, began: float, blocked_s: float) -> None:
+        location = self._tiers.durable.location
         retries = location.retries
         try:
             size = saving.commit()
-            lag_s = time.perf_counter() - began
+            lag_s = time.perf_counter() - began - blocked_s
             self._check_resumed(saving.name)
             saving.prune()
         except BaseException as error:
@@ -225,6 +228,7 @@ class Store:
             save.set_exception(failure)
         else:
             save.set_result(Saved(save.step, size, blocked_s, lag_s, location.retries - retries))
+        saving.sweep()
 
     def _check_resumed(self, name: Name) -> None:
         if self._restored:

@@ -10,6 +10,8 @@ from checkpace._store.catalog import Catalog
 from checkpace._store.names import Generation, Name
 from checkpace._store.retention import Retention
 
+_SMALL_BYTES = 32 * 2**20
+
 
 class Superseded(SaveError):
     """A newer writer has the location."""
@@ -23,6 +25,8 @@ class Tier:
         self.leads = leads
         self.catalog = Catalog(location)
         self._tidy = False
+        """Whether the location is known to hold no debris."""
+        self._retired: list[Name] = []
 
     def newest_generation(self) -> Generation:
         entries = self.location.entries()
@@ -73,12 +77,24 @@ class Tier:
             else:
                 self.location.delete([name.path(names.DAMAGED)])
 
+    def sweep(self) -> None:
+        """Free the space of what was pruned. Deleting is slow, and no save waits for it."""
+        retired, self._retired = self._retired, []
+        tidy, self._tidy = self._tidy, False
+        for name in retired:
+            self._remove(name)
+        self._tidy = tidy
+
     def _expire(self, committed: Name, expired: list[Name]) -> None:
-        self._tidy = False
+        tidy, self._tidy = self._tidy, False
         for name in expired:
             self.check_newest(committed.generation)
-            self._remove(name)
-        self._tidy = True
+            if sum(self.catalog.own_files(name).values()) < _SMALL_BYTES:
+                self._remove(name)
+            else:
+                self._retire(name)
+                self._retired.append(name)
+        self._tidy = tidy
 
     def check_newest(self, mine: Generation) -> None:
         if (newest := self.newest_generation()) > mine:
@@ -97,17 +113,20 @@ class Tier:
         markers = names.generations(self.location.entries().files)
         self.location.delete([each.marker for each in markers if each < mine.generation])
 
-    def _remove(self, name: Name) -> None:
-        """A kill at any point leaves a checkpoint or debris, and nothing that looks damaged."""
-        if self.location.is_link(name.folder):
-            return
-        files = self.catalog.own_files(name)
+    def _retire(self, name: Name) -> set[str]:
+        """Turn a checkpoint into debris, with no moment at which it looks damaged."""
+        files = set() if self.location.is_link(name.folder) else set(self.catalog.own_files(name))
         if names.MANIFEST in files:
             self.location.put(name.path(names.INCOMPLETE), b"")
             self.location.delete([name.path(names.MANIFEST)])
             self.location.sync(name.folder)
-        if files:
-            rest = files.keys() - {names.MANIFEST, names.INCOMPLETE}
-            self.location.delete([name.path(file) for file in rest])
-            self.location.delete([name.path(names.INCOMPLETE)])
+        return files
+
+    def _remove(self, name: Name) -> None:
+        # Several nodes may lead a local tier that is in fact shared.
+        with suppress(FileNotFoundError):
+            if files := self._retire(name):
+                rest = files - {names.MANIFEST, names.INCOMPLETE}
+                self.location.delete([name.path(file) for file in rest])
+                self.location.delete([name.path(names.INCOMPLETE)])
         self.location.remove_if_empty(name.folder)

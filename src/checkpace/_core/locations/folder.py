@@ -17,7 +17,7 @@ _WRITE_BYTES = 16 * 2**20
 
 class Folder(Location):
     write_threads = 8
-    read_threads = 4
+    read_threads = 8
 
     def __init__(self, path: Path, retry_s: float) -> None:
         # Resolved now, since a training script may change its working folder.

@@ -19,7 +19,7 @@ _PART_BYTES = 16 * 2**20
 
 class GCS(Location):
     write_threads = 8
-    read_threads = 8
+    read_threads = 16
 
     def __init__(
         self, bucket: str, prefix: str, options: Mapping[str, Any], retry_s: float

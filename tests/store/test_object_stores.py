@@ -1,0 +1,199 @@
+"""Against a real S3 server and the GCS emulator."""
+
+import itertools
+import signal
+import time
+from contextlib import contextmanager
+
+import pytest
+from gcsfs.core import GCSFileSystem
+from safetensors.torch import load_file
+
+import checkpace
+from checkpace import InputError, RestoreError, SaveError
+from tests.store.test_ranks import launched
+from tests.support import object_stores
+from tests.support.object_stores import BUCKET
+from tests.support.processes import call
+from tests.support.services import require
+from tests.support.training import frozen, new_state, stamped, train
+
+pytestmark = pytest.mark.slow
+NUMBERS = itertools.count()
+LARGE = 10_000_000
+"""Several parts of an upload."""
+
+
+@contextmanager
+def environment(variables):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    require(object_stores.weed(), "SeaweedFS is not installed")
+    with object_stores.seaweed(tmp_path_factory.mktemp("s3")) as server, environment(server.env):
+        yield server
+
+
+@pytest.fixture(scope="module")
+def gs():
+    with object_stores.gcs_emulator() as variables, environment(variables):
+        yield GCSFileSystem(token="anon", use_listings_cache=False, skip_instance_cache=True)
+
+
+class Bucket:
+    """The objects under a new prefix, reached without checkpace."""
+
+    def __init__(self, scheme, service):
+        prefix = f"runs é/{next(NUMBERS)}"
+        self.url = f"{scheme}://{BUCKET}/{prefix}"
+        if scheme == "s3":
+            client = service.client(prefix)
+            self.names = lambda: [each["path"] for each in client.list().collect()]
+            self.get = lambda name: bytes(client.get(name).bytes())
+            self.put, self.delete = client.put, client.delete
+        else:
+            root = f"{BUCKET}/{prefix}/"
+            self.names = lambda: [each.removeprefix(root) for each in service.find(root)]
+            self.get = lambda name: service.cat_file(root + name)
+            self.put = lambda name, data: service.pipe_file(root + name, data)
+            self.delete = lambda name: service.rm_file(root + name)
+
+    def shard(self, step):
+        return next(n for n in self.names() if n.startswith(f"step-{step:09d}") and "safet" in n)
+
+
+@pytest.fixture(params=["s3", "gs"])
+def bucket(request):
+    return Bucket(request.param, request.getfixturevalue(request.param))
+
+
+def listed(url):
+    return [
+        (each.step, each.status) for each in checkpace.checkpoints(url, verify=True).checkpoints
+    ]
+
+
+def test_save_prune_restore_and_export(bucket, tmp_path):
+    bucket.put("notes.txt", b"mine")
+    state = new_state() | stamped(1, LARGE)
+    with checkpace.Store(bucket.url + "/", keep=2) as store:
+        assert store.restore(state) is None
+        for step in (1, 2, 3):
+            store.save(step, train(state, 1))
+    assert listed(bucket.url) == [(2, "verified"), (3, "verified")]
+    assert len(bucket.names()) == 2 * 3 + 2
+    assert bucket.get("notes.txt") == b"mine"
+    with checkpace.Store(bucket.url, read_only=True) as store:
+        assert store.restore(into := new_state(1) | stamped(0, LARGE)) == 3
+    assert frozen(into) == frozen(state)
+    checkpace.checkpoints(bucket.url, export=tmp_path / "model")
+    assert frozen(load_file(tmp_path / "model")) == frozen(state["model"])
+
+
+def test_damage(bucket):
+    with checkpace.Store(bucket.url) as store:
+        for step in (1, 2, 3, 4):
+            store.save(step, stamped(step))
+        store.wait()
+        bucket.delete(bucket.shard(4))
+        bucket.put(bucket.shard(3), bucket.get(bucket.shard(3))[:-1])
+        bucket.put(bucket.shard(2), bucket.get(bucket.shard(2))[:-1] + b"x")
+        assert store.restore(stamped(0)) == 1
+    assert [status for _, status in listed(bucket.url)] == ["verified"] + ["damaged"] * 3
+
+
+def test_an_old_writer(bucket):
+    old = checkpace.Store(bucket.url, keep=1)
+    old.save(1, stamped(1)).wait()
+    checkpace.Store(bucket.url).close()
+    with pytest.raises(SaveError, match="A newer writer"):
+        old.save(2, stamped(2)).wait()
+    assert listed(bucket.url) == [(1, "verified")]
+
+
+def test_a_bucket_that_does_not_exist_is_not_an_empty_one(bucket):
+    url = bucket.url.replace(BUCKET, "misspelt")
+    with pytest.raises(InputError, match="misspelt"):
+        checkpace.checkpoints(url)
+    with pytest.raises(RestoreError, match="misspelt"):
+        checkpace.Store(url, read_only=True).restore({})
+
+
+def test_wrong_credentials_and_options_fail_at_once(s3):
+    began = time.monotonic()
+    for options, problem in [({"secret_access_key": "wrong"}, "403"), ({"regoin": "x"}, "regoin")]:
+        with pytest.raises(InputError, match=problem):
+            checkpace.Store(f"s3://{BUCKET}/x", storage_options=options, retry_for="1h")
+    assert time.monotonic() - began < 600
+
+
+def wait_for_an_upload(s3):
+    """Until the server has taken several parts of it."""
+
+    def held():
+        return sum(path.stat().st_size for path in s3.folder.glob("*.dat"))
+
+    before, deadline = held(), time.monotonic() + 60
+    while held() < before + 30e6:
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_a_server_that_dies_in_mid_upload(s3, tmp_path):
+    url = Bucket("s3", s3).url
+    with checkpace.Store(url, keep=1, retry_for="1s", local=tmp_path) as store:
+        store.save(1, stamped(1)).wait()
+        save = store.save(2, stamped(2, 10 * LARGE))
+        wait_for_an_upload(s3)
+        s3.kill()
+        with pytest.raises(SaveError, match=r"Step 2 was not saved: s3://.*safetensors"):
+            save.wait()
+        with pytest.raises(RestoreError, match="Could not list"):
+            store.restore(stamped(0))
+        s3.start()
+        assert listed(url) == [(1, "verified"), (2, "incomplete")]
+        assert store.restore(stamped(0, 10 * LARGE)) == 2
+        store.save(3, stamped(3))
+    assert listed(url) == [(3, "verified")]
+
+
+def test_a_server_that_comes_back_in_time(s3):
+    url = Bucket("s3", s3).url
+    with checkpace.Store(url, retry_for="3m") as store:
+        save = store.save(1, stamped(1, 10 * LARGE))
+        wait_for_an_upload(s3)
+        s3.kill()
+        s3.start()
+        assert save.wait().retries > 0
+    assert listed(url) == [(1, "verified")]
+
+
+def test_a_server_that_hangs(s3):
+    options = {"client_options": {"timeout": "1s"}}
+    with checkpace.Store(Bucket("s3", s3).url, retry_for="1s", storage_options=options) as store:
+        save = store.save(1, stamped(1, 10 * LARGE))
+        wait_for_an_upload(s3)
+        s3.process.send_signal(signal.SIGSTOP)
+        try:
+            with pytest.raises(SaveError):
+                save.wait(timeout=120)
+        finally:
+            s3.process.send_signal(signal.SIGCONT)
+
+
+def resume_from(url):
+    with checkpace.Store(url, keep=1) as store:
+        store.save(1, state := train(launched("fsdp"), 1))
+        store.save(2, train(state, 1))
+        assert store.restore(into := launched("fsdp", seed=1)) == 2
+    assert frozen(into) == frozen(state)
+
+
+def test_two_ranks(bucket):
+    call(resume_from, bucket.url, ranks=2)
+    assert listed(bucket.url) == [(2, "verified")]
