@@ -48,6 +48,16 @@ def test_the_python_example(scratch):
     assert Path("plan.json").exists()
 
 
+def test_the_store_example_resumes_and_its_commands_run(scratch):
+    page = (ROOT / "docs/store.md").read_text("utf-8")
+    for start in (0, 300):
+        exec(re.search(r"(?s)```python\n(.*?)```", page)[1], names := {})
+        assert (names["start"], len(names["state"]["losses"])) == (start, 300)
+    listed, exported = map(run, re.findall(r"(?m)^    checkpace (.*)", page))
+    assert listed.count("verified") == 2
+    assert exported.startswith("Exported model at step 300")
+
+
 def test_every_finding_is_listed():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
     raised = set(re.findall(r'(?:code=|_find\(\s*|messages\[|messages = \{\s*)"(\w+)"', source))

@@ -1,6 +1,5 @@
 """Make things go wrong on a real Slurm, and read every kind of export of it."""
 
-import os
 import time
 
 import pytest
@@ -9,6 +8,7 @@ import checkpace
 from checkpace._core.vocabulary import SACCT_COMMAND
 from tests.support import slurm as cluster
 from tests.support.logs import attempts, codes, read
+from tests.support.services import require
 
 pytestmark = pytest.mark.slow
 
@@ -23,8 +23,8 @@ WHAT_WAS_DONE = sorted(
 
 @pytest.fixture(scope="module")
 def slurm():
-    if reason := cluster.why_absent():
-        (pytest.fail if os.environ.get("CHECKPACE_REQUIRE_SERVICES") else pytest.skip)(reason)
+    reason = cluster.why_absent()
+    require(not reason, reason)
     with cluster.running() as slurm:
         slurm.submit("sleep 60", "--gpus=2", "--no-requeue")
         slurm.submit('[ -n "$SLURM_RESTART_COUNT" ] || sleep 60; sleep 1', "--gpus=4", "--requeue")

@@ -172,7 +172,7 @@ def test_a_step_that_is_asked_for_is_the_only_one_tried(three):
     flip(shard_of(three, 2))
     with pytest.raises(RestoreError, match="No checkpoint of step 2"):
         restored(three, step=2)
-    with pytest.raises(RestoreError, match="no checkpoint of step 9. It has: 3, 2 and 1"):
+    with pytest.raises(RestoreError, match=r"no checkpoint of step 9\. It has: 3, 2 and 1"):
         restored(three, step=9)
 
 

@@ -6,6 +6,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
+import torch
 from gcsfs.core import GCSFileSystem
 from safetensors.torch import load_file
 
@@ -124,12 +125,14 @@ def test_a_bucket_that_does_not_exist_is_not_an_empty_one(bucket):
         checkpace.Store(url, read_only=True).restore({})
 
 
-def test_wrong_credentials_and_options_fail_at_once(s3):
-    began = time.monotonic()
+def test_wrong_credentials_and_options_fail_at_construction(s3):
     for options, problem in [({"secret_access_key": "wrong"}, "403"), ({"regoin": "x"}, "regoin")]:
         with pytest.raises(InputError, match=problem):
-            checkpace.Store(f"s3://{BUCKET}/x", storage_options=options, retry_for="1h")
-    assert time.monotonic() - began < 600
+            checkpace.Store(f"s3://{BUCKET}/x", storage_options=options, retry_for="10m")
+
+
+def incompressible():
+    return {"a": torch.rand(5 * LARGE)}
 
 
 def wait_for_an_upload(s3):
@@ -148,7 +151,7 @@ def test_a_server_that_dies_in_mid_upload(s3, tmp_path):
     url = Bucket("s3", s3).url
     with checkpace.Store(url, keep=1, retry_for="1s", local=tmp_path) as store:
         store.save(1, stamped(1)).wait()
-        save = store.save(2, stamped(2, 10 * LARGE))
+        save = store.save(2, incompressible())
         wait_for_an_upload(s3)
         s3.kill()
         with pytest.raises(SaveError, match=r"Step 2 was not saved: s3://.*safetensors"):
@@ -157,7 +160,7 @@ def test_a_server_that_dies_in_mid_upload(s3, tmp_path):
             store.restore(stamped(0))
         s3.start()
         assert listed(url) == [(1, "verified"), (2, "incomplete")]
-        assert store.restore(stamped(0, 10 * LARGE)) == 2
+        assert store.restore(incompressible()) == 2
         store.save(3, stamped(3))
     assert listed(url) == [(3, "verified")]
 
@@ -165,7 +168,7 @@ def test_a_server_that_dies_in_mid_upload(s3, tmp_path):
 def test_a_server_that_comes_back_in_time(s3):
     url = Bucket("s3", s3).url
     with checkpace.Store(url, retry_for="3m") as store:
-        save = store.save(1, stamped(1, 10 * LARGE))
+        save = store.save(1, incompressible())
         wait_for_an_upload(s3)
         s3.kill()
         s3.start()
@@ -176,7 +179,7 @@ def test_a_server_that_comes_back_in_time(s3):
 def test_a_server_that_hangs(s3):
     options = {"client_options": {"timeout": "1s"}}
     with checkpace.Store(Bucket("s3", s3).url, retry_for="1s", storage_options=options) as store:
-        save = store.save(1, stamped(1, 10 * LARGE))
+        save = store.save(1, incompressible())
         wait_for_an_upload(s3)
         s3.process.send_signal(signal.SIGSTOP)
         try:

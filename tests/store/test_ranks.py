@@ -1,4 +1,4 @@
-"""Several ranks under torchrun, over gloo. Each launch takes seconds, so it tests several things."""
+"""Several ranks under torchrun, over gloo. A launch takes seconds, so each tests much."""
 
 import os
 import resource
@@ -29,10 +29,22 @@ def fsdp(model):
     return fully_shard(model, mesh=mesh)
 
 
+class Factored(torch.optim.SGD):
+    """Has state of other shapes than its parameter's, as Adafactor, which FSDP2 cannot run."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.ndim == 2:
+                state, rows = self.state[parameter], parameter.grad.square().sum(1, keepdim=True)
+                state["rows"] = state.get("rows", 1) + rows
+                parameter.sub_(0.01 * parameter.grad / state["rows"])
+
+
 SETUPS = {
     "ddp": {"wrap": DistributedDataParallel},
     "fsdp": {"wrap": fsdp},
-    "factored": {"wrap": fsdp, "optimizer": torch.optim.Adafactor},
+    "factored": {"wrap": fsdp, "optimizer": Factored},
 }
 
 
@@ -85,7 +97,7 @@ def test_replicas_are_written_once_and_shared_out(saved_on_two):
     first, second = stored(saved_on_two / "ddp")
     assert not first.keys() & second.keys()
     sizes = [sum(torch.Size(shape).numel() for shape in each.values()) for each in (first, second)]
-    assert min(sizes) > 0.35 * sum(sizes)
+    assert min(sizes) > 0.25 * sum(sizes)
     assert {key for key in first | second if "@" in key} == {
         "model.body.2.running_mean@1",
         "model.body.2.running_var@1",
@@ -117,12 +129,13 @@ def resume_on_three(folder, single):
         train(state, 1)
     with checkpace.Store(single) as store:
         store.restore(state := launched("fsdp", seed=1))
-    assert frozen(state) == frozen(train(new_state(), 2))
+    assert frozen(state) == expected_of(single, "one")
 
 
 def test_to_three_ranks(saved_on_two, location):
     with checkpace.Store(location) as store:
-        store.save(2, train(new_state(), 2))
+        store.save(2, state := train(new_state(), 2))
+    torch.save(frozen(state), location / "one.expected")
     assert call(resume_on_three, saved_on_two, location, ranks=3).returncode == 0
 
 

@@ -116,7 +116,7 @@ def save_through_errors(location):
 
 def test_a_failed_sync_writes_the_file_again(strace, three):
     # The count is for each thread, so every file's first sync fails.
-    fail = ["-e", "trace=write,fsync", "-e", "inject=fsync:error=EIO:when=1"]
+    fail = ["-e", "trace=pwrite64,fsync", "-e", "inject=fsync:error=EIO:when=1"]
     assert int(call(save_through_errors, three, under=strace + fail).stdout) >= 1
     lines = (three.parent / "trace").read_text().splitlines()
     shard = [re.search(r"write|fsync", line)[0] for line in lines if "safetensors" in line]

@@ -24,7 +24,7 @@ def call(function, *arguments, ranks=None, under=(), check=True):
         text=True,
         timeout=300,
     )
-    assert not (check and done.returncode), done.stderr[-8000:]
+    assert not (check and done.returncode), done.stderr.partition("ChildFailedError")[0][-5000:]
     return done
 
 

@@ -71,11 +71,15 @@ class Source:
 
     def read(self, blocks: Iterable[Block], use: Use, *, cached: bool = False) -> None:
         """`use` is called from several threads. `cached` suits bytes that other ranks read too."""
-        in_parallel(
-            lambda block: use(block, self._fetch(block, cached)),
-            sorted(blocks),
-            self._locations[-1].read_threads,
-        )
+        try:
+            in_parallel(
+                lambda block: use(block, self._fetch(block, cached)),
+                sorted(blocks),
+                self._locations[-1].read_threads,
+            )
+        finally:
+            for location in self._locations:
+                location.done_reading()
 
     def _blocks(self, index: int) -> list[Block]:
         return [(index, number) for number in range(len(self.manifest.files[index].xxh3))]

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
@@ -29,7 +30,7 @@ class Location(ABC):
     """Names are relative, with slashes. Every failure is an OSError that names its place."""
 
     write_threads: int
-    read_threads: int
+    read_threads = 16
 
     def __init__(self, url: str, retry_s: float) -> None:
         self.url = url
@@ -62,7 +63,10 @@ class Location(ABC):
     def delete(self, names: Collection[str]) -> None:
         """Files that are already gone are no error."""
 
-    # An object store has no folders, so these four have nothing to do there.
+    # An object store has no folders or open files, so these have nothing to do there.
+
+    def done_reading(self) -> None:
+        return None
 
     def make(self, folder: str = "") -> None:
         return None
@@ -117,6 +121,12 @@ def retried(method: Callable[Concatenate[L, P], R]) -> Callable[Concatenate[L, P
 def _reason(error: Exception, code: int) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
+    if code == errno.ENOENT:
+        return "No such file or bucket"
+    if reply := re.search(
+        r"(\d{3}) [^:]*: <.*<Code>(.*?)</Code><Message>(.*?)</", str(error), re.S
+    ):
+        return f"{reply[1]} {reply[2]}: {reply[3]}"
     # obstore follows its message with a dump of the Rust error.
     return " ".join(str(error).partition("\n\nDebug source")[0].split())[:500] or os.strerror(code)
 

@@ -3,8 +3,9 @@
 import errno
 import fcntl
 import os
+import threading
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from checkpace._core.files import replacing, sync_folder
@@ -12,17 +13,18 @@ from checkpace._core.locations.base import Entries, Location, retried
 
 PAGE = 4096
 _DIRECT = getattr(os, "O_DIRECT", 0)
-_WRITE_BYTES = 16 * 2**20
+_CALL_BYTES = 16 * 2**20
 
 
 class Folder(Location):
     write_threads = 8
-    read_threads = 8
 
     def __init__(self, path: Path, retry_s: float) -> None:
         # Resolved now, since a training script may change its working folder.
         self.path = path.expanduser().resolve()
         super().__init__(str(self.path), retry_s)
+        self._reading: dict[int, _File] = {}
+        """The file that each thread read last."""
 
     @retried
     def entries(self, folder: str = "") -> Entries:
@@ -46,13 +48,24 @@ class Folder(Location):
 
     @retried
     def read(self, name: str, start: int, into: memoryview, *, cached: bool) -> int:
-        with (self.path / name).open("rb", buffering=0) as file:
-            return _transfer(
-                file.fileno(),
-                len(into),
-                lambda done, end: os.preadv(file.fileno(), [into[done:end]], start + done),
-                direct=not cached,
-            )
+        # Opening for each block is a round trip on a shared file system, and slow on any.
+        thread = threading.get_ident()
+        file = self._reading.pop(thread, None)
+        if file and file.opened_for != (name, cached):
+            file.close()
+            file = None
+        file = file or _File(self.path, name, os.O_RDONLY, cached=cached)
+        try:
+            size = file.transfer(into, lambda part, at: os.preadv(file.fd, [part], start + at))
+        except OSError:
+            file.close()
+            raise
+        self._reading[thread] = file
+        return size
+
+    def done_reading(self) -> None:
+        while self._reading:
+            self._reading.popitem()[1].close()
 
     @retried
     def put(self, name: str, data: bytes) -> None:
@@ -62,16 +75,12 @@ class Folder(Location):
     @retried
     def write(self, name: str, data: memoryview) -> None:
         # A retry writes everything again: after a failed fsync, the next one proves nothing.
-        with (self.path / name).open("wb", buffering=0) as file:
-            written = _transfer(
-                file.fileno(),
-                len(data),
-                lambda done, end: file.write(data[done : min(end, done + _WRITE_BYTES)]),
-                direct=True,
-            )
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        with closing(_File(self.path, name, flags, cached=False)) as file:
+            written = file.transfer(data, lambda part, at: os.pwrite(file.fd, part, at))
             if written < len(data):
                 raise OSError(errno.EIO, "The file system took only part of the file")
-            os.fsync(file.fileno())
+            os.fsync(file.fd)
 
     @retried
     def delete(self, names: Collection[str]) -> None:
@@ -98,22 +107,32 @@ class Folder(Location):
         return (self.path / folder).is_symlink()
 
 
-def _transfer(descriptor: int, size: int, move: Callable[[int, int], int], *, direct: bool) -> int:
+class _File:
     """Whole pages go around the page cache where that is allowed, and the rest through it."""
-    done = 0
 
-    def move_until(end: int) -> None:
-        nonlocal done
-        while done < end and (moved := move(done, end)):
+    def __init__(self, folder: Path, name: str, flags: int, *, cached: bool) -> None:
+        self.fd = os.open(folder / name, flags, 0o666)
+        self.opened_for = (name, cached)
+        self._may_be_direct, self._direct = not cached, False
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def transfer(self, data: memoryview, move: Callable[[memoryview, int], int]) -> int:
+        done = 0
+        while left := min(len(data) - done, _CALL_BYTES):
+            direct = self._may_be_direct and left >= PAGE
+            try:
+                if direct != self._direct:
+                    fcntl.fcntl(self.fd, fcntl.F_SETFL, _DIRECT * direct)
+                    self._direct = direct
+                moved = move(data[done : done + left - direct * (left % PAGE)], done)
+            except OSError as error:
+                if not direct or error.errno != errno.EINVAL:
+                    raise
+                self._may_be_direct = False
+                continue
+            if not moved:
+                break
             done += moved
-
-    if direct and size >= PAGE:
-        try:
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, _DIRECT)
-            move_until(size - size % PAGE)
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
-    move_until(size)
-    return done
+        return done

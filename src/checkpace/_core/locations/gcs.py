@@ -19,7 +19,6 @@ _PART_BYTES = 16 * 2**20
 
 class GCS(Location):
     write_threads = 8
-    read_threads = 16
 
     def __init__(
         self, bucket: str, prefix: str, options: Mapping[str, Any], retry_s: float
@@ -42,13 +41,19 @@ class GCS(Location):
     @retried
     def entries(self, folder: str = "") -> Entries:
         found, path = Entries({}, []), self._path(folder)
-        with suppress(FileNotFoundError):
-            for entry in self._client.ls(path, detail=True):
-                parent, _, name = entry["name"].rstrip("/").rpartition("/")
-                if parent == path and entry["type"] == "directory":
-                    found.folders.append(name)
-                elif parent == path:
-                    found.files[name] = int(entry["size"])
+        try:
+            listed = self._client.ls(path, detail=True)
+        except FileNotFoundError:
+            # gcsfs says that of an empty prefix too. This raises only for a missing bucket.
+            bucket, _, prefix = path.partition("/")
+            self._client.call("GET", "b/{}/o", bucket, prefix=prefix, maxResults=1)
+            listed = []
+        for entry in listed:
+            parent, _, name = entry["name"].rstrip("/").rpartition("/")
+            if parent == path and entry["type"] == "directory":
+                found.folders.append(name)
+            elif parent == path:
+                found.files[name] = int(entry["size"])
         return found
 
     @retried

@@ -19,7 +19,6 @@ _LASTING = ("NoSuchBucket", "400 Bad", "401 Unauth", "403 Forb", "redirect witho
 
 class S3(Location):
     write_threads = 3
-    read_threads = 16
 
     def __init__(
         self, bucket: str, prefix: str, options: Mapping[str, Any], retry_s: float

@@ -1,0 +1,49 @@
+"""The CUDA paths. These tests are skipped on a machine with no GPU."""
+
+import pytest
+import torch
+
+import checkpace
+from tests.support.training import frozen, new_state, train
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_resuming_on_a_gpu_is_bit_exact(round_trip):
+    with torch.device("cuda"):
+        expected = frozen(train(new_state(), 6))
+        fresh = new_state(seed=1)
+        assert frozen(train(round_trip(train(new_state(), 3), fresh), 3)) == expected
+
+
+def test_a_save_waits_for_queued_kernels_and_misses_later_ones(location):
+    state = {"a": torch.zeros(50_000_000, device="cuda")}
+    with checkpace.Store(location) as store, torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        for _ in range(200):
+            state["a"].add_(1)
+        store.save(1, state)
+        state["a"].zero_()
+        store.restore(state)
+        assert (state["a"] == 200).all()
+
+
+def test_the_buffer_is_pinned_once_and_again_when_it_grows(location):
+    with checkpace.Store(location) as store:
+        for step, size in enumerate([1000, 1000, 5_000_000]):
+            store.save(step, {"a": torch.ones(size, device="cuda")})
+            assert torch.frombuffer(store._stager._buffer.view, dtype=torch.uint8).is_pinned()
+
+
+@pytest.mark.parametrize(("was", "now"), [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")])
+def test_views_and_dtypes_between_devices(round_trip, was, now):
+    def state(device):
+        base = torch.randn(2000, 1500, device=device)
+        return {
+            "views": [base.clone().t(), base.clone()[::2, 3], base[0, 0].clone(), base[:0].clone()],
+            "dtypes": [base.to(each) for each in (torch.bfloat16, torch.bool, torch.complex128)],
+            "host": torch.randn(3),
+        }
+
+    saved = state(was)
+    assert frozen(round_trip(saved, state(now))) == frozen(saved)
