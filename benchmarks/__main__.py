@@ -5,7 +5,17 @@ from importlib import import_module
 
 from benchmarks.harness import Results
 
-NAMES = ("speed", "backtest", "coverage", "false_alarms", "store", "store_memory", "soak")
+NAMES = (
+    "speed",
+    "backtest",
+    "coverage",
+    "false_alarms",
+    "store",
+    "store_memory",
+    "soak",
+    "pacing",
+    "notices",
+)
 
 
 def main():

@@ -1,11 +1,15 @@
 import itertools
 import textwrap
+from contextlib import contextmanager
 
 import polars as pl
 import pytest
+from gcsfs.core import GCSFileSystem
 from hypothesis import settings
 
 from benchmarks.harness import DATA
+from tests.support import object_stores
+from tests.support.services import require
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")
@@ -34,3 +38,24 @@ def data():
     if not DATA.exists():
         pytest.skip("the public traces are not beside the checkout (see docs/benchmarks.md)")
     return DATA
+
+
+@contextmanager
+def environment(variables):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    require(object_stores.weed(), "SeaweedFS is not installed")
+    with object_stores.seaweed(tmp_path_factory.mktemp("s3")) as server, environment(server.env):
+        yield server
+
+
+@pytest.fixture(scope="module")
+def gs():
+    with object_stores.gcs_emulator() as variables, environment(variables):
+        yield GCSFileSystem(token="anon", use_listings_cache=False, skip_instance_cache=True)

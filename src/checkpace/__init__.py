@@ -13,29 +13,38 @@ if TYPE_CHECKING:
     from checkpace._api.fit import fit
     from checkpace._api.plan import plan
     from checkpace._api.replay import replay
+    from checkpace._pacing.pacer import Pacer
+    from checkpace._pacing.workers import protect
+    from checkpace._run.run import Run
     from checkpace._store.per_rank import PerRank
     from checkpace._store.store import Store
 
 __all__ = [
     "InputError",
+    "Pacer",
     "PerRank",
     "RestoreError",
+    "Run",
     "SaveError",
     "Store",
     "__version__",
     "checkpoints",
     "fit",
     "plan",
+    "protect",
     "replay",
 ]
 
 # Loaded on first use: a training script does not pay for Polars, nor a plan for PyTorch.
 _HOMES = {
+    "Pacer": "_pacing.pacer",
     "PerRank": "_store.per_rank",
+    "Run": "_run.run",
     "Store": "_store.store",
     "checkpoints": "_api.checkpoints",
     "fit": "_api.fit",
     "plan": "_api.plan",
+    "protect": "_pacing.workers",
     "replay": "_api.replay",
 }
 
@@ -44,7 +53,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'checkpace' has no attribute {name!r}")
-        with _needing("torch") if name == "Store" else _nullcontext():
+        with _needing("torch") if name in ("Run", "Store") else _nullcontext():
             return getattr(import_module(f"checkpace.{_HOMES[name]}"), name)
 
 

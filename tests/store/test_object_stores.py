@@ -1,49 +1,25 @@
 """Against a real S3 server and the GCS emulator."""
 
 import itertools
+import json
 import signal
 import time
-from contextlib import contextmanager
 
 import pytest
 import torch
-from gcsfs.core import GCSFileSystem
 from safetensors.torch import load_file
 
 import checkpace
 from checkpace import InputError, RestoreError, SaveError
 from tests.store.test_ranks import launched
-from tests.support import object_stores
 from tests.support.object_stores import BUCKET
 from tests.support.processes import call
-from tests.support.services import require
 from tests.support.training import frozen, new_state, stamped, train
 
 pytestmark = pytest.mark.slow
 NUMBERS = itertools.count()
 LARGE = 10_000_000
 """Several parts of an upload."""
-
-
-@contextmanager
-def environment(variables):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in variables.items():
-            patch.setenv(name, value)
-        yield
-
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    require(object_stores.weed(), "SeaweedFS is not installed")
-    with object_stores.seaweed(tmp_path_factory.mktemp("s3")) as server, environment(server.env):
-        yield server
-
-
-@pytest.fixture(scope="module")
-def gs():
-    with object_stores.gcs_emulator() as variables, environment(variables):
-        yield GCSFileSystem(token="anon", use_listings_cache=False, skip_instance_cache=True)
 
 
 class Bucket:
@@ -200,3 +176,17 @@ def resume_from(url):
 def test_two_ranks(bucket):
     call(resume_from, bucket.url, ranks=2)
     assert listed(bucket.url) == [(2, "verified")]
+
+
+def test_a_run_and_its_ledger(bucket):
+    for steps in (3, 5):
+        with checkpace.Run(bucket.url, state := {"sum": 0}, every="2 steps") as run:
+            for step in run.steps(steps):
+                state["sum"] += step
+    assert (state["sum"], listed(bucket.url + "/checkpoints")) == (
+        15,
+        [(4, "verified"), (5, "verified")],
+    )
+    files = sorted(name for name in bucket.names() if name.startswith("ledger/"))
+    found = [json.loads(line) for name in files for line in bucket.get(name).splitlines()]
+    assert [each["step"] for each in found if each["type"] == "saved"] == [2, 3, 4, 5]

@@ -11,12 +11,14 @@ import torch.distributed as dist
 from safetensors import safe_open
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import checkpace
 from checkpace import InputError, PerRank, RestoreError, SaveError
+from tests.store.test_training import Wrapper
 from tests.support.processes import call
 from tests.support.training import flip, folder_of, frozen, new_state, stamped, train
 
@@ -77,6 +79,30 @@ def resume_exactly(folder):
 def saved_on_two(tmp_path_factory):
     call(resume_exactly, folder := tmp_path_factory.mktemp("two"), ranks=2)
     return folder
+
+
+def resume_inside_other_objects(folder):
+    def zero(parameters, lr):
+        return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, lr=lr)
+
+    setups = {"zero": SETUPS["ddp"] | {"optimizer": zero}, "fsdp": SETUPS["fsdp"]}
+    for name, options in setups.items():
+        expected = frozen(train(new_state(**options), 6)["model"])
+        with checkpace.Store(folder / name) as store:
+            state = train(new_state(**options), 3)
+            store.save(3, state if name == "zero" else {"all": Wrapper(**state)})
+            state = new_state(1, **options)
+            store.restore(state if name == "zero" else {"all": Wrapper(**state)})
+        assert frozen(train(state, 3)["model"]) == expected, name
+    # The usual last lines of a script.
+    save = checkpace.Store(folder / "last").save(1, stamped(1, 20_000_000))
+    dist.destroy_process_group()
+    save.wait()
+
+
+def test_zero_and_a_wrapped_fresh_optimizer(tmp_path):
+    call(resume_inside_other_objects, tmp_path, ranks=2)
+    assert checkpace.checkpoints(tmp_path / "last").checkpoints[0].status == "complete"
 
 
 def expected_of(folder, setup):
@@ -164,7 +190,7 @@ def test_meshes_on_four_ranks(location):
 
 def personal(rank):
     nearly_alike = torch.zeros(1_000_003)
-    nearly_alike[777_777] = rank
+    nearly_alike[777_776 + 2 * rank] = 1
     return {
         "marked": PerRank({"seen": rank, "mask": torch.full((rank + 2,), rank)}),
         "loader": StatefulDataLoader(range(100), generator=torch.Generator()),
@@ -220,6 +246,9 @@ def fail_on_one_rank(folder):
             store.save(2 + rank, stamped(2))
         with pytest.raises(InputError, match="only pickle"):
             store.save(2, {"part": object() if rank else 1})
+
+        with pytest.raises((InputError, RestoreError), match="are restoring and some saving"):
+            store.save(2, {}) if rank else store.restore({})
 
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -78,7 +78,7 @@ def test_a_job_that_forgot_to_restore_loses_nothing(location):
         store.save(2, stamped(2))
     assert steps(location) == [2, 100, 200]
     assert [each.code for each in store.findings] == ["not_resumed"]
-    assert "restore(state, step=200)" in store.findings[0].message
+    assert "holds step 200" in store.findings[0].message
 
 
 def test_after_a_rollback_the_new_line_is_the_newest(three):
@@ -131,7 +131,6 @@ def test_a_large_checkpoint_is_retired_at_once_and_freed_soon_after(location):
         ({"keep_every": "1d"}, "Give keep too"),
         ({"keep": 1, "keep_every": 1000}, "has no unit"),
         ({"keep": 1, "keep_every": "often"}, "not a duration"),
-        ({"local": "/dev/null/x"}, "Not a directory"),
         ({"storage_options": {"region": "x"}}, "is a folder"),
         ({"timeout": "5"}, "not a duration"),
     ],
@@ -139,3 +138,20 @@ def test_a_large_checkpoint_is_retired_at_once_and_freed_soon_after(location):
 def test_bad_options_fail_at_construction(location, options, problem):
     with pytest.raises(InputError, match=problem):
         checkpace.Store(location, **options)
+
+
+def test_a_rerun_of_the_same_step_does_not_replace_the_trained_one(location):
+    save_all(location, [100])
+    with checkpace.Store(location, keep=1) as store:
+        store.save(100, stamped(0))
+    assert steps(location) == [100, 100]
+    assert [each.code for each in store.findings] == ["not_resumed"]
+
+
+def test_a_fall_back_stays_on_the_line_that_was_chosen(location):
+    save_all(location, [200, 300])
+    with checkpace.Store(location) as store:
+        store.restore(stamped(0), step=200)
+        store.save(210, stamped(210)).wait()
+        flip(shard_of(location, 210))
+        assert store.restore(stamped(0)) == 200

@@ -61,11 +61,19 @@ def test_a_stale_local_tier(location, fast):
 
 
 def test_the_only_copy_is_local(location, fast):
-    shutil.rmtree(location)
+    for step in (2, 3):
+        shutil.rmtree(folder_of(location, step))
     assert restored(location, fast) == (3, [])
     flip(shard_of(fast, 3))
     with pytest.raises(RestoreError, match="never mirrored"):
         restored(location, fast)
+
+
+def test_a_deleted_run_does_not_come_back(location, fast):
+    shutil.rmtree(location)
+    assert restored(location, fast) == (None, ["local_tier_stale"])
+    with checkpace.Store(fast, read_only=True) as store:
+        assert store.restore(stamped(0)) == 3
 
 
 def test_another_job_does_not_see_it(tmp_path, fast):
@@ -86,9 +94,10 @@ def test_a_save_that_was_not_mirrored_is_not_done_but_restores(location, fast):
 
 
 def test_a_failing_local_tier_does_not_stop_the_save(location, fast):
+    shutil.rmtree(fast)
+    fast.touch()
     with checkpace.Store(location, local=fast.parent) as store:
-        shutil.rmtree(fast)
-        fast.touch()
+        assert store.restore(stamped(0)) == 3
         store.save(4, stamped(4)).wait()
     assert [each.code for each in store.findings] == ["local_tier_failed"]
     assert steps(location) == [2, 3, 4]

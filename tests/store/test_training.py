@@ -6,6 +6,8 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch.ao import quantization
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.optim import lr_scheduler, swa_utils
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -254,6 +256,7 @@ def other_schedule():
         (lambda: with_model(torch.zeros(1)), "model is of type Tensor, and was saved as module"),
         (lambda: with_model(Net().to("meta")), "meta device"),
         (lambda: new_state(optimizer=torch.optim.SGD), "type SGD, and was saved as AdamW"),
+        (lambda: new_state(optimizer=torch.optim.Adamax), "type Adamax, and was saved as AdamW"),
         (regrouped, r"optimizer has groups of \[1, 6\] parameters, and had \[7\]"),
         (fewer, "do not both train model.embed.weight"),
         (other_schedule, "type CosineAnnealingLR, and was saved as MultiStepLR"),
@@ -315,3 +318,77 @@ def test_saving_and_restoring_under_inference_mode(location):
 def test_bad_arguments_to_save(location, step, state, problem):
     with checkpace.Store(location) as store, pytest.raises(InputError, match=problem):
         store.save(step, state)
+
+
+def test_a_loose_parameter_does_not_cost_the_others_their_names(round_trip):
+    def build(order):
+        model, loose = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), nn.Parameter(torch.ones(2))
+        adam = torch.optim.Adam([*list(model.parameters())[::order], loose])
+        return {"model": model, "loose": loose, "adam": adam}
+
+    saved = build(1)
+    saved["model"](saved["loose"]).square().sum().backward()
+    saved["adam"].step()
+    into = round_trip(saved, build(-1))
+    for find in (lambda state: state["model"][0].weight, lambda state: state["loose"]):
+        assert frozen(into["adam"].state[find(into)]) == frozen(saved["adam"].state[find(saved)])
+
+
+def test_skipping_the_model_spares_it_from_those_who_share_it(round_trip):
+    def build():
+        model = nn.Linear(2, 2)
+        return {"average": Average(model), "model": model}
+
+    into = build()
+    before = frozen(into["model"])
+    assert frozen(round_trip(build(), into, skip="model")["model"]) == before
+    with pytest.raises(RestoreError, match=r"embed\.weight is tied to model\.head\.weight, which"):
+        round_trip(new_state(), new_state(), skip="model.head")
+
+
+class Wrapper:
+    def __init__(self, **parts):
+        self.parts, self.total = parts, torch.ones(1)
+
+    def __iter__(self):
+        return iter(self.parts)
+
+    def state_dict(self):
+        return {name: each.state_dict() for name, each in self.parts.items()} | {"t": self.total}
+
+    def load_state_dict(self, state):
+        self.total.zero_().add_(state["t"])
+        for name, each in self.parts.items():
+            each.load_state_dict(state[name])
+
+
+def test_an_object_that_wraps_the_model_and_optimizer(round_trip):
+    saved = {"all": Wrapper(**train(new_state(), 2))}
+    assert frozen(round_trip(saved, {"all": Wrapper(**new_state(1))})) == frozen(saved)
+    with pytest.raises(RestoreError, match=r"all\.model\.embed\.weight is float32") as caught:
+        round_trip(saved, {"all": Wrapper(**new_state(width=5))})
+    assert not caught.value.state_modified
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantized_models(round_trip):
+    def build():
+        training = nn.Sequential(nn.Linear(4, 4))
+        training.qconfig = quantization.get_default_qat_qconfig()
+        dynamic = quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4)))
+        return {"training": quantization.prepare_qat(training), "dynamic": Wrapper(net=dynamic)}
+
+    saved, sample = build(), torch.randn(3, 4)
+    saved["training"](sample)
+    into = round_trip(saved, build())
+    assert frozen(into["training"]) == frozen(saved["training"])
+    assert torch.equal(into["dynamic"].parts["net"](sample), saved["dynamic"].parts["net"](sample))
+
+
+def test_activation_checkpointing_can_be_switched_on(round_trip):
+    def wrap(model):
+        model.body = checkpoint_wrapper(torch.compile(model.body, backend="eager"))
+        return model
+
+    saved = train(new_state(), 2)
+    assert frozen(round_trip(round_trip(saved, new_state(1, wrap)), new_state(2))) == frozen(saved)

@@ -22,6 +22,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from transformers import GPT2Config
 
 import checkpace
 from checkpace import InputError, RestoreError
@@ -291,3 +292,24 @@ def test_every_file_is_strict_json_or_safetensors(round_trip, location):
             assert json.loads(path.read_text("utf-8"), parse_constant=pytest.fail)
         else:
             assert load_file(path)
+
+
+def test_a_configuration_keeps_what_is_outside_its_fields(round_trip):
+    saved = GPT2Config(temperature_of_mine=0.3, attn_implementation="eager")
+    into = round_trip({"a": saved, "b": saved}, {"a": GPT2Config(), "b": None})
+    assert vars(into["a"]) == vars(into["b"]) == vars(saved)
+
+
+def test_classes_that_their_module_does_not_name(round_trip):
+    renamed = collections.namedtuple("Transition", "reward")
+    buffer = round_trip({"buffer": [renamed(1)]}, {"buffer": []})["buffer"]
+    assert (type(buffer[0]), buffer) == (renamed, [(1,)])
+
+
+def test_nested_defaultdicts_keep_their_factories(round_trip):
+    def counts():
+        return collections.defaultdict(lambda: collections.defaultdict(lambda: 0.5))
+
+    (saved := counts())["a"]["b"] += 1
+    into = round_trip({"counts": saved}, {"counts": counts()})["counts"]
+    assert (into["a"]["b"], into["a"]["new"]) == (1.5, 0.5)

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support import jobs
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -13,13 +15,10 @@ def call(function, *arguments, ranks=None, under=(), check=True):
     """The function gets the arguments as paths, and passes by returning."""
     module = Path(function.__code__.co_filename).relative_to(ROOT).with_suffix("")
     command = ["-m", __name__, ".".join(module.parts), function.__name__, *map(str, arguments)]
-    if ranks:
-        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting, *command]
     done = subprocess.run(
-        [*map(str, under), sys.executable, *command],
+        [*map(str, under), *jobs.python(ranks), *command],
         cwd=ROOT,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ | jobs.ENV,
         capture_output=True,
         text=True,
         timeout=300,

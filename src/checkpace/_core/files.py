@@ -26,6 +26,13 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
     sync_folder(target.parent)
 
 
+def sync_tree(folder: Path) -> None:
+    """For what another library wrote."""
+    for path in (*folder.rglob("*"), folder):
+        if path.is_file() or path.is_dir():
+            sync_folder(path)
+
+
 def sync_folder(folder: Path) -> None:
     """Syncing a file does not sync its name."""
     descriptor = os.open(folder, os.O_RDONLY)

@@ -58,6 +58,12 @@ def duration(value: Duration, flag: str, *, zero: bool = False) -> float:
     return seconds
 
 
+def read_steps(value: object) -> int | None:
+    """The number in a period like "1,000 steps", or None for anything else."""
+    steps = re.fullmatch(r"(?i)\s*([1-9][0-9_,]{0,20})\s*steps?\s*", str(value))
+    return int(re.sub("[_,]", "", steps[1])) if steps else None
+
+
 def size(value: Size, flag: str, *, per_second: bool = False) -> float:
     """A flag's size in bytes, or its rate in bytes a second."""
     example = "500MB/s or 10Gbit/s" if per_second else "800GB or 734GiB"

@@ -24,7 +24,9 @@ class Downloads:
         """Each pair's second tensor is in its first, which is in `buffer`, when the block ends."""
         streams = {source.device: self._stream(source.device) for _, source in pairs}
         if pairs and not self._unpin:
-            self._pin(buffer)
+            # On a GPU that this rank uses, or it would open a context on the first one.
+            with torch.cuda.device(pairs[0][1].device):
+                self._pin(buffer)
         try:
             for device, stream in streams.items():
                 # The optimizer's kernels may still be running.

@@ -15,6 +15,8 @@ class Saved:
     """From that return until the checkpoint was durable."""
     retries: int
     """Storage calls that this rank repeated after a passing error."""
+    throttled: int
+    """Those of them at which an object store asked it to slow down."""
 
 
 class Save(Future[Saved]):

@@ -93,7 +93,8 @@ def _resharded(key: str, stored: Stored, tensor: Tensor) -> Iterator[_Piece]:
     )
     planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.set_up_planner({key: tensor.detach()}, metadata.Metadata({key: described}))
-    items = [item for item in planner.create_local_plan().items if prod(item.lengths)]
+    with torch.device("cpu"):
+        items = [item for item in planner.create_local_plan().items if prod(item.lengths)]
     if sum(prod(item.lengths) for item in items) != tensors.local(tensor).numel():
         raise Damaged(f"the chunks of {key} overlap")
     for item in items:
@@ -109,7 +110,7 @@ def _piece(chunk: Chunk, offsets: tuple[int, ...], target: Tensor) -> _Piece:
     if tuple(target.shape[1:]) == chunk.sizes[1:] and target.is_contiguous():
         if target.is_cpu:
             return _Piece(chunk.file, start, target.nbytes, partial(_to_address, target.data_ptr()))
-        flat = tensors.bits(target).view(-1).view(torch.uint8)
+        flat = tensors.as_bytes(tensors.bits(target))
         return _Piece(chunk.file, start, target.nbytes, partial(_to_device, flat))
     rows = _Rows(tensors.bits(target), chunk.sizes[1:], offsets[1:])
     return _Piece(chunk.file, start, len(target) * row_bytes, rows.add)

@@ -20,6 +20,8 @@ DATA_FILE = re.compile(r"rank-[0-9]{5,9}(\.json|-[0-9]{3,9}\.safetensors)")
 OWN_FILE = re.compile(rf"{DATA_FILE.pattern}|manifest\.json|{INCOMPLETE}|{DAMAGED}|{DRAFT_PATTERN}")
 _GENERATION = r"g([0-9]{1,18})-([0-9a-f]{8})"
 _MARKER = re.compile(rf"writer-{_GENERATION}")
+IDENTITY = re.compile(r"store-[0-9a-f]{16}")
+"""An empty file that tells this store from an earlier one at the same location."""
 _FOLDER = re.compile(rf"step-([0-9]{{9,18}})-{_GENERATION}-([0-9]{{1,18}})")
 
 

@@ -1,23 +1,26 @@
-"""Open a store's tiers on every rank, and take a new generation in them."""
+"""Open a store's tiers on every rank, and take a new generation."""
 
 import os
 import socket
 import time
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from checkpace._core.documents.base import Finding
 from checkpace._core.errors import InputError
+from checkpace._core.findings import FindingLog
 from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder
+from checkpace._store import names
 from checkpace._store.catalog import is_checkpoint
 from checkpace._store.names import Generation
 from checkpace._store.ranks import Ranks, explained
 from checkpace._store.tier import Tier
 
-Where = str | os.PathLike[str]
 _VISIBLE_WITHIN_S = 10
 
 
@@ -26,66 +29,77 @@ class Tiers(NamedTuple):
     local: Tier | None
 
 
-def open_tiers(
-    ranks: Ranks,
-    where: Where,
-    local: Where | None,
-    options: Mapping[str, Any] | None,
-    retry_s: float,
-) -> Tiers:
-    places: list[Location] = []
-
-    def open_mine() -> tuple[str, str] | None:
-        places.append(open_location(where, options, retry_s))
-        if local is None:
-            return None
-        if not isinstance(fast := open_location(local), Folder):
-            raise InputError(f"local is {fast.url}, and must be a folder, such as /dev/shm/run.")
-        # Jobs that are given the same scratch folder must not restore each other's checkpoints.
-        digest = xxh3_64_hexdigest(os.fsencode(places[0].url))
-        places.append(Folder(fast.path / f"mirror-{digest}", retry_s=0))
-        return socket.gethostname(), places[1].url
-
-    def first_to_have(folders: list[tuple[str, str] | None]) -> list[bool]:
-        if None in folders and any(folders):
-            raise InputError("Only some ranks were given a local tier. Give it to all, or to none.")
-        firsts = {folder: rank for rank, folder in reversed(list(enumerate(folders)))}
-        return [firsts[folder] == rank for rank, folder in enumerate(folders)]
-
-    leads = ranks.deal(open_mine, first_to_have)
-    return Tiers(
-        Tier(places[0], leads=ranks.rank == 0), Tier(places[1], leads=leads) if places[1:] else None
-    )
-
-
-def take_generation(ranks: Ranks, tiers: Tiers) -> Generation:
+def take_generation(ranks: Ranks, tier: Tier) -> Generation:
     """From here on, older writers can neither commit nor prune."""
-    led = [tier for tier in tiers if tier and tier.leads]
 
-    def newest() -> int:
-        location = tiers.durable.location
-        if tiers.durable.leads and is_checkpoint(location.entries().files):
+    def claim(_: object) -> Generation:
+        if is_checkpoint(tier.location.entries().files):
             raise InputError(
-                f"{location.url} is one checkpoint, not a folder of them. Give the folder above "
-                "it, or pass read_only=True."
+                f"{tier.location.url} is one checkpoint, not a folder of them. Give the folder "
+                "above it, or pass read_only=True."
             )
-        return max((tier.newest_generation().number for tier in led), default=0)
-
-    def claim() -> None:
-        for tier in led:
-            tier.claim(generation)
+        generation = Generation.after(tier.newest_generation().number)
+        tier.mark(generation.marker)
+        return generation
 
     try:
-        generation = ranks.decide(newest, lambda numbers: Generation.after(max(numbers)))
-        ranks.each(claim)
+        generation = ranks.decide(lambda: None, claim)
         if ranks.size > 1:
-            ranks.each(lambda: _wait_to_see(tiers.durable.location, generation))
+            ranks.each(lambda: _wait_to_see(tier.location, generation))
     except OSError as error:
         raise InputError(
             f"Cannot write checkpoints: {explained(error)}. Check the location and your access to "
             "it, or pass read_only=True to look only."
         ) from error
     return generation
+
+
+def local_folder(local: str | os.PathLike[str] | None) -> Path | None:
+    if local is None:
+        return None
+    if not isinstance(fast := open_location(local), Folder):
+        raise InputError(f"local is {fast.url}, and must be a folder, such as /dev/shm/run.")
+    return fast.path
+
+
+def open_local(
+    ranks: Ranks, durable: Tier, folder: Path | None, findings: FindingLog, *, read_only: bool
+) -> Tier | None:
+    """Named for the store, so that no other job's checkpoints, or a deleted run's, are in it."""
+
+    def choose(places: list[tuple[str, Path | None]]) -> list[tuple[str | None, bool]]:
+        if len({folder is None for _, folder in places}) > 1:
+            raise InputError("Only some ranks were given a local tier. Give it to all, or to none.")
+        identity = _identity(durable, read_only=read_only) if folder else None
+        firsts = {place: rank for rank, place in reversed(list(enumerate(places)))}
+        return [(identity, firsts[place] == rank) for rank, place in enumerate(places)]
+
+    try:
+        identity, leads = ranks.deal(lambda: (socket.gethostname(), folder), choose)
+    except OSError as error:
+        raise InputError(f"Cannot open the store: {explained(error)}. Check it.") from error
+    if not (folder and identity):
+        return None
+    stem = f"mirror-{xxh3_64_hexdigest(os.fsencode(durable.location.url))}-"
+    mine = folder / (stem + identity.removeprefix("store-"))
+    with suppress(OSError):
+        if stale := [each for each in folder.glob(f"{stem}*") if each != mine]:
+            findings.add(
+                Finding(
+                    code="local_tier_stale",
+                    message=f"{stale[0]} is the local tier of a store that has since been removed "
+                    f"from {durable.location.url}, and is not used. Delete it, or open it with "
+                    "read_only=True to restore from it.",
+                )
+            )
+    return Tier(Folder(mine, retry_s=0), leads=leads)
+
+
+def _identity(durable: Tier, *, read_only: bool) -> str | None:
+    found = min(filter(names.IDENTITY.fullmatch, durable.location.entries().files), default=None)
+    if not (found or read_only):
+        durable.mark(found := f"store-{os.urandom(8).hex()}")
+    return found
 
 
 def _wait_to_see(location: Location, generation: Generation) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem
@@ -107,11 +108,11 @@ def _planner() -> DefaultSavePlanner:
 def _local_plan(tensors: Mapping[str, Tensor]) -> SavePlan:
     planner = _planner()
     planner.set_up_planner(dict(tensors))
+    with torch.device("cpu"):
+        planned = planner.create_local_plan().items
     # DCP tells shards apart by offset alone, so an empty one could displace one with data.
     items = [
-        each
-        for each in planner.create_local_plan().items
-        if prod(_data(each).chunk.sizes) or not prod(_data(each).size)
+        each for each in planned if prod(_data(each).chunk.sizes) or not prod(_data(each).size)
     ]
     # It cannot size some dtypes, so it is shown integers, and the names travel beside them.
     for each in items:

@@ -1,13 +1,12 @@
 """Steps that every rank takes together. A failure on one is raised on all."""
 
-import os
 import pickle
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
-import torch.distributed as dist
+import torch
 
+from checkpace._core import gloo
 from checkpace._core.errors import InputError
 from checkpace._core.locations.base import described
 from checkpace._store.manifest import Absent, Damaged
@@ -25,41 +24,25 @@ class _Failure(NamedTuple):
     error: Exception
 
 
-def _world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
-
-
 class Ranks:
     def __init__(self, *, distributed: bool, timeout_s: float) -> None:
         self.rank, self.size = 0, 1
+        self.doing = "opening"
+        """Sent with each result, so that ranks on different branches get a clear error."""
         self._distributed = distributed
         self._group: Any = None
-        if not distributed:
-            return
-        if not _world_size() and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
-            raise InputError(
-                f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but torch.distributed has not started. "
-                "Make the Store after init_process_group, on every rank, or pass "
-                "distributed=False if this process saves alone."
-            )
-        if _world_size() > 1:
-            self.rank, self.size = dist.get_rank(), dist.get_world_size()
-            # A group of its own, so that a background save never interleaves with training's
-            # collectives, and on gloo, so that it needs no GPU.
-            self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
+        if distributed and gloo.world_size() > 1:
+            self._group = gloo.new_group(timeout_s)
+            self.rank, self.size = self._group.rank(), self._group.size()
+        elif distributed and not gloo.world_size():
+            gloo.refuse_lone_rank("Make the Store on every rank, after init_process_group")
 
     def check_unchanged(self) -> None:
-        if self._distributed and max(_world_size(), 1) != self.size:
-            raise InputError(
-                f"The Store was made for a world size of {self.size}, which is now "
-                f"{max(_world_size(), 1)}. Make it after init_process_group, and close it before "
-                "destroy_process_group."
-            )
+        if self._distributed and gloo.world_size() > self.size == 1:
+            raise InputError("The Store was made before init_process_group. Make it afterwards.")
 
     def close(self) -> None:
-        group, self._group = self._group, None
-        if group is not None and group in dist.distributed_c10d._world.pg_map:
-            dist.destroy_process_group(group)
+        self._group = None
 
     def each(self, work: Callable[[], object]) -> None:
         self.decide(work, lambda _: None)
@@ -83,35 +66,55 @@ class Ranks:
             mine = work()
         except Exception as error:
             raised, mine = error, self._portable(error)
-        results: Any = [None] * self.size if self.rank == 0 else None
-        self._talk(dist.gather_object, mine, results, dst=0)
-        answers: list[Any] = [None]
-        if self.rank == 0:
-            failure = min(
-                (each for each in results if isinstance(each, _Failure)),
-                key=_mildness,
-                default=None,
-            )
-            try:
-                answers = [failure] if failure else list(choose(results))
-            except Exception as error:
-                raised, answers = error, [self._portable(error)]
-        if deal:
-            dealt, answers = answers * (self.size // len(answers)), [None]
-            self._talk(dist.scatter_object_list, answers, dealt if self.rank == 0 else None, src=0)
-        else:
-            self._talk(dist.broadcast_object_list, answers, src=0)
-        if isinstance(answer := answers[0], _Failure):
+        try:
+            gathered = self._gather((self.doing, mine))
+            answers: Sequence[Any] = ()
+            if self.rank == 0:
+                try:
+                    answers = _answers(gathered, choose)
+                except Exception as error:
+                    raised, answers = error, [self._portable(error)]
+            answer = self._deal(answers) if deal else self._broadcast(answers)
+        except RuntimeError as error:
+            # Closing the connections tells the ranks that are still waiting.
+            self.close()
+            raise Lost(
+                "another rank has ended, or did not take part. Call the Store on every rank, or "
+                f"pass distributed=False ({error})"
+            ) from None
+        if isinstance(answer, _Failure):
             answer.error.add_note(f"On rank {answer.rank}.")
             answer.error.__dict__["rank"] = answer.rank
             raise answer.error from raised
         return answer  # type: ignore[no-any-return]
 
-    def _talk(self, collective: Callable[..., object], *args: Any, **kwargs: Any) -> None:
-        try:
-            collective(*args, group=self._group, **kwargs)
-        except (RuntimeError, ValueError) as error:
-            raise Lost(f"another rank has ended, or did not take part ({error})") from error
+    def _gather(self, mine: Any) -> list[Any]:
+        if self._group is None:
+            raise RuntimeError("in an earlier call")
+        if self.rank:
+            self._send_to(0, mine)
+            return []
+        return [mine, *map(self._receive_from, range(1, self.size))]
+
+    def _deal(self, answers: Sequence[Any]) -> Any:
+        if self.rank:
+            return self._receive_from(0)
+        for rank in range(1, self.size):
+            # A failure is one answer for all.
+            self._send_to(rank, answers[rank % len(answers)])
+        return answers[0]
+
+    def _broadcast(self, answers: Sequence[Any]) -> Any:
+        if self.rank:
+            return _receive(lambda data: self._group.broadcast([data]))
+        _send(answers[0], lambda data: self._group.broadcast([data]))
+        return answers[0]
+
+    def _send_to(self, rank: int, value: Any) -> None:
+        _send(value, lambda data: self._group.send([data], rank, 0))
+
+    def _receive_from(self, rank: int) -> Any:
+        return _receive(lambda data: self._group.recv([data], rank, 0))
 
     def _portable(self, error: Exception) -> _Failure:
         # Users' own exceptions may not survive the trip, and then the other ranks would hang.
@@ -119,6 +122,27 @@ class Ranks:
             return _Failure(self.rank, pickle.loads(pickle.dumps(error)))
         except Exception:
             return _Failure(self.rank, RuntimeError(described(error)))
+
+
+def _send(value: Any, move: Callable[[torch.Tensor], Any]) -> None:
+    data = bytearray(pickle.dumps(value))
+    for part in (bytearray(len(data).to_bytes(8)), data):
+        move(torch.frombuffer(part, dtype=torch.uint8)).wait()
+
+
+def _receive(move: Callable[[torch.Tensor], Any]) -> Any:
+    """From another rank of this job, as in PyTorch's own object collectives. Never from a file."""
+    move(torch.frombuffer(size := bytearray(8), dtype=torch.uint8)).wait()
+    move(torch.frombuffer(data := bytearray(int.from_bytes(size)), dtype=torch.uint8)).wait()
+    return pickle.loads(data)
+
+
+def _answers(gathered: list[Any], choose: Callable[[list[Any]], Sequence[Any]]) -> Sequence[Any]:
+    if len(doings := sorted({doing for doing, _ in gathered})) > 1:
+        raise InputError(f"Some ranks are {' and some '.join(doings)}. Make the same calls on all.")
+    results = [result for _, result in gathered]
+    failures = [each for each in results if isinstance(each, _Failure)]
+    return [min(failures, key=_mildness)] if failures else choose(results)
 
 
 def _mildness(failure: _Failure) -> tuple[bool, bool]:

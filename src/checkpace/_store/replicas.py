@@ -15,22 +15,22 @@ from xxhash import xxh3_64
 from checkpace._store.state import tensors
 
 _WHOLE_BYTES = 64 * 2**10
-_SAMPLES = 1024
+_ROW_BYTES = 8 * 1024
 
 
 def fingerprint(tensor: Tensor) -> int:
-    """Of a small tensor's bytes; of a large one's sum and a sample, which stay on its device."""
+    """Of a small tensor's bytes. A large one is first summed by row and column, on its device."""
     digest = xxh3_64(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
     if isinstance(tensor, DTensor):
         digest.update(_bytes(tensor.device_mesh.mesh))
         return digest.intdigest()
-    flat = tensors.bits(tensor).contiguous().view(-1)
-    if flat.nbytes > _WHOLE_BYTES:
-        words = flat.clone() if flat.data_ptr() % 8 else flat
-        words = words[: len(words) - len(words) % 8].view(torch.int64)
-        digest.update(_bytes(words.sum()) + _bytes(flat[-8:]))
-        flat = flat[:: len(flat) // _SAMPLES | 1]
-    digest.update(_bytes(flat))
+    data = tensors.as_bytes(tensors.bits(tensor).contiguous())
+    if len(data) > _WHOLE_BYTES:
+        data = data.clone() if data.storage_offset() % 8 else data
+        end = len(data) - len(data) % _ROW_BYTES
+        grid = data[:end].view(torch.int64).view(-1, _ROW_BYTES // 8)
+        data = torch.cat([torch.cat([grid.sum(0), grid.sum(1)]).view(torch.uint8), data[end:]])
+    digest.update(_bytes(data))
     return digest.intdigest()
 
 

@@ -1,12 +1,14 @@
 """Find the newest checkpoint that verifies on every rank."""
 
 from collections.abc import Callable, Collection, MutableMapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from checkpace._core.documents.base import Finding
 from checkpace._core.errors import RestoreError
 from checkpace._core.wording import listing
+from checkpace._store.catalog import Catalog
 from checkpace._store.filling import Filling
 from checkpace._store.manifest import Absent, Damaged
 from checkpace._store.names import Name
@@ -15,6 +17,7 @@ from checkpace._store.source import Source
 from checkpace._store.tier import Tier
 
 _MOST_LISTINGS = 20
+T = TypeVar("T")
 
 
 class _Pruned(Exception):
@@ -50,7 +53,10 @@ class Restoring:
             except RestoreError:
                 raise
             except Exception as error:
-                raise self._error(f"Could not {self._doing}: {explained(error)}.") from error
+                passed = "".join(f" Newer, and damaged: {each}." for each in self._passed)
+                raise self._error(
+                    f"Could not {self._doing}: {explained(error)}.{passed}"
+                ) from error
         raise self._error("Checkpoints are pruned faster than they can be read. Raise keep.")
 
     def _error(self, message: str) -> RestoreError:
@@ -61,9 +67,12 @@ class Restoring:
         url = self.durable.location.url
         found = self._names()
         any_damaged, steps = False, set()
-        for name in found:
+        waiting, unfinished = list(found), []
+        while waiting:
+            name = waiting.pop(0)
             self._doing = f"restore step {name.step} from {url}"
             if not any(held := self._held(name)):
+                unfinished.append(name)
                 continue
             steps.add(name.step)
             if step not in (None, name.step):
@@ -74,7 +83,10 @@ class Restoring:
                 if held != self._held(name):
                     raise _Pruned from None
                 any_damaged |= self._pass_over(name, held, error)
-        if self._names() != found:
+            # An older one at a later step is from a line that was rolled back: the last resort.
+            later = [each for each in waiting if each.step > name.step]
+            waiting = [each for each in waiting if each.step <= name.step] + later
+        if any(any(self._held(each)) for each in unfinished) or self._names() != found:
             raise _Pruned
         if any_damaged or self._modified:
             raise self._error(
@@ -88,18 +100,24 @@ class Restoring:
         return None
 
     def _names(self) -> list[Name]:
-        tiers = [tier for tier in (self.durable, self.local) if tier and tier.leads]
         return self.ranks.decide(
-            lambda: [name for tier in tiers for name in tier.catalog.names()],
+            lambda: [name for names in self._ask(Catalog.names) for name in names or ()],
             lambda lists: sorted(set().union(*lists), reverse=True),
         )
 
     def _held(self, name: Name) -> _Held:
-        tiers = (self.durable, self.local)
         return self.ranks.decide(
-            lambda: [bool(t and t.leads and t.catalog.was_committed(name)) for t in tiers],
+            lambda: self._ask(lambda catalog: catalog.was_committed(name)),
             lambda answers: _Held(*map(any, zip(*answers, strict=True))),
         )
+
+    def _ask(self, question: Callable[[Catalog], T]) -> tuple[T | None, T | None]:
+        """Of each tier that this rank leads. A broken local one holds nothing."""
+        locally = None
+        if self.local and self.local.leads:
+            with suppress(OSError):
+                locally = question(self.local.catalog)
+        return question(self.durable.catalog) if self.durable.leads else None, locally
 
     def _restore(self, name: Name, held: _Held) -> int:
         tiers = (self.local if held.locally else None, self.durable if held.durably else None)

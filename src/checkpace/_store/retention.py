@@ -1,6 +1,5 @@
 """Which checkpoints to remove after a commit."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,6 +9,10 @@ from checkpace._core import units
 from checkpace._core.errors import InputError, quote
 from checkpace._store.catalog import Entry, Summary
 from checkpace._store.names import Name
+
+
+def is_ahead(other: Name, now: Name) -> bool:
+    return other.step > now.step or (other.step == now.step and other.generation < now.generation)
 
 
 @dataclass(frozen=True)
@@ -31,19 +34,21 @@ class Retention:
             raise InputError(
                 f"keep_every {quote(every)} has no unit. Write it like '1d' or '1000 steps'."
             )
-        if steps := re.fullmatch(r"(?i)\s*([1-9][0-9_,]{0,20})\s*steps?\s*", str(every)):
-            return cls(keep, period_steps=int(re.sub("[_,]", "", steps[1])))
+        if steps := units.read_steps(every):
+            return cls(keep, period_steps=steps)
         return cls(keep, period_s=units.duration(every, "keep_every"))
 
     def expired(self, entries: Sequence[Entry]) -> list[Name]:
         """`entries` are newest first, from the one just committed.
 
-        A damaged checkpoint is not counted, and stays until `keep` good ones are newer. One at a
-        later step stays until the run passes it: the job may have forgotten to restore.
+        A damaged checkpoint is not counted, and stays until `keep` good ones are newer. One that
+        is ahead stays until the run passes it: the job may have forgotten to restore.
         """
-        step = entries[0].name.step
+        now = entries[0].name
         known = ("complete", "damaged")
-        entries = [each for each in entries if each.status in known and each.name.step <= step]
+        entries = [
+            each for each in entries if each.status in known and not is_ahead(each.name, now)
+        ]
         last: dict[int, Name] = {}
         first_of_period: dict[float | None, Name] = {}
         for each in entries:

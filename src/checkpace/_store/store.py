@@ -1,6 +1,5 @@
 """The Store: its arguments, and one save in flight at a time."""
 
-import logging
 import os
 import threading
 import time
@@ -14,23 +13,23 @@ from typing import Any, Self
 import torch
 
 from checkpace._core import units
+from checkpace._core.background import Background
 from checkpace._core.documents.base import Finding
 from checkpace._core.errors import InputError, SaveError
+from checkpace._core.findings import LOG, FindingLog
+from checkpace._core.locations import open_location
 from checkpace._store import opening
-from checkpace._store.background import Background
 from checkpace._store.handle import Save, Saved
 from checkpace._store.names import Name, read_step
 from checkpace._store.planning import Planner
 from checkpace._store.ranks import Ranks, explained
 from checkpace._store.restoring import Restoring
-from checkpace._store.retention import Retention
+from checkpace._store.retention import Retention, is_ahead
 from checkpace._store.saving import Saving
 from checkpace._store.snapshot import Snapshot
 from checkpace._store.staging import Stager
 from checkpace._store.state.capture import Capture, check_state
-
-_LOG = logging.getLogger("checkpace")
-_MOST_FINDINGS = 1000
+from checkpace._store.tier import Tier
 
 
 class Store:
@@ -62,13 +61,17 @@ class Store:
         retry_for: units.Duration = "60s",
         timeout: units.Duration = "30m",
     ) -> None:
-        self.findings: list[Finding] = []
-        """Warnings so far. Rank 0 also logs each to the logger named "checkpace"."""
         self._retention = Retention.read(keep, keep_every)
         retry_s = units.duration(retry_for, "retry_for", zero=True)
-        self._ranks = Ranks(distributed=distributed, timeout_s=units.duration(timeout, "timeout"))
-        self._tiers = opening.open_tiers(self._ranks, location, local, storage_options, retry_s)
-        self._generation = None if read_only else opening.take_generation(self._ranks, self._tiers)
+        place, fast = open_location(location, storage_options, retry_s), opening.local_folder(local)
+        ranks = Ranks(distributed=distributed, timeout_s=units.duration(timeout, "timeout"))
+        self._ranks, self._log = ranks, FindingLog(loud=ranks.rank == 0)
+        self.findings = self._log.all
+        """Warnings so far. Rank 0 also logs each to the logger named "checkpace"."""
+        durable = Tier(place, leads=ranks.rank == 0)
+        self._generation = None if read_only else opening.take_generation(ranks, durable)
+        mirrored = opening.open_local(ranks, durable, fast, self._log, read_only=read_only)
+        self._tiers = opening.Tiers(durable, mirrored)
         self._planner, self._stager = Planner(self._ranks), Stager()
         self._background = Background()
         self._last: Save | None = None
@@ -82,10 +85,9 @@ class Store:
         It first waits for the save before it, and raises that one's error if nobody has seen it.
         """
         began = time.perf_counter()
-        with self._in_use():
+        with self._in_use("saving"):
             if self._generation is None:
                 raise InputError("This Store was opened with read_only=True, and cannot save.")
-            self._settle()
             try:
                 step, snapshot = self._snapshot(step, state)
             except InputError:
@@ -97,7 +99,7 @@ class Store:
                 self._ranks,
                 *self._tiers,
                 self._retention,
-                self._find,
+                self._log.add,
                 Name.new(self._generation, self._saves, step),
                 snapshot,
                 self._planner.table,
@@ -111,7 +113,7 @@ class Store:
         self,
         state: MutableMapping[str, Any],
         *,
-        skip: str | Iterable[str] = (),
+        skip: str | Iterable[str] | None = (),
         step: int | None = None,
     ) -> int | None:
         """Fill `state` in place from the newest checkpoint that verifies, and return its step.
@@ -121,11 +123,12 @@ class Store:
         for that checkpoint and no other.
         """
         check_state(state)
-        skipped = {skip} if isinstance(skip, str) else set(skip)
-        with self._in_use():
-            self._settle()
+        skipped = {skip} if isinstance(skip, str) else set(skip or ())
+        with self._in_use("restoring"):
             read_only = self._generation is None
-            restoring = Restoring(self._ranks, *self._tiers, read_only, self._find, state, skipped)
+            restoring = Restoring(
+                self._ranks, *self._tiers, read_only, self._log.add, state, skipped
+            )
             with torch.inference_mode(False), torch.no_grad():
                 restored = restoring.restore(None if step is None else read_step(step))
             self._restored = True
@@ -162,7 +165,7 @@ class Store:
         self.close()
 
     @contextmanager
-    def _in_use(self) -> Iterator[None]:
+    def _in_use(self, doing: str) -> Iterator[None]:
         with self._lock:
             if self._closed:
                 raise InputError("This Store is closed. Make a new one.")
@@ -174,6 +177,8 @@ class Store:
             self._ranks.check_unchanged()
             self._busy = True
             try:
+                self._settle()
+                self._ranks.doing = doing
                 yield
             finally:
                 self._busy = False
@@ -214,7 +219,7 @@ class Store:
 
     def _finish(self, saving: Saving, save: Save, began: float, blocked_s: float) -> None:
         location = self._tiers.durable.location
-        retries = location.retries
+        retries, throttled = location.retries, location.throttled
         try:
             size = saving.commit()
             lag_s = time.perf_counter() - began - blocked_s
@@ -224,10 +229,11 @@ class Store:
             failure = _not_saved(save.step, error)
             failure.__cause__ = error
             if self._ranks.rank == 0:
-                _LOG.error("checkpace: %s", failure)
+                LOG.error("checkpace: %s", failure)
             save.set_exception(failure)
         else:
-            save.set_result(Saved(save.step, size, blocked_s, lag_s, location.retries - retries))
+            repeated = (location.retries - retries, location.throttled - throttled)
+            save.set_result(Saved(save.step, size, blocked_s, lag_s, *repeated))
         saving.sweep()
 
     def _check_resumed(self, name: Name) -> None:
@@ -237,7 +243,7 @@ class Store:
         tier = self._tiers.durable
 
         def furthest() -> int:
-            later = [each for each in tier.catalog.names() if each.step > name.step]
+            later = [each for each in tier.catalog.names() if is_ahead(each, name)]
             return max((each.step for each in later if tier.catalog.was_committed(each)), default=0)
 
         try:
@@ -245,20 +251,14 @@ class Store:
         except Exception:
             return
         if step:
-            self._find(
+            self._log.add(
                 Finding(
                     code="not_resumed",
                     message=f"Step {name.step} was saved with no restore, though "
-                    f"{tier.location.url} holds step {step}. A restore now takes step {name.step}. "
-                    f"To go back, call restore(state, step={step}) before the run passes it.",
+                    f"{tier.location.url} holds step {step}. A restore now takes the new one. "
+                    f"To go back, restore from the older folder before the run passes step {step}.",
                 )
             )
-
-    def _find(self, finding: Finding) -> None:
-        self.findings.append(finding)
-        del self.findings[:-_MOST_FINDINGS]
-        if self._ranks.rank == 0:
-            _LOG.warning("checkpace: %s: %s", finding.code, finding.message)
 
 
 def _one_step(steps: list[int]) -> int:

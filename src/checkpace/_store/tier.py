@@ -34,9 +34,9 @@ class Tier:
         written = (name.generation for name in names.checkpoint_names(entries.folders))
         return max([*names.generations(entries.files), *written], default=Generation(0, ""))
 
-    def claim(self, generation: Generation) -> None:
+    def mark(self, marker: str) -> None:
         self.location.make()
-        self.location.write(generation.marker, memoryview(b""))
+        self.location.write(marker, memoryview(b""))
         self.location.sync("")
 
     def begin(self, name: Name) -> None:
@@ -128,5 +128,7 @@ class Tier:
             if files := self._retire(name):
                 rest = files - {names.MANIFEST, names.INCOMPLETE}
                 self.location.delete([name.path(file) for file in rest])
-                self.location.delete([name.path(names.INCOMPLETE)])
+                # An old writer's rank may still be adding files, which must not look damaged.
+                if self.catalog.own_files(name).keys() <= {names.INCOMPLETE}:
+                    self.location.delete([name.path(names.INCOMPLETE)])
         self.location.remove_if_empty(name.folder)

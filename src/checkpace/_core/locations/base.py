@@ -16,6 +16,8 @@ R = TypeVar("R")
 L = TypeVar("L", bound="Location")
 
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN}
+_XML_REPLY = re.compile(r"(?s)code: (\d{3}) .*<Code>(.*?)</Code><Message>(.*?)</")
+_THROTTLED = re.compile(r"\b(429|503)\b|SlowDown")
 # Not the global generator: a retry must not change the training run's random numbers.
 _JITTER = random.SystemRandom()
 
@@ -35,7 +37,7 @@ class Location(ABC):
     def __init__(self, url: str, retry_s: float) -> None:
         self.url = url
         self.retry_s = retry_s
-        self.retries = 0
+        self.retries = self.throttled = 0
 
     @abstractmethod
     def entries(self, folder: str = "") -> Entries:
@@ -111,7 +113,8 @@ def retried(method: Callable[Concatenate[L, P], R]) -> Callable[Concatenate[L, P
                     name = args[0] if args and isinstance(args[0], str) else ""
                     place = f"{self.url}/{name}".rstrip("/")
                     raise OSError(code, _reason(error, code), place) from error
-            self.retries += 1
+                self.retries += 1
+                self.throttled += bool(_THROTTLED.search(_reason(error, code)))
             time.sleep(min(left, pause * _JITTER.uniform(0.5, 1)))
             pause = min(2 * pause, 10)
 
@@ -123,9 +126,7 @@ def _reason(error: Exception, code: int) -> str:
         return error.strerror
     if code == errno.ENOENT:
         return "No such file or bucket"
-    if reply := re.search(
-        r"(\d{3}) [^:]*: <.*<Code>(.*?)</Code><Message>(.*?)</", str(error), re.S
-    ):
+    if reply := _XML_REPLY.search(str(error)):
         return f"{reply[1]} {reply[2]}: {reply[3]}"
     # obstore follows its message with a dump of the Rust error.
     return " ".join(str(error).partition("\n\nDebug source")[0].split())[:500] or os.strerror(code)

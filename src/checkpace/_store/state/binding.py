@@ -1,24 +1,39 @@
 """Match a saved state with the running one. Nothing changes until `apply`."""
 
-from collections.abc import Callable, Collection, Mapping, MutableMapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from checkpace._store.manifest import Manifest, Record
 from checkpace._store.per_rank import PerRank
-from checkpace._store.state import arrays, containers, leaves, modules, optimizers, rng, tensors
-from checkpace._store.state.capture import is_loader, is_stateful
+from checkpace._store.state import (
+    arrays,
+    containers,
+    holders,
+    leaves,
+    modules,
+    optimizers,
+    rng,
+    tensors,
+)
+from checkpace._store.state.holders import is_loader, is_stateful
 from checkpace._store.state.leaves import Unsupported
 from checkpace._store.state.modules import DEEPEST, Path, dotted
-from checkpace._store.state.slots import Slot, Slots
+from checkpace._store.state.slots import Slot, Slots, fits, sharded_among
 
 Make = Callable[[], Any]
 """Gives the restored value, once the tensors have been read."""
 
 RNG = "rng"
+RUN = "checkpace.run"
+"""The part that a Run adds. Either side may lack it."""
 _STATEFUL = ("module", "optimizer", "object")
 
 
@@ -27,9 +42,13 @@ class _Place(NamedTuple):
     owned: bool = False
     """Inside a state_dict. Values are made anew, and their owner judges them."""
     parameter: Tensor | None = None
+    fillable: Mapping[Hashable, bool] = {}
+    """The owner's tensors that are read into all the same, and whether each has to fit."""
+    sharded: Sequence[DTensor] = ()
+    """The parameters of the optimizers that the owner holds."""
 
     def at(self, key: Any) -> "_Place":
-        return _Place((*self.path, key), self.owned, self.parameter)
+        return _Place((*self.path, key), *self[1:])
 
 
 class Binding:
@@ -47,14 +66,16 @@ class Binding:
         self.problems: list[str] = []
         self.left_alone: list[str] = []
         self.skipped = {name for name in skip if name == RNG or name in record.state}
-        self.unused = [name for name in record.state if name not in state and name not in skip]
+        self.unused = [name for name in record.state if name not in (*state, *skip, RUN)]
         self._state, self._record, self._skip, self._rank = state, record, skip, rank
         self._alike = manifest.alike
         self._names = modules.parameter_names(state)
+        self._direct = {id(each) for each in modules.modules_in(state)}
         self._parameters: dict[Path, Tensor] = {}
         self._adopted: dict[int, Any] = {}
         saved = {name: node for name, node in record.state.items() if name in state}
-        self._parts = self._children(saved, dict(state), _Place(()), strict=True)
+        current = {name: part for name, part in state.items() if name != RUN or name in saved}
+        self._parts = self._children(saved, current, _Place(()), strict=True)
         self.problems += self.slots.claim()
 
     def apply(self) -> None:
@@ -85,7 +106,7 @@ class Binding:
             return lambda: current
 
     def _by_tag(self, node: Any, current: Any, place: _Place) -> Make:
-        tag = node["$"] if isinstance(node, dict) else None
+        tag = _tag(node)
         if tag == "per_rank" and self._rank is not None:
             self.left_alone.append(dotted(place.path))
             return lambda: current
@@ -98,7 +119,7 @@ class Binding:
         if tag == "generator":
             return self._generator(node, current, place)
         if is_stateful(current):
-            return self._stateful(node, current, place)
+            return partial(_keeping, current, self._stateful(node, holders.adapted(current), place))
         if tag in _STATEFUL:
             if current is not None and not isinstance(current, Mapping):
                 raise _changed_kind(current, node)
@@ -118,8 +139,15 @@ class Binding:
                 raise _changed_kind(current, node)
             current = None
         key = self._record.renamed.get(node["key"], node["key"])
-        strict = current is not None and not place.owned
-        slot = self.slots.add(Slot(dotted(place.path), key, node, current, strict, place.parameter))
+        in_place = strict = current is not None and not place.owned
+        parameter = place.parameter
+        if current is None and place.sharded and self.slots.table[key].shape:
+            parameter = sharded_among(place.sharded, self.slots.table[key], node)
+        elif current is not None and place.fillable:
+            identity = tensors.identity(current)
+            in_place, strict = identity in place.fillable, place.fillable.get(identity, False)
+        slot = Slot(dotted(place.path), key, node, current, in_place, strict, parameter)
+        self.slots.add(slot)
         return lambda: slot.tensor
 
     def _generator(self, node: dict[str, Any], current: Any, place: _Place) -> Make:
@@ -141,8 +169,16 @@ class Binding:
             strict = not place.owned and _is_live(current)
             if strict and not pieces:
                 raise _changed_kind(current, node)
-            makes = self._children(saved, pieces.by_key() if pieces else {}, place, strict=strict)
+            children = pieces.by_key() if pieces else {}
+            if isinstance(current, defaultdict) and current.default_factory and not strict:
+                # Only the factory can make the defaultdicts inside it.
+                inner = (key for key, item in saved.items() if _tag(item) == "dict")
+                children = {key: current.default_factory() for key in inner} | children
+            makes = self._children(saved, children, place, strict=strict)
             make, adopt = containers.maker(facts, list(makes), current), containers.adopt
+            if facts["$"] == "enum":
+                member = _member(make, makes[0]())
+                return lambda: member
         # Two places may share one list now, and have held different ones then.
         in_place = not place.owned and self._adopted.setdefault(id(current), node) == node
 
@@ -172,6 +208,7 @@ class Binding:
             if self._skip and self._is_skipped(at.path):
                 if key in current:
                     makes[key] = partial(current.get, key)
+                    self._spare(current[key], at.path)
             elif key in saved and (key in current or not strict):
                 makes[key] = self._bind(saved[key], current.get(key), at)
             elif strict:
@@ -185,33 +222,61 @@ class Binding:
         self.skipped |= found
         return bool(found)
 
+    def _spare(self, value: Any, path: Path) -> None:
+        found = holders.tensors_of(value) if isinstance(value, nn.Module) else [value]
+        for tensor in filter(tensors.is_dense, found):
+            self.slots.spared[tensors.identity(tensor)] = dotted(path)
+
+    def _inside(self, owner: Any, path: Path) -> _Place:
+        """Modules and optimizers are too large to hold twice. Other tensors are not ours to fill:
+        they may be shared, or be used by load_state_dict."""
+        held = [each for each in holders.held_by(owner) if id(each) not in self._direct]
+        fillable = {
+            tensors.identity(tensor): isinstance(tensor, nn.Parameter)
+            for part in held
+            for tensor in holders.tensors_of(part)
+        }
+        wrapped = [each for each in held if isinstance(each, Optimizer)]
+        trained = (each for part in wrapped for each in optimizers.parameters(part))
+        sharded = {(p.shape, p.placements): p for p in trained if isinstance(p, DTensor)}
+        return _Place(path, True, None, fillable, list(sharded.values()))
+
     def _stateful(self, node: Any, owner: Any, place: _Place) -> Make:
         if not isinstance(node, dict) or node["$"] not in (*_STATEFUL, "dict", "ordered_dict"):
             raise _changed_kind(owner, node)
         # A state_dict that was saved in the object's place loads too.
         facts, node = (node, node["value"]) if node["$"] in _STATEFUL else ({}, node)
-        inner = _Place(place.path, owned=True)
-        if is_loader(owner):
-            # Asking a loader for its state would start its workers.
-            return partial(_load, owner, owner.load_state_dict, self._bind(node, None, inner))
+        # Asking a loader for its state would start its workers.
+        if is_loader(owner) and not self._needs_template(node, place.path):
+            restored = self._bind(node, None, _Place(place.path, owned=True))
+            return lambda: owner.load_state_dict(restored())
         before = owner.state_dict()
         if isinstance(owner, nn.Module):
             return self._module(node, owner, before, place)
+        inner = self._inside(owner, place.path)
         if facts.get("$") == "optimizer":
-            return self._optimizer(facts, owner, before, inner)
+            return self._optimizer(facts, owner, before, inner._replace(sharded=()))
         if facts.get("class", type(owner).__name__) != type(owner).__name__:
             pieces = containers.split(before)
             if pieces and pieces.by_key().keys() != self._open(node, inner)[1].keys():
                 raise _changed_kind(owner, facts)
-        return partial(_load, owner, owner.load_state_dict, self._bind(node, before, inner))
+        restored = self._bind(node, before, inner)
+        return lambda: owner.load_state_dict(restored())
+
+    def _needs_template(self, node: Any, path: Path) -> bool:
+        skips_inside = any(name.startswith(f"{dotted(path)}.") for name in self._skip)
+        return skips_inside or b'{"$":"code"}' in msgspec.json.encode(node)
 
     def _module(self, node: Any, module: nn.Module, before: Any, place: _Place) -> Make:
         plain = modules.plain_names(module)
         saved = self._open(node, place)[1]
         current = {plain(key): item for key, item in before.items()}
         # Extra state is the module's own business, and must not be changed behind its back.
-        extra = {key for key in current.keys() & saved.keys() if not tensors.is_dense(current[key])}
-        extra |= {key for key in current.keys() & saved.keys() if key.endswith("_extra_state")}
+        extra = {
+            plain(key)
+            for key, item in before.items()
+            if plain(key) in saved and self._is_extra(module, key, item, saved[plain(key)])
+        }
         makes: dict[Any, Make] = {}
         for owned in (False, True):
             makes |= self._children(
@@ -220,31 +285,44 @@ class Binding:
                 _Place(place.path, owned),
                 strict=True,
             )
-        return partial(
-            _load,
-            module,
-            partial(modules.load, module, before),
-            lambda: {key: makes[plain(key)]() for key in before},
-        )
+        return lambda: modules.load(module, before, {key: makes[plain(key)]() for key in before})
+
+    def _is_extra(self, module: nn.Module, key: str, item: Any, node: Any) -> bool:
+        if not tensors.is_dense(item) or key.endswith("_extra_state"):
+            return True
+        if _tag(node) != "tensor" or nn.parameter.is_lazy(item):
+            return False
+        stored = self.slots.table[self._record.renamed.get(node["key"], node["key"])]
+        return not fits(item, stored) and modules.reshapes_itself(module, key)
 
     def _optimizer(self, facts: Any, optimizer: Any, before: Any, place: _Place) -> Make:
         if not optimizers.is_standard(optimizer, before):
             raise _changed_kind(optimizer, facts)
-        if facts["class"] != type(optimizer).__name__:
-            group = self._open(facts["value"], place)[1]["param_groups"][0]
-            if before["param_groups"][0].keys() - self._open(group, place)[1].keys():
-                raise _changed_kind(optimizer, facts)
+        same_class = facts["class"] == type(optimizer).__name__
+        if not same_class and facts["settings"] != sorted(optimizer.defaults):
+            raise _changed_kind(optimizer, facts)
         order = optimizers.saved_labels(optimizer, self._names, facts)
         for label, parameter in zip(order, optimizers.parameters(optimizer), strict=True):
             self._parameters[(*place.path, "state", label)] = parameter
         before = optimizers.relabelled(before, dict(enumerate(order)))
-        load = partial(optimizers.load, optimizer, order=order)
-        return partial(_load, optimizer, load, self._bind(facts["value"], before, place))
+        restored = self._bind(facts["value"], before, place)
+        return lambda: optimizers.load(optimizer, restored(), order)
 
 
-def _load(owner: Any, load: Callable[[Any], object], make: Make) -> Any:
-    load(make())
+def _tag(node: Any) -> str | None:
+    return node["$"] if isinstance(node, dict) else None
+
+
+def _keeping(owner: Any, load: Make) -> Any:
+    load()
     return owner
+
+
+def _member(make: Callable[[list[Any]], Any], value: Any) -> Any:
+    try:
+        return make([value])
+    except ValueError:
+        raise Unsupported(f"was saved as {value!r:.60}, which its enum lacks") from None
 
 
 def _set_value(holder: PerRank[Any], make: Make) -> PerRank[Any]:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from checkpace._core.errors import InputError, quote
 from checkpace._store.per_rank import PerRank
 from checkpace._store.state import arrays, containers, leaves, modules, optimizers, rng, tensors
+from checkpace._store.state.holders import adapted, is_loader, is_stateful
 from checkpace._store.state.leaves import Unsupported
 from checkpace._store.state.modules import DEEPEST, Path, dotted
 
@@ -25,23 +27,9 @@ _SAVEABLE = (
 def check_state(state: object) -> None:
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise InputError(
-            f"The state is a {type(state).__name__}, and must be a dict of named parts, like "
+            "The state must be a dict of named parts, with text for its keys, like "
             "{'model': model, 'optimizer': optimizer}."
         )
-
-
-def is_stateful(value: object) -> bool:
-    # A dict with attribute access may make up, or even add, whatever it is asked for.
-    asked = type(value) if isinstance(value, Mapping) else value
-    methods = (getattr(asked, name, None) for name in ("state_dict", "load_state_dict"))
-    return not isinstance(value, type) and all(map(callable, methods))
-
-
-def is_loader(value: object) -> bool:
-    """A position in a stream of data, which differs by rank or depends on their number."""
-    return hasattr(type(value), "__iter__") and not isinstance(
-        value, nn.Module | torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | Mapping
-    )
 
 
 class Capture:
@@ -82,7 +70,7 @@ class Capture:
         if is_stateful(value):
             if is_loader(value):
                 return self._for_each_rank(lambda: self._stateful(value, path))
-            return self._stateful(value, path)
+            return self._stateful(adapted(value), path)
         if pieces := arrays.split(value) or containers.split(value):
             return self._container(pieces, path)
         if self._owners and (inspect.isroutine(value) or isinstance(value, _CODE)):
@@ -117,16 +105,20 @@ class Capture:
 
     def _tensor(self, tensor: Tensor, path: Path) -> dict[str, Any]:
         tensors.check(tensor)
-        identity = (tensors.identity(tensor), bool(self._per_rank))
+        # A DTensor already says which rank has what.
+        personal = bool(self._per_rank) and not isinstance(tensor, DTensor)
+        identity = (tensors.identity(tensor), personal)
         if identity not in self._keys:
             # "@" marks one rank's version of a tensor, and safetensors reserves one name.
             key = dotted(path).encode(errors="replace").decode().replace("@", "_")
             while key in self.tensors or key == "__metadata__":
                 key += f"~{len(self.tensors)}"
             self._keys[identity], self.tensors[key], self.parts[key] = key, tensor, path[0]
-            if self._per_rank:
+            if personal:
                 self.personal.add(key)
         node: dict[str, Any] = {"$": "tensor", "key": self._keys[identity]}
+        if isinstance(tensor, DTensor):
+            node["placements"] = str(tensor.placements)
         if not tensor.is_cpu:
             node["device"] = tensor.device.type
         if tensor.requires_grad and tensor.is_leaf:
@@ -156,7 +148,7 @@ class Capture:
             node, state = {"$": "module"}, {plain(key): item for key, item in state.items()}
         elif optimizers.is_standard(owner, state):
             labels, parameters = optimizers.labels(owner, self._names), optimizers.parameters(owner)
-            node["$"] = "optimizer"
+            node |= {"$": "optimizer", "settings": sorted(owner.defaults)}
             node["parameters"] = [
                 [[labels[number], list(parameters[number].shape)] for number in group["params"]]
                 for group in state["param_groups"]

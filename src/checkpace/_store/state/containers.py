@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from checkpace._store.state.leaves import Unsupported
 
@@ -28,6 +29,7 @@ _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 _NAMESPACES = {"namespace": SimpleNamespace, "arguments": Namespace}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
+_FOUND: WeakValueDictionary[tuple[str, str], type] = WeakValueDictionary()
 _TAGS = {kind: tag for tag, kind in (_MAPPINGS | _NAMESPACES).items()}
 
 
@@ -45,6 +47,8 @@ def split(value: Any) -> Pieces | None:
         return Pieces(facts, list(value.values()), list(value))
     if dataclasses.is_dataclass(kind):
         fields = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
+        # Transformers' configurations, among others, keep much outside their fields.
+        fields += [name for name in getattr(value, "__dict__", ()) if name not in fields]
         return Pieces(_class_facts("dataclass", kind), [getattr(value, f) for f in fields], fields)
     if kind in _TAGS:
         return Pieces({"$": _TAGS[kind]}, list(vars(value).values()), list(vars(value)))
@@ -75,7 +79,7 @@ def maker(facts: Mapping[str, Any], keys: Sequence[Any], current: Any) -> Any:
     if tag == "enum":
         return lambda items: kind(items[0])
     fields = kind._fields if tag == "named_tuple" else [f.name for f in dataclasses.fields(kind)]
-    unknown = set(keys) - set(fields)
+    unknown = set(keys) - set(fields) if tag == "named_tuple" or not kind.__dictoffset__ else ()
     lacking = {f for f in set(fields) - set(keys) if tag == "named_tuple" or not hasattr(kind, f)}
     if unknown or (lacking and (tag == "named_tuple" or type(current) is not kind)):
         raise Unsupported(f"was saved with the fields {list(keys)}, and now has {list(fields)}")
@@ -106,6 +110,12 @@ def adopt(current: Any, new: Any) -> Any:
 def _empty_mapping(facts: Mapping[str, Any], current: Any) -> Any:
     if isinstance(current, dict) and type(current) not in _TAGS:
         # A subclass, or a factory, is code: only the running program can supply it.
+        empty = copy.copy(current)
+        if getattr(current, "__dict__", None) is current:
+            empty.__dict__ = empty
+        return empty
+    if isinstance(current, OrderedDict) and hasattr(current, "_metadata"):
+        # A module's state_dict, with the versions that its loading depends on.
         return copy.copy(current)
     if "factory" in facts:
         return defaultdict(_FACTORIES[facts["factory"]])
@@ -134,13 +144,27 @@ def _class_facts(tag: str, kind: type) -> dict[str, Any]:
     return {"$": tag, "module": kind.__module__, "class": kind.__qualname__}
 
 
+def _loaded(module: str, name: str) -> Any:
+    """Not through the module's names, where a local or a renamed class is not."""
+    if module not in sys.modules or (module, name) in _FOUND:
+        return _FOUND.get((module, name))
+    seen, waiting = {id(object)}, [object]
+    while waiting:
+        kind = waiting.pop()
+        if kind.__qualname__ == name and kind.__module__ == module:
+            _FOUND[module, name] = kind
+            return kind
+        new = [each for each in type.__subclasses__(kind) if id(each) not in seen]
+        seen.update(map(id, new))
+        waiting += new
+    return None
+
+
 def _class_named(facts: Mapping[str, Any], current: Any) -> Any:
     """Only among the classes that are already loaded: a file never causes an import."""
     found: Any = type(current)
     if found.__qualname__ != facts["class"]:
-        found = sys.modules.get(facts["module"])
-        for name in facts["class"].split("."):
-            found = getattr(found, "__dict__", {}).get(name)
+        found = _loaded(facts["module"], facts["class"])
     fits: dict[str, Callable[[type], bool]] = {
         "enum": lambda kind: issubclass(kind, Enum),
         "named_tuple": _is_named_tuple,

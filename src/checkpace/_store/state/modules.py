@@ -1,7 +1,8 @@
-"""Modules under the names that they have without DDP or torch.compile."""
+"""Modules under the names that they have without DDP, torch.compile and other wrappers."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from checkpace._store.state import containers, leaves, tensors
 
 Path = tuple[Any, ...]
 DEEPEST = 64
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def dotted(path: Path) -> str:
@@ -19,18 +21,33 @@ def dotted(path: Path) -> str:
 
 def plain_names(module: nn.Module) -> Callable[[str], str]:
     """So that a checkpoint moves between a wrapped model and a bare one."""
-    inner = set()
-    for name, each in module.named_modules(remove_duplicate=False):
-        if isinstance(each, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            inner.add(f"{name}.module".lstrip("."))
-        elif "_orig_mod" in each._modules:
-            inner.add(f"{name}._orig_mod".lstrip("."))
+    replicated = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+    inner = {
+        (*_words(name), "module")
+        for name, each in module.named_modules(remove_duplicate=False)
+        if isinstance(each, replicated)
+    }
 
     def plain(key: str) -> str:
-        words = key.split(".")
-        return ".".join(w for i, w in enumerate(words) if ".".join(words[: i + 1]) not in inner)
+        words = _words(key)
+        return ".".join(word for at, word in enumerate(words, 1) if words[:at] not in inner)
 
-    return plain if inner else str
+    return plain
+
+
+def _words(key: str) -> tuple[str, ...]:
+    return tuple(word for word in key.split(".") if word not in _WRAPPERS) if key else ()
+
+
+def reshapes_itself(module: nn.Module, key: str) -> bool:
+    """Whether the entry's own module has a say in loading it, as a quantization observer has."""
+    with suppress(AttributeError):
+        return not _has_stock_loading(module.get_submodule(key.rpartition(".")[0]))
+    return False
+
+
+def modules_in(state: Mapping[str, Any]) -> list[nn.Module]:
+    return [module for _, module in _modules(state, (), set())]
 
 
 def parameter_names(state: Mapping[str, Any]) -> dict[int, str]:
@@ -68,15 +85,18 @@ def _loads_plainly(module: nn.Module, state: Mapping[str, Any]) -> bool:
     """Whether load_state_dict would do nothing. Its time is quadratic in a module's children."""
     own: set[int] = set()
     for each in module.modules():
-        kind = type(each)
-        methods = (kind.load_state_dict, kind._load_from_state_dict)
-        if each._load_state_dict_pre_hooks or each._load_state_dict_post_hooks:
-            return False
-        if not all(method.__module__.startswith("torch.nn.modules.") for method in methods):
+        if each._load_state_dict_post_hooks or not _has_stock_loading(each):
             return False
         held: list[Any] = [*each._parameters.values(), *each._buffers.values()]
         own.update(tensor.data_ptr() for tensor in held if _is_plain(tensor))
     return all(_is_plain(value) and value.data_ptr() in own for value in state.values())
+
+
+def _has_stock_loading(module: nn.Module) -> bool:
+    methods = (type(module).load_state_dict, type(module)._load_from_state_dict)
+    return not module._load_state_dict_pre_hooks and all(
+        method.__module__.startswith("torch.nn.modules.") for method in methods
+    )
 
 
 def _is_plain(value: Any) -> bool:

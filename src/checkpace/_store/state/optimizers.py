@@ -29,10 +29,9 @@ def is_standard(owner: object, state: Any) -> bool:
 
 
 def labels(optimizer: torch.optim.Optimizer, names: Mapping[int, str]) -> Sequence[Label]:
-    """Names, or positions if a parameter's module is not in the state."""
-    found = [names[id(each)] for each in parameters(optimizer) if id(each) in names]
-    count = len(parameters(optimizer))
-    return found if len(set(found)) == count else range(count)
+    """Each parameter's name, or its position if its module is not in the state."""
+    found = [names.get(id(each), place) for place, each in enumerate(parameters(optimizer))]
+    return found if len(set(found)) == len(found) else range(len(found))
 
 
 def relabelled(state: dict[str, Any], new: Mapping[Any, Any]) -> dict[str, Any]:
@@ -52,11 +51,14 @@ def saved_labels(
     groups = [[label for label, _ in group] for group in node["parameters"]]
     shapes = {label: shape for group in node["parameters"] for label, shape in group}
     then, now = list(shapes), list(labels(optimizer, names))
-    if all(isinstance(label, str) for label in then + now):
-        if odd := sorted(map(str, set(then) ^ set(now))):
-            raise Unsupported(f"and the saved one do not both train {listing(odd)}")
-    else:
-        now = then
+    named = {label for label in set(then) & set(now) if isinstance(label, str)}
+    rest_then, rest_now = ([each for each in side if each not in named] for side in (then, now))
+    # What has no name on one side or the other goes by its order.
+    pairs = dict(zip(rest_now, rest_then, strict=False))
+    if len(then) != len(now) or any(type(a) is type(b) is str for a, b in pairs.items()):
+        odd = listing(sorted(each for each in rest_then + rest_now if isinstance(each, str)))
+        raise Unsupported(f"and the saved one do not both train {odd or 'as many tensors'}")
+    now = [pairs.get(label, label) for label in now]
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     if sizes != list(map(len, groups)):
         raise Unsupported(f"has groups of {sizes} parameters, and had {list(map(len, groups))}")

@@ -77,7 +77,10 @@ def is_generator(value: object) -> bool:
 def of_the_process() -> dict[str, Any]:
     found = {"torch": torch.default_generator, "python": random, "numpy": np.random}
     if torch.cuda.is_initialized():
-        found["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+        # The current one has no number, as a relaunch may give this rank another GPU.
+        current = torch.cuda.current_device()
+        for index, generator in enumerate(torch.cuda.default_generators):
+            found["cuda" if index == current else f"cuda:{index}"] = generator
     return found
 
 

@@ -1,6 +1,6 @@
 """Where each saved tensor is read to: the state's own memory, or new memory."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +21,10 @@ class Slot:
     key: str
     node: Mapping[str, Any]
     current: Tensor | None
+    in_place: bool
+    """Whether the current tensor may be filled, if it fits."""
     strict: bool
-    """The current tensor must be the one that is filled."""
+    """Whether it must be."""
     parameter: Tensor | None
     """For an optimizer's state: what it is sharded like."""
     tensor: Any = None
@@ -35,10 +37,12 @@ def fits(tensor: Tensor, stored: Stored) -> bool:
 class Slots:
     def __init__(self, table: Mapping[str, Stored]) -> None:
         self.all: list[Slot] = []
-        self._table = table
+        self.table = table
+        self.spared: dict[Hashable, str] = {}
+        """The tensors that were skipped."""
 
     def add(self, slot: Slot) -> Slot:
-        stored = self._table[slot.key]
+        stored = self.table[slot.key]
         if dtype_named(stored.dtype).itemsize != stored.item_bytes:
             raise Unsupported(f"has {stored.item_bytes} bytes for each {stored.dtype}")
         if slot.current is not None:
@@ -56,7 +60,11 @@ class Slots:
         problems = []
         for slot in sorted(self.all, key=lambda each: not each.strict):
             current = slot.current
-            if current is None or not fits(current, self._table[slot.key]):
+            if current is None or not slot.in_place or not fits(current, self.table[slot.key]):
+                continue
+            if self.spared and (spared := self.spared.get(tensors.identity(current))):
+                if slot.strict:
+                    problems.append(f"{slot.name} is tied to {spared}, which is skipped")
                 continue
             owner = owners.setdefault(tensors.identity(current), slot)
             if owner.key == slot.key and tensors.is_writable(current):
@@ -72,7 +80,7 @@ class Slots:
         for slot in self.all:
             if slot.tensor is None:
                 if slot.key not in new:
-                    new[slot.key] = _new(slot, self._table[slot.key])
+                    new[slot.key] = _new(slot, self.table[slot.key])
                 slot.tensor = new[slot.key]
             targets[tensors.identity(slot.tensor)] = (slot.key, slot.tensor)
         return list(targets.values())
@@ -87,18 +95,30 @@ def _new(slot: Slot, stored: Stored) -> Tensor:
     elif like is not None and tuple(like.shape) == stored.shape and tensors.is_dense(like):
         tensor = torch.empty_like(like.detach(), dtype=dtype)
     else:
-        on_gpu = slot.node.get("device") == "cuda" and torch.cuda.is_available()
-        device = "cuda" if on_gpu else "cpu"
-        tensor = torch.empty(
-            stored.shape,
-            dtype=dtype,
-            device=device if slot.current is None else slot.current.device,
-        )
+        tensor = torch.empty(stored.shape, dtype=dtype, device=_device(slot))
     if (mine := tensors.local(tensor)).is_cpu:
         prefer_huge_pages(mine.data_ptr(), mine.nbytes)
     if slot.node.get("grad") == "parameter":
         return torch.nn.Parameter(tensor)
     return tensor.requires_grad_() if "grad" in slot.node else tensor
+
+
+def _device(slot: Slot) -> torch.device | str:
+    if slot.current is not None:
+        return slot.current.device
+    if slot.node.get("device") != "cuda" or not torch.cuda.is_available():
+        return "cpu"
+    return "cuda" if slot.parameter is None else slot.parameter.device
+
+
+def sharded_among(parameters: Sequence[DTensor], stored: Stored, node: Mapping[str, Any]) -> Any:
+    """For the state of an optimizer inside another object: the parameter that it is laid out as."""
+    layouts = {str(each.placements): each for each in parameters if each.shape == stored.shape}
+    if len(layouts) == 1:
+        return layouts.popitem()[1]
+    if "placements" in node and node["placements"] not in layouts:
+        raise Unsupported("was sharded, and its owner has none yet. Put the optimizer in the state")
+    return layouts.get(node.get("placements", ""))
 
 
 def _sharded_like(like: DTensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

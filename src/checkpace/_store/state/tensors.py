@@ -66,6 +66,11 @@ def bits(tensor: Tensor) -> Tensor:
     return tensor.view(bits_dtype(tensor.element_size()))
 
 
+def as_bytes(contiguous: Tensor) -> Tensor:
+    # Not view(-1), which keeps the stride of a single element.
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+
+
 def bits_dtype(item_bytes: int) -> torch.dtype:
     return _INTEGERS.get(item_bytes, torch.complex128)
 

@@ -1,0 +1,88 @@
+"""Ask a cloud's metadata service whether this machine is about to be taken away."""
+
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from functools import cached_property
+
+import msgspec
+from msgspec import Struct
+
+_ADDRESS = "http://169.254.169.254"
+_LARGEST_BYTES = 2**20
+_TIMEOUT_S = 2
+# Azure starts its service on the first request, which can take two minutes.
+_AZURE_TIMEOUT_S = 130
+# Not Freeze, which keeps the memory.
+_AZURE_ENDINGS = ("Preempt", "Terminate", "Reboot", "Redeploy")
+
+
+class _Action(Struct):
+    action: str
+    time: str
+
+
+class _Event(Struct, rename="pascal"):
+    event_type: str
+    resources: list[str]
+
+
+class _Events(Struct, rename="pascal"):
+    events: list[_Event]
+
+
+class Metadata:
+    """Each cloud's method raises OSError, ValueError or HTTPException if it cannot tell."""
+
+    def __init__(self, endpoint: str | None) -> None:
+        self._endpoint = (endpoint or _ADDRESS).rstrip("/")
+        # With these handlers alone it uses no proxy, and follows no redirect.
+        self._opener = urllib.request.OpenerDirector()
+        for handler in ("HTTPHandler", "HTTPErrorProcessor", "HTTPDefaultErrorHandler"):
+            self._opener.add_handler(getattr(urllib.request, handler)())
+
+    def aws(self) -> bool:
+        lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "60"}
+        token = {"X-aws-ec2-metadata-token": self._ask("/latest/api/token", lifetime, "PUT")}
+        try:
+            reply = self._ask("/latest/meta-data/spot/instance-action", token)
+        except urllib.error.HTTPError as error:
+            if error.code == 404:
+                return False
+            raise
+        return msgspec.json.decode(reply, type=_Action).action in ("stop", "terminate", "hibernate")
+
+    def gcp(self) -> bool:
+        reply = self._ask("/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
+        if reply not in ("TRUE", "FALSE"):
+            raise ValueError(f"the reply is {reply!r:.40}, not TRUE or FALSE")
+        return reply == "TRUE"
+
+    def azure(self) -> bool:
+        """Only GET: a POST would approve the event."""
+        path = "/metadata/scheduledevents?api-version=2020-07-01"
+        reply = self._ask(path, {"Metadata": "true"}, timeout_s=_AZURE_TIMEOUT_S)
+        return any(
+            event.event_type in _AZURE_ENDINGS and self._name in map(str.lower, event.resources)
+            for event in msgspec.json.decode(reply, type=_Events).events
+        )
+
+    @cached_property
+    def _name(self) -> str:
+        """Azure also lists the events of the machines beside this one."""
+        path = "/metadata/instance/compute/name?api-version=2021-02-01&format=text"
+        return self._ask(path, {"Metadata": "true"}).lower()
+
+    def _ask(
+        self, path: str, headers: dict[str, str], method: str = "GET", timeout_s: float = _TIMEOUT_S
+    ) -> str:
+        request = urllib.request.Request(self._endpoint + path, headers=headers, method=method)
+        with self._opener.open(request, timeout=timeout_s) as reply:
+            return str(reply.read(_LARGEST_BYTES).decode().strip())
+
+
+CLOUDS: dict[str, Callable[[Metadata], bool]] = {
+    "aws": Metadata.aws,
+    "gcp": Metadata.gcp,
+    "azure": Metadata.azure,
+}

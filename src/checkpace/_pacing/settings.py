@@ -1,0 +1,169 @@
+"""A Pacer's arguments, read and checked before anything starts."""
+
+import math
+import os
+import signal
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from checkpace._core import units
+from checkpace._core.documents.plan import Plan
+from checkpace._core.errors import InputError, quote
+from checkpace._core.ledger import Pacing
+from checkpace._core.locations import open_location
+from checkpace._core.locations.base import Location
+from checkpace._core.units import Duration
+from checkpace._pacing.agreement import Reduce
+from checkpace._pacing.clouds import CLOUDS
+from checkpace._pacing.signals import SIGNALS, Signal, read_signals
+
+Where = str | os.PathLike[str]
+_EPOCH_FROM = 1e9
+
+
+class PacerOptions(TypedDict, total=False):
+    plan: Where | Plan | None
+    mtbf: Duration | None
+    every: Duration | None
+    save: Duration | None
+    ledger: Where | None
+    storage_options: Mapping[str, Any] | None
+    signals: Signal | Iterable[Signal]
+    stop_file: Where | None
+    deadline: Duration | datetime | Literal[False] | None
+    cloud: str | None
+    cloud_endpoint: str | None
+    distributed: bool
+    reduce: Reduce | None
+    rank: int | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    pacing: Pacing
+    plan: Plan | None
+    ledger: Location | None
+    signals: tuple[signal.Signals, ...]
+    stop_file: Path | None
+    deadline_s: float | None
+    """Since the epoch."""
+    deadline_source: str
+    cloud: str | None
+    cloud_endpoint: str | None
+    distributed: bool
+    reduce: Reduce | None
+    rank: int | None
+
+
+def read_settings(options: PacerOptions) -> Settings:
+    for name in options.keys() - PacerOptions.__annotations__.keys():
+        near = get_close_matches(name, PacerOptions.__annotations__, 1)
+        raise TypeError(f"There is no argument {name!r}." + "".join(f" Try {n}." for n in near))
+    plan, pacing = _read_pacing(options)
+    ledger, stop_file = options.get("ledger"), options.get("stop_file")
+    cloud, endpoint = options.get("cloud"), options.get("cloud_endpoint")
+    if cloud is not None and str(cloud).lower() not in CLOUDS:
+        raise InputError(f"cloud {quote(cloud)} is not known. Choose from {', '.join(CLOUDS)}.")
+    if endpoint is not None and not (cloud and endpoint.startswith("http://")):
+        raise InputError("cloud_endpoint replaces a cloud's address. Give cloud, and http://HOST.")
+    if stop_file is not None and ("://" in str(stop_file) or Path(stop_file).is_dir()):
+        raise InputError(f"stop_file {quote(stop_file)} is not a local file. Name one, like STOP.")
+    reduce, distributed = options.get("reduce"), options.get("distributed", True)
+    if reduce is not None and not (callable(reduce) and distributed):
+        raise InputError(
+            "reduce is a function from a list of numbers to their maxima over all ranks, and "
+            "does not go with distributed=False."
+        )
+    if reduce is None and options.get("rank") is not None:
+        raise InputError("rank goes with reduce. PyTorch and JAX know their own, so leave it out.")
+    return Settings(
+        pacing,
+        plan,
+        None if ledger is None else open_location(ledger, options.get("storage_options"), 0),
+        read_signals(options.get("signals", SIGNALS)),
+        None if stop_file is None else Path(stop_file).absolute(),
+        *_read_deadline(options.get("deadline")),
+        cloud and cloud.lower(),
+        endpoint,
+        distributed,
+        reduce,
+        options.get("rank"),
+    )
+
+
+def _read_pacing(options: PacerOptions) -> tuple[Plan | None, Pacing]:
+    given = [name for name in ("plan", "mtbf", "every") if options.get(name) is not None]
+    if len(given) != 1:
+        raise InputError(
+            f"Give one of plan='plan.json', mtbf='8h' and every='30m'"
+            f"{', not ' + ' and '.join(given) if given else ''}."
+        )
+    save = options.get("save")
+    save_s = None if save is None else units.duration(save, "save")
+    if (every := options.get("every")) is not None:
+        if steps := units.read_steps(every):
+            return None, Pacing(interval_steps=steps, save_s=save_s)
+        return None, Pacing(interval_s=units.duration(every, "every"), save_s=save_s)
+    if (mtbf := options.get("mtbf")) is not None:
+        return None, Pacing(mtbf_s=units.duration(mtbf, "mtbf"), save_s=save_s)
+    if save is not None:
+        raise InputError("A plan has its own save cost. Leave save out, or plan again with it.")
+    return _read_plan(options["plan"])
+
+
+def _read_plan(given: Any) -> tuple[Plan, Pacing]:
+    if not isinstance(given, Plan | str | os.PathLike):
+        raise InputError("plan is a saved plan's path, or what checkpace.plan() returns.")
+    plan = given if isinstance(given, Plan) else Plan._load(given)
+    mtbf_s = plan.mtbf and (plan.mtbf.mtbf_s or plan.mtbf.low_s)
+    if not (plan.interval_s and mtbf_s):
+        raise InputError("The plan has no feasible interval. Plan again, with looser limits.")
+    return plan, Pacing(
+        plan=None if isinstance(given, Plan) else os.fspath(given),
+        interval_s=plan.interval_s,
+        schedule_s=plan.schedule_s,
+        mtbf_s=mtbf_s,
+        save_s=plan.inputs.save_s,
+        lag_s=plan.inputs.lag_s,
+    )
+
+
+def _read_deadline(given: Duration | datetime | Literal[False] | None) -> tuple[float | None, str]:
+    """The earlier of the one given and Slurm's time limit."""
+    if given is False:
+        return None, "deadline"
+    ends = []
+    limit = os.environ.get("SLURM_JOB_END_TIME", "")
+    # One that has passed must have been extended.
+    if limit.isdecimal() and int(limit) > time.time():
+        ends.append((float(limit), "time_limit"))
+    if given is not None:
+        if (end := _moment(given)) <= time.time():
+            raise InputError(f"deadline {quote(given)} has passed. Give a later one, like '4h'.")
+        ends.append((end, "deadline"))
+    return min(ends) if ends else (None, "deadline")
+
+
+def _moment(given: Duration | datetime) -> float:
+    if isinstance(given, str):
+        with suppress(ValueError):
+            given = datetime.fromisoformat(given.strip())
+    if isinstance(given, datetime):
+        return given.timestamp()
+    if isinstance(given, int | float) and given > _EPOCH_FROM:
+        return given
+    return time.time() + units.duration(given, "deadline")
+
+
+def default_keep(settings: Settings) -> int:
+    """As many checkpoints as the plan counted on, or two: one to fall back on."""
+    inputs = settings.plan and settings.plan.inputs
+    if not (inputs and (inputs.keep or inputs.retain_s) and settings.pacing.interval_s):
+        return 2
+    return max(inputs.keep or 1, math.ceil((inputs.retain_s or 0) / settings.pacing.interval_s))

@@ -1,0 +1,1 @@
+"""Run: a Pacer and a Store around a training loop."""

@@ -1,0 +1,214 @@
+"""A training loop that resumes, saves on time, and stops on a notice."""
+
+import math
+import os
+import time
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, MutableMapping
+from datetime import timedelta
+from itertools import count
+from types import TracebackType
+from typing import Any, Self, Unpack
+
+from checkpace._core import ledger, units
+from checkpace._core.documents.base import Finding
+from checkpace._core.errors import InputError, quote
+from checkpace._pacing import facts
+from checkpace._pacing.pacer import Pacer
+from checkpace._pacing.settings import PacerOptions, default_keep, read_settings
+from checkpace._pacing.workers import protect
+from checkpace._run import feed
+from checkpace._run.digests import digests
+from checkpace._run.feed import Feed
+from checkpace._store.manifest import VERSION
+from checkpace._store.names import read_step
+from checkpace._store.state.binding import RUN
+from checkpace._store.state.capture import check_state
+from checkpace._store.store import Store
+
+
+class Run:
+    """Restores `state` from `location`, and then saves it there as its loop runs.
+
+    It takes a Pacer's arguments, of which one of `plan`, `mtbf` and `every` is needed. `keep`
+    (the plan's, or 2), `keep_every` and `local` are the Store's, and `skip` is its restore's.
+    After a notice's save it exits with status 75, unless `exit_on_notice` is false.
+    """
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        state: MutableMapping[str, Any],
+        *,
+        keep: int | None = None,
+        keep_every: str | timedelta | None = None,
+        local: str | os.PathLike[str] | None = None,
+        skip: str | Iterable[str] = (),
+        exit_on_notice: bool = True,
+        **options: Unpack[PacerOptions],
+    ) -> None:
+        check_state(state)
+        if options.get("reduce"):
+            raise InputError("A Run's ranks agree over torch.distributed. Leave reduce out.")
+        if not isinstance(location, str | os.PathLike) or not os.fspath(location).strip():
+            raise InputError(f"{location!r} is not a location. Give a folder, s3://... or gs://...")
+        root = os.fspath(location).rstrip("/")
+        options.setdefault("ledger", f"{root}/ledger")
+        settings = read_settings(options)
+        self._most_steps = _most_steps()
+        self._state, self._exit_on_notice = state, exit_on_notice
+        self._feed: Feed | None = None
+        self._looping = False
+        self._store = Store(
+            f"{root}/checkpoints",
+            keep=default_keep(settings) if keep is None else keep,
+            keep_every=keep_every,
+            local=local,
+            distributed=settings.distributed,
+            storage_options=options.get("storage_options"),
+        )
+        # Before the restore, so that a notice during a long one is not fatal.
+        self._pacer = Pacer._of(settings, f"checkpace {VERSION}")
+        self._store._log.also = self._pacer._log.also
+        try:
+            self._restore(skip)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+
+    @property
+    def step(self) -> int:
+        """The last step that was finished, here or before the restore."""
+        return self._step
+
+    @property
+    def epoch(self) -> int:
+        return self._feed.epoch if self._feed else 0
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether a notice has been agreed."""
+        return self._pacer.should_stop
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [*self._store.findings, *self._pacer.findings]
+
+    def steps(self, steps: int) -> Iterator[int]:
+        """The restored step + 1 up to `steps`, for a loop that fetches its own data."""
+        last = self._start_loop(read_step(steps))
+        self._note_digests("restore")
+        return (step for step, _ in self._loop(last, lambda: [None]))
+
+    def batches(
+        self,
+        loader: Iterable[Any],
+        steps: int | None = None,
+        *,
+        epochs: int | None = None,
+        accumulate: int | None = None,
+    ) -> Iterator[tuple[int, Any]]:
+        """Each step with its batch, until `steps` or `epochs` have been done (by default, 1 epoch).
+
+        With `accumulate=N`, each step gets a list of N batches, and is one optimizer update.
+        """
+        epochs = 1 if steps is None and epochs is None else epochs
+        epochs = None if epochs is None else units.count(epochs, "epochs")
+        size = 1 if accumulate is None else units.count(accumulate, "accumulate")
+        last = self._start_loop(math.inf if steps is None else read_step(steps))
+        protect(loader, self._pacer._settings.signals)
+        self._feed = mine = Feed(loader, epochs, self._store._ranks.size)
+        if self._position and self._step < last:
+            restored = feed.snapshot()
+            mine.resume(self._position)
+            feed.rewind(restored)
+        self._note_digests("restore")
+        pairs = self._loop(last, lambda: mine.next(size))
+        return ((step, group if accumulate else group[0]) for step, group in pairs)
+
+    def record(self, **metrics: Any) -> None:
+        """Values for the ledger, such as `loss`. A tensor is read only when it is written there."""
+        self._pacer.record(**metrics)
+
+    def close(self) -> None:
+        """Wait for the save in flight. It makes no new one."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        try:
+            self._pacer._close(error)
+        finally:
+            self._store.close()
+
+    def _restore(self, skip: str | Iterable[str]) -> None:
+        began, own = time.perf_counter(), {RUN: None}
+        skip = {skip} if isinstance(skip, str) else set(skip)
+        # A replaced value lands in `own`, and is moved to the caller's mapping.
+        step = self._store.restore(ChainMap(own, self._state), skip=skip)
+        self._position: dict[str, Any] | None = own.pop(RUN)
+        self._state.update(own)
+        self._step = self._saved = step or 0
+        self._resumed = step is not None
+        self._restored_rng = feed.snapshot() if self._resumed and "rng" not in skip else {}
+        self._pacer.restored(step, time.perf_counter() - began)
+
+    def _start_loop(self, steps: float) -> float:
+        if self._looping:
+            raise InputError(
+                "A Run has one loop, which is what it resumes. For several epochs, pass epochs=N "
+                "or the total number of steps."
+            )
+        self._looping = True
+        # Whatever was built since the restore has drawn numbers that a fresh run drew earlier.
+        feed.rewind(self._restored_rng)
+        self._pacer._begin(self._step)
+        return min(steps, self._most_steps)
+
+    def _loop(self, last: float, fetch: Any) -> Iterator[tuple[int, list[Any]]]:
+        pacer = self._pacer
+        for step in count(self._step + 1):
+            if step > last or not (group := fetch()):
+                break
+            yield step, group
+            # Reached only if the body ended by itself: after a break, the step may be half done.
+            self._step = step
+            if pacer.should_save(step):
+                self._save()
+            if pacer.should_stop and step < last:
+                return self._stop()
+        if self._saved != self._step:
+            self._save()
+        pacer._wait()
+        pacer._finished = True
+        return None
+
+    def _save(self) -> None:
+        self._note_digests("save")
+        with self._pacer.saving(self._step) as save:
+            position = self._feed.position() if self._feed else None
+            save.durable_when(self._store.save(self._step, {**self._state, RUN: position}))
+        self._saved = self._step
+
+    def _stop(self) -> None:
+        if self._exit_on_notice:
+            self._pacer._exit_to_restart()
+        self._pacer._wait()
+
+    def _note_digests(self, at: Any) -> None:
+        if facts.in_drill() and (at == "save" or self._resumed):
+            position = self._feed and (self._feed.epoch, self._feed.taken)
+            self._pacer._ledger.add_own(
+                ledger.Digests(self._step, at, digests(self._state, position))
+            )
+
+
+def _most_steps() -> float:
+    text = os.environ.get("CHECKPACE_MAX_STEPS", "").strip()
+    if text and not text.isdecimal():
+        raise InputError(f"CHECKPACE_MAX_STEPS is {quote(text)}. Give a whole number, or unset it.")
+    return int(text) if text else math.inf

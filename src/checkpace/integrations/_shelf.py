@@ -1,0 +1,140 @@
+"""A folder of checkpoints that a framework writes, and their mirror."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from checkpace._core.documents.base import Finding
+from checkpace._core.errors import RestoreError, SaveError
+from checkpace._core.files import sync_tree
+from checkpace._core.findings import FindingLog
+from checkpace._core.locations.base import Location, described
+from checkpace._core.locations.folder import Folder
+from checkpace.integrations import _markers as markers
+from checkpace.integrations import _mirror as mirroring
+from checkpace.integrations._markers import COMPLETE, INCOMPLETE, folder_of
+
+
+@dataclass
+class Shelf:
+    local: Folder
+    mirror: Location | None
+    findings: FindingLog
+
+    def path(self, step: int) -> Path:
+        return self.local.path / folder_of(step)
+
+    def latest(self) -> Path | None:
+        """The newest complete checkpoint, which is fetched if only the mirror has it."""
+        try:
+            with self._alone():
+                return self._latest()
+        except OSError as error:
+            raise RestoreError(f"Could not find a checkpoint: {described(error)}.") from error
+
+    def begin(self, step: int, *, written: bool) -> None:
+        for each in set(markers.steps_in(self.local)) - ({step} if written else set()):
+            self._clear_if_unfinished(each)
+        if not written and (earlier := markers.read(self.local, COMPLETE, step)):
+            markers.remove(self.local, step, earlier)
+        self.local.make(folder_of(step))
+        # What is there now is not the framework's, and so is never removed as debris.
+        markers.write(self.local, INCOMPLETE, step, {}, theirs=self._files(step))
+
+    def sync(self, step: int) -> None:
+        """On each machine, once every rank has written."""
+        if markers.read(self.local, INCOMPLETE, step) is None:
+            raise SaveError(
+                f"{self.local.url} is not shared by all ranks. Choose a folder that is."
+            )
+        sync_tree(self.path(step))
+
+    def commit(self, step: int) -> dict[str, int]:
+        if not (files := self._files(step)):
+            raise SaveError(f"Nothing was written to {self.path(step)}. Give the trainer's folder.")
+        markers.write(self.local, COMPLETE, step, files)
+        self.local.delete([f"{folder_of(step)}/{INCOMPLETE}"])
+        return files
+
+    def upload(self, step: int, files: dict[str, int]) -> None:
+        assert self.mirror
+        try:
+            mirroring.upload(self.local, self.mirror, step, files)
+        except OSError as error:
+            raise SaveError(f"Step {step} was not mirrored: {described(error)}.") from error
+
+    def prune(self, location: Location, step: int, keep: int, spare: int | None) -> None:
+        try:
+            markers.prune(location, step, keep, spare)
+        except (OSError, RestoreError) as error:
+            message = f"Old checkpoints were not removed: {described(error)}. Check the space left."
+            self.findings.add(Finding(code="prune_failed", message=message))
+
+    def _files(self, step: int) -> dict[str, int]:
+        folder = self.path(step)
+        found = (each for each in sorted(folder.rglob("*")) if each.is_file())
+        files = {str(each.relative_to(folder)): each.stat().st_size for each in found}
+        return {name: size for name, size in files.items() if name not in (COMPLETE, INCOMPLETE)}
+
+    def _clear_if_unfinished(self, step: int) -> None:
+        """The framework's files were not known when the marker was written."""
+        begun = markers.read(self.local, INCOMPLETE, step)
+        if begun and markers.read(self.local, COMPLETE, step) is None:
+            written = {k: size for k, size in self._files(step).items() if k not in begun.theirs}
+            markers.remove(self.local, step, markers.new(step, begun.files or written))
+
+    def _latest(self) -> Path | None:
+        places = [self.local, *filter(None, [self.mirror])]
+        found = [(step, place) for place in places for step in markers.steps_in(place)]
+        passed: list[str] = []
+        unmarked = []
+        for step, place in sorted(found, key=lambda pair: -pair[0]):
+            where = f"{place.url}/{folder_of(step)}"
+            if (marker := markers.read(place, COMPLETE, step)) is None:
+                files = place.entries(folder_of(step)).files
+                if INCOMPLETE not in files and any(not name.startswith(".") for name in files):
+                    unmarked.append(where)
+                continue
+            problem = markers.problem(place, marker, step)
+            if not problem and place is not self.local:
+                problem = mirroring.download(place, self.local, marker, step)
+            if not problem:
+                self._report(step, passed)
+                return self.path(step)
+            passed.append(f"{where}: {problem}")
+        if passed:
+            raise RestoreError(
+                f"No checkpoint is complete ({'; '.join(passed)}). Repair one, or move them away."
+            )
+        if unmarked:
+            raise RestoreError(
+                f"{unmarked[0]} has no marker, so whether it is complete is not known. Resume from "
+                "it by name this once, or move it away to start afresh."
+            )
+        return None
+
+    def _report(self, step: int, passed: list[str]) -> None:
+        if passed:
+            message = (
+                f"Resuming from step {step}, past damage ({'; '.join(passed)}). Check the storage."
+            )
+            self.findings.add(Finding(code="fell_back", message=message))
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Every rank asks, perhaps before they can talk. One fetches, and the rest then find it."""
+        if not self.mirror:
+            yield
+            return
+        self.local.make()
+        descriptor = os.open(self.local.path / ".checkpace-lock", os.O_CREAT | os.O_RDWR, 0o666)
+        try:
+            # Without locks each rank fetches, which is slower and as safe.
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,122 @@
+"""A callback for Lightning's Trainer."""
+
+import os
+import signal
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Unpack
+
+from checkpace._core.errors import needing
+
+with needing("lightning"):
+    import lightning
+    from lightning.fabric.utilities.seed import pl_worker_init_function
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.plugins import AsyncCheckpointIO
+
+from checkpace._core.findings import FindingLog
+from checkpace._pacing import signals
+from checkpace._pacing.settings import PacerOptions, Where, read_settings
+from checkpace._pacing.workers import protect
+from checkpace.integrations._session import Options, Session
+
+__all__ = ["CheckpaceCallback"]
+_FILE = "checkpoint.ckpt"
+
+
+class CheckpaceCallback(Callback):
+    """Saves Lightning's own checkpoints in `directory`, paced.
+
+    It takes a Pacer's arguments. `mirror` is a second location, such as `s3://...`.
+    Resume with `trainer.fit(model, ckpt_path=callback.latest())`.
+    """
+
+    def __init__(
+        self,
+        directory: Where,
+        *,
+        keep: int | None = None,
+        mirror: Where | None = None,
+        exit_on_notice: bool = True,
+        **options: Unpack[PacerOptions],
+    ) -> None:
+        self._options = Options(directory, keep, mirror, exit_on_notice, options).checked()
+        self._session: Session | None = None
+        self._handlers: dict[int, Any] = {}
+        self._step = 0
+
+    def latest(self) -> str | None:
+        """The newest complete checkpoint, or None if there is none. Call it on every rank."""
+        path = self._options.shelf(FindingLog()).latest()
+        return str(path / _FILE) if path else None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning sets its handlers, and starts the loader's workers, before on_train_start.
+        numbers = read_settings(self._options.pacing).signals
+        self._handlers = {number: signal.getsignal(number) for number in numbers}
+        process = partial(_protected, trainer.strategy.process_dataloader, trainer, numbers)
+        vars(trainer.strategy)["process_dataloader"] = process
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Its own handlers save, or even start a collective, in the middle of a step.
+        for number, handler in self._handlers.items() if signals.can_handle() else ():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._step = trainer.global_step
+        format_ = f"lightning {lightning.__version__.partition('.')[0]}"
+        self._session = Session(self._options, format_, self._step)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        # While gradients accumulate, the step stands still and a save would lose them.
+        if not (session := self._session) or trainer.global_step == self._step:
+            return
+        self._step = trainer.global_step
+        if isinstance(outputs, Mapping) and "loss" in outputs:
+            session.pacer.record(loss=outputs["loss"])
+        if session.pacer.should_save(self._step):
+            self._save(trainer, session)
+            if session.pacer.should_stop and self._step != trainer.max_steps:
+                session.stop()
+                trainer.should_stop = True
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if session := self._session:
+            if session.saved_step != trainer.global_step:
+                self._save(trainer, session)
+            session.finish()
+        self._leave(trainer)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if session := self._session:
+            session.fail(exception)
+            if session.pacer.should_stop and isinstance(exception, SystemExit):
+                # Or its teardown would let a repeated signal change the exit status.
+                trainer._signal_connector._original_handlers.clear()
+        self._leave(trainer)
+
+    def _leave(self, trainer: Trainer) -> None:
+        self._session, self._handlers = None, {}
+        vars(trainer.strategy).pop("process_dataloader", None)
+
+    def _save(self, trainer: Trainer, session: Session) -> None:
+        with session.saving(trainer.global_step) as folder:
+            trainer.save_checkpoint(folder / _FILE, weights_only=False)
+            _wait_for_async_io(trainer)
+
+
+def _wait_for_async_io(trainer: Trainer) -> None:
+    """AsyncCheckpointIO returns before it has written, and its teardown is its only wait."""
+    plugin = trainer.strategy.checkpoint_io
+    if isinstance(plugin, AsyncCheckpointIO):
+        plugin.teardown()
+
+
+def _protected(process: Any, trainer: Trainer, numbers: Any, loader: Any) -> Any:
+    loader = process(loader)
+    # Lightning seeds only the workers that have no function of their own, as ours would be.
+    if os.environ.get("PL_SEED_WORKERS") == "1" and not getattr(loader, "worker_init_fn", True):
+        loader.worker_init_fn = partial(pl_worker_init_function, rank=trainer.global_rank)
+    return protect(loader, numbers)

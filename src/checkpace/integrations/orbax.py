@@ -1,0 +1,131 @@
+"""A save policy for Orbax's CheckpointManager."""
+
+import os
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self, Unpack
+
+from checkpace._core.errors import InputError, needing
+
+with needing("orbax"):
+    import orbax.checkpoint as ocp
+
+from checkpace._core import units
+from checkpace._core.files import sync_folder, sync_tree
+from checkpace._pacing.pacer import Pacer
+from checkpace._pacing.settings import PacerOptions, Where, default_keep, read_settings
+
+__all__ = ["SavePolicy"]
+_OURS = ("save_decision_policy", "max_to_keep", "save_interval_steps", "should_save_fn")
+
+
+class SavePolicy:
+    """Paces Orbax's own checkpoints in `directory`. Make it after `jax.distributed.initialize`.
+
+    It takes a Pacer's arguments. Call `policy.manager.save(step, args=...)` after every step, and
+    resume from `policy.latest()`. `manager_options` go to `CheckpointManagerOptions`.
+    """
+
+    def __init__(
+        self,
+        directory: Where,
+        *,
+        keep: int | None = None,
+        exit_on_notice: bool = True,
+        manager_options: dict[str, Any] | None = None,
+        **options: Unpack[PacerOptions],
+    ) -> None:
+        given = dict(manager_options or {})
+        if taken := [name for name in (*_OURS, "async_options") if name in given]:
+            raise InputError(f"The policy sets {taken[0]}. Use keep, every, mtbf or plan instead.")
+        root = os.fspath(directory)
+        self._folder = None if "://" in root else Path(root).expanduser().resolve()
+        root = str(self._folder or root).rstrip("/")
+        options.setdefault("ledger", f"{root}/ledger")
+        settings = read_settings(options)
+        if "preservation_policy" not in given:
+            given["max_to_keep"] = (
+                default_keep(settings) if keep is None else units.count(keep, "keep")
+            )
+        self._exit_on_notice = exit_on_notice
+        self._writing = 0
+        self.manager = _Manager(
+            self,
+            root,
+            ocp.CheckpointManagerOptions(
+                save_decision_policy=self,
+                async_options=ocp.AsyncOptions(post_finalization_callback=self._sync),
+                **{"cleanup_tmp_directories": True, **given},
+            ),
+        )
+        self._pacer = Pacer._of(settings, "orbax")
+        self._pacer.restored(self.latest())
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether a notice has been agreed."""
+        return self._pacer.should_stop
+
+    def latest(self) -> int | None:
+        """The newest step that Orbax has committed, or None if there is none."""
+        step: int | None = self.manager.latest_step()
+        return step
+
+    def record(self, **metrics: Any) -> None:
+        self._pacer.record(**metrics)
+
+    def should_save(self, step: Any, previous_steps: Any, *, context: Any) -> bool:
+        """Orbax's SaveDecisionPolicy."""
+        if context.reached_preemption:
+            self._pacer._notices.notify("jax")
+        return self._pacer.should_save(step.step)
+
+    def close(self) -> None:
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self._pacer._close(error)
+        # Closing waits for every process, which a failed job may never bring there.
+        if error is None:
+            self.manager.close()
+
+    def _sync(self) -> None:
+        """Orbax does not sync the rename that commits. This runs before it deletes older steps."""
+        if self._folder:
+            newest = max(
+                self._folder.glob(f"*{self._writing}"), key=lambda path: path.stat().st_ctime
+            )
+            sync_tree(newest)
+            sync_folder(self._folder)
+
+
+class _Manager(ocp.CheckpointManager):  # type: ignore[misc]
+    """The policy's own hook is asked before a save, and hears nothing of its cost or its end."""
+
+    def __init__(self, policy: SavePolicy, root: str, options: Any) -> None:
+        super().__init__(root, options=options)
+        self._policy = policy
+
+    def save(self, step: int, *args: Any, force: bool | None = False, **kwargs: Any) -> bool:
+        policy, pacer = self._policy, self._policy._pacer
+        step = int(step)
+        if not (self.should_save(step) or force) or (force and step == self.latest_step()):
+            return False
+        with pacer.saving(step) as save:
+            pacer._wait()
+            policy._writing = step
+            super().save(step, *args, force=True, **kwargs)
+            if self._options.enable_async_checkpointing:
+                save.durable_when(self.wait_until_finished)
+            else:
+                policy._sync()
+        if pacer.should_stop and policy._exit_on_notice:
+            pacer._wait()
+            self.close()
+            pacer._exit_to_restart()
+        return True

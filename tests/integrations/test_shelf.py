@@ -1,0 +1,117 @@
+"""Markers, retention and the mirror, around files that stand for a framework's."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from checkpace import InputError, RestoreError, SaveError
+from checkpace._core.findings import FindingLog
+from checkpace.integrations._session import Options, Session
+from tests.support.jobs import records
+from tests.support.object_stores import BUCKET
+from tests.support.training import flip
+
+
+def options(folder, mirror=None, keep=2):
+    return Options(folder, keep, mirror, True, {"every": "1h"}).checked()
+
+
+def save(chosen, *steps):
+    session = Session(chosen, "test", 0)
+    for step in steps:
+        with session.saving(step) as folder:
+            (folder / "inner").mkdir(exist_ok=True)
+            (folder / "inner/weights").write_text(f"step {step}" * 1000)
+            (folder / "empty").touch()
+    session.finish()
+
+
+def latest(chosen):
+    path = chosen.shelf(log := FindingLog()).latest()
+    return path and (path / "inner/weights").read_text()[:6], [each.code for each in log.all]
+
+
+def held(folder):
+    return sorted(each.name[11:] for each in folder.glob("checkpoint-*"))
+
+
+def test_damage_is_passed_over_and_not_counted(tmp_path):
+    assert latest(chosen := options(tmp_path)) == (None, [])
+    save(chosen, 1, 2, 3)
+    (tmp_path / "checkpoint-3/inner/weights").write_text("short")
+    assert (held(tmp_path), latest(chosen)) == (["2", "3"], ("step 2", ["fell_back"]))
+    save(chosen, 4)
+    assert held(tmp_path) == ["2", "3", "4"]
+    for step in (2, 4):
+        (tmp_path / f"checkpoint-{step}/empty").unlink()
+    with pytest.raises(RestoreError, match="empty is missing"):
+        latest(chosen)
+
+
+def test_only_what_was_saved_through_it_is_deleted(tmp_path):
+    for name in ("checkpoint-0/mine", "checkpoint-5/mine"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    with pytest.raises(RestoreError, match="checkpoint-5 has no marker"):
+        latest(chosen := options(tmp_path, keep=1))
+    save(chosen, 1)
+    (tmp_path / "checkpoint-1/notes").touch()
+    with pytest.raises(KeyError), (session := Session(chosen, "test", 0)).saving(5) as folder:
+        {}[(folder / "half").touch()]
+    session.pacer.close()
+    save(chosen, 6)
+    left = {str(each.relative_to(tmp_path)) for each in tmp_path.glob("checkpoint-[015]/*")}
+    assert left == {"checkpoint-0/mine", "checkpoint-1/notes", "checkpoint-5/mine"}
+
+
+@pytest.mark.parametrize("name", ["../outside", "{}/outside"])
+def test_a_marker_cannot_name_a_file_outside_its_folder(tmp_path, name):
+    save(chosen := options(tmp_path, keep=1), 1)
+    (tmp_path / "outside").touch()
+    marker = tmp_path / "checkpoint-1/checkpace-complete.json"
+    marker.write_text(
+        json.dumps(json.loads(marker.read_text()) | {"files": {name.format(tmp_path): 0}})
+    )
+    with pytest.raises(RestoreError, match="cannot be understood"):
+        latest(chosen)
+    save(chosen, 2)
+    assert (tmp_path / "outside").exists()
+
+
+def test_a_mirrors_checksums(tmp_path):
+    save(chosen := options(tmp_path / "run", tmp_path / "mirror"), 1, 2, 3)
+    assert held(tmp_path / "mirror") == ["2", "3"]
+    assert all(each["lag_s"] > 0 for each in records(tmp_path / "mirror/ledger", "cost"))
+    shutil.rmtree(tmp_path / "run")
+    flip(tmp_path / "mirror/checkpoint-3/inner/weights")
+    assert latest(chosen) == ("step 2", ["fell_back"])
+    assert held(tmp_path / "run") == ["2"]
+
+
+def test_a_save_that_is_not_mirrored_is_an_error(tmp_path):
+    (tmp_path / "mirror").mkdir()
+    (tmp_path / "mirror/checkpoint-1").touch()
+    with pytest.raises(SaveError, match="Step 1 was not mirrored"):
+        save(options(tmp_path / "run", tmp_path / "mirror"), 1)
+
+
+@pytest.mark.slow
+def test_a_mirror_on_gcs(gs, tmp_path):
+    save(chosen := options(tmp_path / "run", f"gs://{BUCKET}/mirror"), 1, 2, 3)
+    shutil.rmtree(tmp_path / "run")
+    assert latest(chosen) == ("step 3", [])
+    assert len(gs.glob(f"{BUCKET}/mirror/checkpoint-*/**/weights")) == 2
+
+
+def test_version_1_opens(tmp_path):
+    """The sample stands for what users have stored. Never write it again."""
+    shutil.copytree(Path(__file__).parents[1] / "samples/mirror-v1", tmp_path / "mirror")
+    assert latest(options(tmp_path / "run", tmp_path / "mirror")) == ("step 1", [])
+
+
+def test_bad_arguments(tmp_path):
+    for arguments in [(tmp_path, tmp_path), (tmp_path, None, 0), (tmp_path, "ftp://x")]:
+        with pytest.raises(InputError):
+            options(*arguments)

@@ -1,0 +1,113 @@
+"""The callbacks among the trainers' own options, in this process."""
+
+import signal
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.demos.boring_classes import BoringModel
+from lightning.pytorch.plugins import AsyncCheckpointIO
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+from checkpace import InputError
+from checkpace.integrations import lightning as for_lightning
+from checkpace.integrations.transformers import CheckpaceCallback
+from tests.integrations.test_jobs import marked
+from tests.support.jobs import records
+from tests.support.training import frozen
+
+
+class Signal(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step + 1 == self.step:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def train(folder, pacing, signal_at=None, **arguments):
+    """12 steps, in epochs of 4."""
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=1))
+    data = [{"input_ids": [n % 9, 1, 2], "labels": [n % 9, 1, 2]} for n in range(16)]
+    shape = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    arguments = {"save_strategy": "no", "use_cpu": True, "logging_steps": 2} | shape | arguments
+    callback = CheckpaceCallback(folder, exit_on_notice=False, **pacing)
+    callbacks = [callback, Signal(signal_at)]
+    trainer = Trainer(
+        model, TrainingArguments(folder, **arguments), None, data, data, callbacks=callbacks
+    )
+    trainer.train(resume_from_checkpoint=callback.latest())
+    return trainer
+
+
+@pytest.mark.parametrize("own_handler", [False, True])
+def test_a_notice_and_a_resume_give_the_same_weights(tmp_path, own_handler):
+    expected = frozen(train(tmp_path / "whole", {"every": "1h"}).model)
+    train(tmp_path, {"every": "1h"}, signal_at=6, enable_jit_checkpoint=own_handler)
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-6"]
+    assert frozen(train(tmp_path, {"every": "1h"}).model) == expected
+    assert marked(tmp_path, "complete") == [6, 12]
+    assert records(tmp_path / "ledger", "heartbeat")[-1]["metrics"]["loss"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kept"),
+    [
+        ({}, [5, 10, 12]),
+        ({"save_strategy": "steps", "save_steps": 3}, [3, 5, 6, 9, 10, 12]),
+        ({"save_strategy": "epoch", "eval_strategy": "epoch"}, [4, 5, 8, 10, 12]),
+        ({"eval_strategy": "steps", "eval_steps": 5}, [5, 10, 12]),
+    ],
+)
+def test_the_trainers_own_saves_are_marked_too(tmp_path, arguments, kept):
+    train(tmp_path, {"every": "5 steps", "keep": 9}, **arguments)
+    assert marked(tmp_path, "complete") == kept
+    assert [each["step"] for each in records(tmp_path / "ledger", "saved")] == kept
+
+
+@pytest.mark.parametrize("strategy", ["epoch", "best"])
+def test_the_best_model_outlives_the_limit(tmp_path, strategy):
+    best = {"metric_for_best_model": "loss", "greater_is_better": True, "save_total_limit": 1}
+    best |= {"save_strategy": strategy, "eval_strategy": "epoch", "load_best_model_at_end": True}
+    trainer = train(tmp_path, {"every": "5 steps"}, **best)
+    assert trainer.state.best_model_checkpoint.endswith("checkpoint-4")
+    assert marked(tmp_path, "complete") == [4, 12 if strategy == "epoch" else 10]
+
+
+def test_what_cannot_work_fails_as_the_trainer_is_made(tmp_path):
+    with pytest.raises(InputError, match="save_only_model"):
+        train(tmp_path, {"every": "1h"}, save_only_model=True)
+    callbacks = [CheckpaceCallback(tmp_path / "other", every="1h")]
+    with pytest.raises(InputError, match="Give both the same folder"):
+        Trainer(torch.nn.Linear(1, 1), TrainingArguments(tmp_path), callbacks=callbacks)
+
+
+class Signalled(BoringModel):
+    def on_train_batch_start(self, batch, batch_idx):
+        if (self.global_step, batch_idx % 3) == (6, 0):
+            signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("plugins", [list, lambda: [AsyncCheckpointIO()]])
+def test_lightning_saves_only_between_updates(tmp_path, plugins):
+    def fit(module):
+        callback = for_lightning.CheckpaceCallback(
+            tmp_path, every="4 steps", keep=9, exit_on_notice=False
+        )
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_steps=10,
+            accumulate_grad_batches=3,
+            callbacks=callback,
+            plugins=plugins(),
+            **quiet,
+        )
+        trainer.fit(module, ckpt_path=callback.latest())
+        return trainer.global_step
+
+    assert (fit(Signalled()), fit(BoringModel())) == (7, 10)
+    assert marked(tmp_path, "complete") == [4, 7, 8, 10]
+    assert [each["how"] for each in records(tmp_path / "ledger", "end")] == ["notice", "finished"]

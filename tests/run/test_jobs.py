@@ -1,0 +1,95 @@
+"""The examples as real jobs: killed, signalled and requeued."""
+
+import os
+import random
+import signal
+import time
+
+import pytest
+
+from benchmarks.notices import terminate_once
+from tests.support import jobs
+from tests.support import slurm as cluster
+from tests.support.jobs import EXAMPLES, example, records, weights
+from tests.support.services import require
+
+pytestmark = pytest.mark.slow
+
+
+def after_a_new_save(job, ledger):
+    before = len(records(ledger, "saved"))
+    job.until(lambda: len(records(ledger, "saved")) > before)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "steps"),
+    [("plain_loop.py", None, 400), ("plain_loop.py", 2, 200), ("fsdp2.py", 2, 90)],
+)
+def test_killed_at_random_it_ends_with_the_same_weights(tmp_path, name, ranks, steps):
+    flags, dice = [f"--steps={steps}", "--every=7 steps"], random.Random(0)
+    expected = weights(name, tmp_path / "whole", flags[0], "--every=1h", ranks=ranks)
+    for _ in range(3):
+        with example(name, tmp_path / "killed", *flags, ranks=ranks) as job:
+            after_a_new_save(job, tmp_path / "killed/ledger")
+            time.sleep(dice.uniform(0, 0.3))
+            job.signal_all(signal.SIGKILL)
+            job.end(-signal.SIGKILL)
+    assert weights(name, tmp_path / "killed", *flags, ranks=ranks) == expected
+    resumed = [each["step"] or 0 for each in records(tmp_path / "killed/ledger", "restore")]
+    assert resumed == sorted(set(resumed))
+    assert len(resumed) == 4
+
+
+def test_sigterm_to_torchrun_with_loader_workers(tmp_path):
+    dice = random.Random(0)
+    assert all(terminate_once(tmp_path, dice) for _ in range(3))
+
+
+def test_a_storm_of_signals_to_every_process(tmp_path):
+    with example("plain_loop.py", tmp_path, "--steps=1000000") as job:
+        after_a_new_save(job, tmp_path / "ledger")
+        while job.process.poll() is None and not records(tmp_path / "ledger", "end"):
+            job.signal_all(signal.SIGTERM)
+            time.sleep(0.002)
+        assert "weights" not in job.end(75)
+    stopped_at = records(tmp_path / "ledger", "notice")[0]["step"]
+    assert records(tmp_path / "ledger", "saved")[-1]["step"] == stopped_at
+
+
+def test_a_signal_to_one_rank_stops_both(tmp_path):
+    under = [EXAMPLES / "launch.sh"]
+    with example(
+        "plain_loop.py", tmp_path, "--steps=1000000", "--workers=0", ranks=2, under=under
+    ) as job:
+        after_a_new_save(job, tmp_path / "ledger")
+        os.kill(jobs.descendants(job.process.pid)[-1], signal.SIGUSR1)
+        job.end(75)
+    assert records(tmp_path / "ledger", "notice")[0]["source"] == "SIGUSR1"
+    assert records(tmp_path / "ledger", "saved")[-1]["since_notice_s"] > 0
+
+
+def test_slurm_requeues_after_a_notice_and_not_after_scancel(tmp_path):
+    reason = cluster.why_absent()
+    require(not reason, reason)
+    ledger = tmp_path / "ledger"
+    command = [
+        *jobs.python(2),
+        "examples/plain_loop.py",
+        tmp_path,
+        "--steps=1000000",
+        "--workers=1",
+    ]
+    flags = ["--parsable", "-c4", f"--chdir={EXAMPLES.parent}", f"--output={tmp_path}/output"]
+    with cluster.running() as slurm:
+        job = slurm.run("sbatch", *flags, EXAMPLES / "requeue.sbatch", *command, **jobs.ENV)
+        job = job.stdout.decode().strip()
+        for launches, how in enumerate([["--signal=TERM"], []], 1):
+            cluster.wait(lambda n=launches: len(records(ledger, "restore")) == n, "a launch")
+            slurm.run("scancel", *how, job)
+            cluster.wait(lambda n=launches: len(records(ledger, "end")) == n, "a stop")
+        slurm.wait_idle()
+        assert [state.split()[0] for state in slurm.states(job)] == ["REQUEUED", "CANCELLED"]
+    first, second = records(ledger, "launch")
+    assert (first["job_id"], second["restart_count"]) == (job, "1")
+    assert first["deadline_s"] - first["time_s"] == pytest.approx(4 * 3600, abs=300)
+    assert records(ledger, "restore")[1]["step"] == records(ledger, "notice")[0]["step"]
