@@ -58,6 +58,14 @@ def test_the_store_example_resumes_and_its_commands_run(scratch):
     assert exported.startswith("Exported model at step 300")
 
 
+def test_the_training_loops(scratch):
+    page = (ROOT / "docs/training.md").read_text("utf-8")
+    for code in re.findall(r"(?s)```python\n(.*?)```", page):
+        exec(code, {})
+    assert "A restore would take step 100." in run("checkpoints runs/demo/checkpoints")
+    assert list(Path("runs/own/ledger").iterdir())
+
+
 def test_every_finding_is_listed():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
     raised = set(re.findall(r'(?:code=|_find\(\s*|messages\[|messages = \{\s*)"(\w+)"', source))

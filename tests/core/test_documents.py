@@ -6,6 +6,7 @@ import pytest
 
 import checkpace
 from checkpace import InputError
+from checkpace._core.documents.checkpoints import Checkpoints
 from checkpace._core.documents.fit import Fit
 from checkpace._core.documents.plan import Plan, Replay
 
@@ -20,7 +21,7 @@ def holds(whole, part):
     return whole == part
 
 
-@pytest.mark.parametrize("kind", [Fit, Plan, Replay])
+@pytest.mark.parametrize("kind", [Checkpoints, Fit, Plan, Replay])
 def test_version_1_opens_whole(kind):
     """These samples stand for what users have stored. Never write them again."""
     path = SAMPLES / f"{kind.__name__.lower()}-v1.json"

@@ -151,6 +151,7 @@ def test_sparse_and_quantized_tensors(round_trip):
     assert torch.equal(quantized[-1].dequantize(), into["q"][-1].dequantize())
 
 
+# The sample of version 1 holds these, so new values need a list of their own.
 PLAIN = [
     float("nan"), float("-inf"), -0.0, 1.0, 10**5000, -(2**63), "\ud800é\0", b"\xff", 1 - 2j,
     bytearray(b"a"), range(1, 9, 2), (), {1, "a"}, frozenset({(1, 2)}), {"$": "tensor", "key": "x"},

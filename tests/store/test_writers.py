@@ -1,5 +1,6 @@
 """One writer at a time, one save at a time, and errors that reach the caller."""
 
+import multiprocessing
 import shutil
 import time
 from pathlib import Path
@@ -157,3 +158,13 @@ def test_a_rank_that_has_not_joined_the_others_is_refused(location, monkeypatch)
         store.save(1, stamped(1))
         store.restore(state := stamped(0))
     assert frozen(state) == frozen(stamped(1))
+
+
+def test_a_process_forked_in_mid_save_can_exit(location):
+    with checkpace.Store(location) as store:
+        store.save(1, stamped(1, 20_000_000))
+        child = multiprocessing.get_context("fork").Process(target=int)
+        child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0

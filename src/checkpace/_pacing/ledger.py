@@ -123,7 +123,7 @@ def _line(record: Record) -> bytes:
     try:
         return msgspec.json.encode(record, enc_hook=int) + b"\n"
     except (ValueError, TypeError) as error:
-        return _line(ledger.Warned("record_lost", ascii((record, error))[:2000]))
+        return _line(ledger.Warned(code="record_lost", message=ascii((record, error))[:2000]))
 
 
 def recall(location: Location, now: Launch, most: int) -> tuple[list[Cost], bool]:
