@@ -15,7 +15,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from benchmarks import store_peers as peers
 from tests.support import object_stores
 
-ROUNDS = 3
+ROUNDS = 7
 
 
 def with_adamw(model):

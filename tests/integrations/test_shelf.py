@@ -61,7 +61,7 @@ def test_only_what_was_saved_through_it_is_deleted(tmp_path):
     with pytest.raises(KeyError), (session := Session(chosen, "test", 0)).saving(5) as folder:
         {}[(folder / "half").touch()]
     session.pacer.close()
-    save(chosen, 6)
+    save(chosen, 5, 6)
     left = {str(each.relative_to(tmp_path)) for each in tmp_path.glob("checkpoint-[015]/*")}
     assert left == {"checkpoint-0/mine", "checkpoint-1/notes", "checkpoint-5/mine"}
 

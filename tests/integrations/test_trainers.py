@@ -7,6 +7,7 @@ import pytest
 import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.plugins import AsyncCheckpointIO
+from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 from checkpace import InputError
@@ -111,3 +112,19 @@ def test_lightning_saves_only_between_updates(tmp_path, plugins):
     assert (fit(Signalled()), fit(BoringModel())) == (7, 10)
     assert marked(tmp_path, "complete") == [4, 7, 8, 10]
     assert [each["how"] for each in records(tmp_path / "ledger", "end")] == ["notice", "finished"]
+
+
+def test_lightning_loses_no_epoch_to_a_notice_on_its_last_batch(tmp_path):
+    class Module(BoringModel):
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.global_step in (2, 8):
+                signal.raise_signal(signal.SIGTERM)
+
+    def fit(**options):
+        callback = for_lightning.CheckpaceCallback(tmp_path, every="1h", **options)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=callback, **quiet)
+        trainer.fit(Module(), StatefulDataLoader(torch.ones(3, 32)), ckpt_path=callback.latest())
+        return trainer.global_step
+
+    assert (fit(exit_on_notice=False), fit()) == (3, 9)

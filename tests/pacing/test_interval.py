@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import Future
 from pathlib import Path
 
+import numpy as np
 import pytest
 from pytest import approx
 
@@ -207,3 +208,16 @@ def test_a_pacer_loads_no_large_library():
     code = f"import sys, checkpace; checkpace.Pacer(plan={str(SCHEDULED)!r}).should_save(1); "
     code += "checkpace.protect([]); print({'numpy', 'polars', 'scipy', 'torch'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_an_evaluation_after_a_save_is_not_its_cost(clock):
+    with Pacer(mtbf="8h") as pacer:
+        clock.train(pacer, 3, 1, 2)
+        clock.train(pacer, 1, 600, 2, start=3)
+        assert pacer.interval_s < 1.5 * (2 * 2 * 8 * 3600) ** 0.5
+
+
+def test_a_counter_that_changes_in_place():
+    step = np.array(0)
+    with Pacer(every="2 steps") as pacer:
+        assert [pacer.should_save(step.__iadd__(1)) for _ in range(4)] == [False, True] * 2

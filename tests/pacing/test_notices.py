@@ -3,14 +3,16 @@
 import json
 import multiprocessing
 import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing.pool import ThreadPool
 
 import pytest
 
-from checkpace import Pacer
+from checkpace import Pacer, SaveError
 from checkpace._pacing import clouds, notices
 from tests.support.jobs import records
 
@@ -95,6 +97,21 @@ def test_a_failed_save_reaches_the_loop(raised_by, tmp_path):
             pacer.should_save(2) if raised_by == "should_save" else pacer.close()
     assert not records(tmp_path, "saved")
     assert records(tmp_path, "failure")[0]["in_save"]
+
+
+def test_a_pool_or_a_process_that_fails_to_save():
+    with ThreadPool(1) as pool:
+        for future in (pool.apply_async(int, "x"), subprocess.Popen(["false"])):
+            with (pacer := Pacer(every="1h")).saving(1) as save:
+                save.durable_when(future)
+            with pytest.raises((ValueError, SaveError)):
+                pacer.close()
+
+
+def test_a_notice_after_the_last_step_is_reported():
+    with Pacer(every="1h") as pacer:
+        signal.raise_signal(signal.SIGTERM)
+    assert [each.code for each in pacer.findings] == ["notice_too_late"]
 
 
 def event(kind, machine):

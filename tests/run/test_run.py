@@ -1,11 +1,15 @@
 """A Run in this process: where it resumes, and when it saves."""
 
+import os
 import random
+import shutil
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import checkpace
@@ -37,6 +41,7 @@ LOADERS = {
     "workers": lambda: DataLoader(Noisy(), 3, shuffle=True, num_workers=2),
     "persistent": lambda: DataLoader(Noisy(False), 3, True, num_workers=1, persistent_workers=True),
     "stateful": lambda: StatefulDataLoader(Noisy(), 3, shuffle=True),
+    "stateful generator": lambda: StatefulDataLoader(Noisy(), 3, shuffle=True, generator=own()),
     "stateful workers": lambda: StatefulDataLoader(Noisy(False), 3, shuffle=True, num_workers=2),
 }
 
@@ -63,6 +68,21 @@ def test_resuming_anywhere_repeats_the_batches_and_the_random_numbers(tmp_path, 
     assert seen == expected
     assert [each[0] for each in seen] == list(range(1, len(seen) + 1))
     assert len({each[1] for each in seen}) > 2
+
+
+@pytest.mark.parametrize("loader", ["own generator", "stateful", "persistent"])
+def test_a_finished_run_can_be_given_more_epochs(tmp_path, loader):
+    launch(tmp_path / "extended", loader, epochs=1)
+    assert launch(tmp_path / "extended", loader, epochs=3) == launch(tmp_path, loader, epochs=3)
+
+
+def test_an_evaluations_workers_outlive_a_notice_too(tmp_path):
+    with Run(tmp_path, {}, every="1h"):
+        batches = iter(DataLoader(range(9), num_workers=1))
+        next(batches)
+        os.kill(batches._workers[0].pid, signal.SIGUSR1)
+        os.kill(batches._workers[0].pid, signal.SIGTERM)
+        assert len(list(batches)) == 8
 
 
 def test_each_epoch_has_its_own_order(tmp_path):
@@ -92,7 +112,11 @@ def test_a_stateful_loader_is_not_replayed(tmp_path):
 def test_another_batch_size_resumes_at_the_same_sample(tmp_path):
     for size, steps in [(2, 3), (3, 4)]:
         with Run(tmp_path, {}, every="1h") as run:
-            last = list(run.batches(DataLoader(range(30), size), steps))[-1]
+            last = list(
+                run.batches(
+                    DataLoader(range(30), batch_sampler=BatchSampler(range(30), size, False)), steps
+                )
+            )[-1]
     assert (last[0], last[1].tolist()) == (4, [6, 7, 8])
 
 
@@ -138,10 +162,12 @@ def signalled(folder, at, **options):
 
 def test_a_notice_exits_before_the_code_after_the_loop(tmp_path, handlers, monkeypatch):
     monkeypatch.setenv("CHECKPACE_STOP_MARKER", str(tmp_path / "marker"))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit((tmp_path / "handled").touch()))
     with pytest.raises(SystemExit) as caught:
         signalled(tmp_path, 2)
     assert (caught.value.code, saved_steps(tmp_path)) == (75, [2])
     assert (tmp_path / "marker").read_text() == "SIGTERM\n"
+    assert (tmp_path / "handled").exists()
     assert records(tmp_path / "ledger", "saved")[0]["bytes"] > 0
 
 
@@ -218,3 +244,13 @@ def test_bad_arguments_touch_nothing(tmp_path, options):
     with pytest.raises(InputError):
         Run(tmp_path / "run", {}, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_version_1_resumes_in_its_place(tmp_path):
+    """The sample stands for what users have stored. Never write it again."""
+    shutil.copytree(Path(__file__).parents[1] / "samples/run-v1", tmp_path / "checkpoints")
+    loader = DataLoader(range(6), shuffle=True, generator=torch.Generator())
+    with Run(tmp_path, state := {"seen": []}, every="1h") as run:
+        state["seen"] += [batch.item() for _, batch in run.batches(loader, epochs=2)]
+    assert run.step == 12
+    assert sorted(state["seen"][6:]) == list(range(6))

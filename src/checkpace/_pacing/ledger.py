@@ -27,6 +27,7 @@ class Writer:
         self._location, self._rank, self._findings = location, rank, findings
         self._name = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{os.urandom(4).hex()}-r{rank}"
         self._waiting: deque[Record] = deque(maxlen=_MOST_WAITING)
+        self.is_kept = bool(location) and rank == 0
         self._segment, self._written = 0, bytearray()
         self._work, self._closed = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="checkpace-ledger", daemon=True)
@@ -35,7 +36,7 @@ class Writer:
 
     def add(self, record: Record) -> None:
         """On rank 0. The others would only repeat it."""
-        if self._rank == 0:
+        if self.is_kept:
             self.add_own(record)
 
     def add_own(self, record: Record) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 
 from checkpace._core.documents.base import Finding
 from checkpace._core.findings import FindingLog
-from checkpace._pacing import signals
+from checkpace._pacing import signals, workers
 from checkpace._pacing.clouds import CLOUDS, Metadata
 from checkpace._pacing.settings import Settings
 
@@ -38,6 +38,7 @@ class Notices:
                 )
             )
         self.handlers = signals.Handlers(wanted, self.notify)
+        self._shielding = workers.shield_forked(wanted)
         # On threads, since a shared file system or a metadata service can hang.
         if settings.stop_file:
             self._watch("stop_file", settings.stop_file.exists, _FILE_POLL_S * (1 if leads else 10))
@@ -49,7 +50,18 @@ class Notices:
     def notify(self, source: str) -> None:
         self.seen.setdefault(source, time.perf_counter())
 
+    def report_unheeded(self) -> None:
+        if self.seen:
+            self._findings.add(
+                Finding(
+                    code="notice_too_late",
+                    message=f"A notice from {', '.join(self.seen)} came as the loop ended, and was "
+                    "not acted on. The job may be killed soon.",
+                )
+            )
+
     def close(self, *, exiting: bool) -> None:
+        self._shielding.close()
         self._closed.set()
         self.handlers.remove(exiting=exiting)
 

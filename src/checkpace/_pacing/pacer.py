@@ -4,10 +4,8 @@ import atexit
 import math
 import os
 import sys
-from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
-from statistics import median
+from contextlib import contextmanager, suppress
 from time import perf_counter, time
 from types import TracebackType
 from typing import Any, NoReturn, Self, Unpack
@@ -21,13 +19,14 @@ from checkpace._pacing.agreement import connect
 from checkpace._pacing.interval import REMEMBERED, Interval
 from checkpace._pacing.ledger import Writer, recall
 from checkpace._pacing.notices import SOURCES, Notices
+from checkpace._pacing.progress import Progress
 from checkpace._pacing.restart import RESTART_STATUS, leave_marker
 from checkpace._pacing.rounds import Rounds, Vote
 from checkpace._pacing.saves import Saving
 from checkpace._pacing.settings import PacerOptions, Settings, read_settings
 
-HEARTBEAT_S = 30
 _LOOK_AGAIN_S = 1
+_MEASURE_AGAIN_S = 30
 _MEASURE_AT_CALL = 3
 """After two whole steps, which are what the slowdown is measured against."""
 
@@ -76,16 +75,16 @@ class Pacer:
         self._deadline, self._spare_s = perf_counter() + left_s, left_s / 10
         self._step: Any = None
         self._answer = self._closed = self._finished = self._measured = False
-        self._calls, self._longest_step_s, self._agreed_interval_s = 0, 0.0, 0.0
-        self._durations: deque[float] = deque(maxlen=64)
+        self._calls, self._agreed_interval_s = 0, 0.0
+        self._progress = Progress(self._ledger)
+        self._durations = self._progress.durations
         self._reason: Reason = "asked"
         self._costing: Saving | None = None
         self._in_flight: list[Saving] = []
         self._notice: tuple[str, float] | None = None
         self._rescued = False
-        self._metrics: dict[str, Any] = {}
-        self._drill = facts.in_drill()
-        self._beat = -math.inf
+        # A Run or a callback has more to do before an earlier handler may end the process.
+        self._is_alone_in_charge = format_ == "own"
         self._last = self._wake = self._wake_call = self._due_step = 0.0
         self._begin(None)
         atexit.register(self._close_at_exit)
@@ -99,7 +98,8 @@ class Pacer:
 
     def should_save(self, step: int) -> bool:
         """Call it on every rank after every step. It raises the error of a save that failed."""
-        if step == self._step:
+        # A counter in a tensor is the same object at every step.
+        if (step := int(step)) == self._step:
             return self._answer
         now = perf_counter()
         self._durations.append(now - self._last)
@@ -120,11 +120,12 @@ class Pacer:
     def saving(self, step: int) -> Iterator[Saving]:
         """Around a save. It is durable when the block ends, unless `durable_when` is called."""
         self._check_open()
+        step = int(step)
         reason = self._reason if self._answer and step == self._step else "asked"
         self._ledger.add(ledger.Saving(step, reason))
         if self._costing and self._costing._wait and self._costing._durable:
             self._learn(self._costing)
-        save = Saving(step, self._step_s())
+        save = Saving(step, self._progress.step_s)
         try:
             yield save
         except BaseException as error:
@@ -137,8 +138,7 @@ class Pacer:
         self._interval.guess(save._blocked_s)
         self._last += save._blocked_s
         self._resumed, self._wake = save._resumed, -math.inf
-        if self._rescued:
-            self._notices.handlers.pass_on()
+        self._pass_signals_on()
 
     def restored(self, step: int | None, load_s: float | None = None) -> None:
         """Tell the ledger where the run resumed (None for a fresh start). Time counts from here."""
@@ -148,7 +148,7 @@ class Pacer:
     def record(self, **metrics: Any) -> None:
         """The latest values go into the ledger's next heartbeat. A tensor is read only then."""
         for name, value in metrics.items():
-            self._metrics[name] = value.detach() if hasattr(value, "detach") else value
+            self._progress.metrics[name] = value.detach() if hasattr(value, "detach") else value
 
     def close(self) -> None:
         """Wait for saves to be durable, finish the ledger, and give the signals back."""
@@ -180,7 +180,7 @@ class Pacer:
         if reason:
             # It stands until `saving` replaces it, so a loop that never calls that is paced too.
             self._reason, self._measured = reason, True
-            self._costing = self._costing or Saving(step, self._step_s())
+            self._costing = self._costing or Saving(step, self._progress.step_s, seen=False)
             self._resumed = now
         if rounds and self._calls >= rounds.next_call:
             rounds.start(self._calls, step, self._vote(now, ahead=1))
@@ -193,17 +193,17 @@ class Pacer:
             # It holds the start-up.
             self._durations.clear()
         elif self._durations:
-            self._longest_step_s = max(self._longest_step_s, self._durations[-1])
+            self._progress.longest_s = max(self._progress.longest_s, self._durations[-1])
         if save := self._costing:
             if self._durations:
                 save._count(self._durations.pop())
             if save._durable or save._error or not save._wait:
                 self._learn(save)
-        if self._drill:
-            self._ledger.add(ledger.Step(step, facts.metrics(self._metrics)))
-        if now >= self._beat + HEARTBEAT_S:
-            self._heartbeat(now)
-        if self._rescued:
+        self._progress.note(step, now)
+        self._pass_signals_on()
+
+    def _pass_signals_on(self) -> None:
+        if self._rescued and self._is_alone_in_charge:
             self._notices.handlers.pass_on()
 
     def _learn(self, save: Saving) -> None:
@@ -216,7 +216,7 @@ class Pacer:
 
     def _vote(self, now: float, ahead: int) -> Vote:
         """`ahead` is the number of steps until it is acted on."""
-        step_s = self._step_s() or 0
+        step_s = self._progress.step_s or 0
         if now >= self._stop_by(step_s):
             self._notices.notify(self._settings.deadline_source)
         seen = dict(self._seen)
@@ -260,7 +260,7 @@ class Pacer:
         if (interval_s := self.interval_s) is None:
             # A first save that failed has measured nothing.
             unmeasured = self._measured and self._settings.pacing.mtbf_s
-            return self._resumed + HEARTBEAT_S if unmeasured else math.inf
+            return self._resumed + _MEASURE_AGAIN_S if unmeasured else math.inf
         # A save waits for a step to end, which must not carry it past the recovery point.
         return self._resumed + min(interval_s, self._interval.longest_s - self._delay(step_s))
 
@@ -271,32 +271,18 @@ class Pacer:
         """The last moment to give notice, for a save to be durable before the deadline."""
         pending = [each for each in self._in_flight if not each._durable]
         slowest_s = max([self._interval.slowest_s, *(self._last - s._began for s in pending)])
-        stall_s = min(self._longest_step_s, self._spare_s)
+        stall_s = min(self._progress.longest_s, self._spare_s)
         margin_s = min(self._spare_s, 30) + (1.5 + bool(pending)) * slowest_s
         return self._deadline - self._delay(step_s) - stall_s - margin_s
 
     def _next_wake(self, now: float) -> float:
         self._in_flight = [each for each in self._in_flight if not each._durable]
-        if self._costing or self._drill or self._calls < _MEASURE_AT_CALL:
+        if self._costing or self._progress.drill or self._calls < _MEASURE_AT_CALL:
             return -math.inf
         if self._rounds:
             return now + _LOOK_AGAIN_S
-        step_s = self._step_s() or 0
+        step_s = self._progress.step_s or 0
         return min(now + _LOOK_AGAIN_S, self._due_at(step_s), self._stop_by(step_s))
-
-    def _step_s(self) -> float | None:
-        """The mean of recent undisturbed steps, without the rare long one."""
-        if not self._durations:
-            return None
-        limit = 5 * median(self._durations)
-        usual = [each for each in self._durations if each <= limit]
-        return sum(usual) / len(usual)
-
-    def _heartbeat(self, now: float) -> None:
-        self._beat = now
-        if self._rank == 0 and self._settings.ledger:
-            metrics = facts.metrics(self._metrics)
-            self._ledger.add(ledger.Heartbeat(self._step, self._step_s(), metrics))
 
     def _ended(self, save: Saving) -> None:
         """On the thread that waited for it."""
@@ -327,8 +313,10 @@ class Pacer:
     def _exit_to_restart(self) -> NoReturn:
         self._wait()
         leave_marker(self._notice[0] if self._notice else "")
-        self._close(leaving := SystemExit(RESTART_STATUS))
-        raise leaving
+        # An earlier handler that exits with 0 would pass the job off as finished.
+        with suppress(SystemExit):
+            self._close(SystemExit(RESTART_STATUS))
+        raise SystemExit(RESTART_STATUS)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -363,7 +351,9 @@ class Pacer:
         if self._costing and self._costing._durable:
             self._learn(self._costing)
         if self._step is not None:
-            self._heartbeat(perf_counter())
+            self._progress.beat(self._step)
+        if not (failed or self.should_stop):
+            self._notices.report_unheeded()
         how: Any = "finished" if self._finished else "notice" if self.should_stop else "left"
         self._ledger.add(ledger.End(self._step, "failed" if failed else how))
         self._ledger.close()

@@ -1,17 +1,22 @@
 """One save, as the Pacer follows it: blocked, then lagging, then paid for."""
 
+import inspect
+import math
+import subprocess
 import threading
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
-from checkpace._core.errors import InputError
+from checkpace._core.errors import InputError, SaveError
 
 
 class Saving:
     """What `Pacer.saving` yields. Set `bytes` to have the checkpoint's size in the ledger."""
 
-    def __init__(self, step: int, baseline_s: float | None) -> None:
+    def __init__(self, step: int, baseline_s: float | None, *, seen: bool = True) -> None:
+        self._seen = seen
         self.step = step
         self.bytes: int | None = None
         self._began = self._resumed = perf_counter()
@@ -30,9 +35,12 @@ class Saving:
         """
         # DCP returns a pair of futures when it is given a stager.
         future = getattr(future, "upload_completion", future)
-        names = ("result", "wait_until_finished", "wait", "__call__")
+        if isinstance(future, subprocess.Popen):
+            future = partial(_succeed, future)
+        # The ones that raise a save's error come first.
+        names = ("result", "get", "wait_until_finished", "wait", "__call__")
         wait = next((getattr(future, name) for name in names if hasattr(future, name)), None)
-        if not callable(wait):
+        if not callable(wait) or inspect.iscoroutinefunction(future) or isinstance(future, dict):
             raise InputError(
                 f"durable_when was given {future!r:.60}. Give a future, or a function that "
                 "returns once the save is durable."
@@ -80,4 +88,11 @@ class Saving:
 
     @property
     def _added_s(self) -> float:
-        return self._blocked_s + max(self._slowdown_s, 0)
+        # A save cannot cost the steps more than it lasted. The rest was an evaluation, or a pause.
+        most_s = self._blocked_s + self._lag_s if self._seen else math.inf
+        return self._blocked_s + min(max(self._slowdown_s, 0), most_s)
+
+
+def _succeed(process: "subprocess.Popen[Any]") -> None:
+    if status := process.wait():
+        raise SaveError(f"The process that was saving ended with status {status}. See its output.")

@@ -7,8 +7,9 @@ and the notice's save is lost.
 import multiprocessing
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from multiprocessing.util import Finalize
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 from checkpace._pacing.signals import SIGNALS, Signal, read_signals
 
 L = TypeVar("L")
+_PYTORCH_HANDLERS = "torch.utils.data._utils.signal_handling"
 
 
 def protect(loader: L, signals: Signal | Iterable[Signal] = SIGNALS) -> L:
@@ -30,7 +32,7 @@ def protect(loader: L, signals: Signal | Iterable[Signal] = SIGNALS) -> L:
         if isinstance(inner.worker_init_fn, _Shield):
             inner.worker_init_fn.signals = {*inner.worker_init_fn.signals, *numbers}
         else:
-            inner.worker_init_fn = _Shield(set(numbers), inner.worker_init_fn)
+            inner.worker_init_fn = _Shield(set(numbers), inner.worker_init_fn, os.getpid())
     return loader
 
 
@@ -46,6 +48,40 @@ def starting(loader: Any) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+_WANTED: list[tuple[signal.Signals, ...]] = []
+
+
+def shield_forked(signals: tuple[signal.Signals, ...]) -> ExitStack:
+    """Until closed, it covers the loaders that nobody passed on, such as an evaluation's."""
+    _WANTED.append(signals)
+    stack = ExitStack()
+    stack.callback(_WANTED.remove, signals)
+    return stack
+
+
+def _before_a_fork() -> None:
+    if any(_WANTED) and _PYTORCH_HANDLERS in sys.modules:
+        _exiting(os.getpid())
+
+
+def _in_a_forked_child() -> None:
+    """Only a loader's worker sets PyTorch's handlers, so other children are left as they are."""
+    wanted = {number for signals in _WANTED for number in signals}
+    _WANTED.clear()
+    if wanted and (module := sys.modules.get(_PYTORCH_HANDLERS)):
+        shield = _Shield(wanted, None, parent=os.getppid())
+        theirs = module._set_worker_signal_handlers
+
+        def theirs_and_then_ours() -> None:
+            theirs()
+            shield(0)
+
+        vars(module)["_set_worker_signal_handlers"] = theirs_and_then_ours
+
+
+os.register_at_fork(before=_before_a_fork, after_in_child=_in_a_forked_child)
+
+
 @cache
 def _exiting(process: int) -> Any:
     """Shared with the workers. At exit Python ends them with SIGTERM, and waits for them."""
@@ -55,9 +91,11 @@ def _exiting(process: int) -> Any:
 
 
 class _Shield:
-    def __init__(self, signals: set[signal.Signals], then: Callable[[int], object] | None) -> None:
+    def __init__(
+        self, signals: set[signal.Signals], then: Callable[[int], object] | None, parent: int
+    ) -> None:
         self.signals, self._then = signals, then
-        self._exiting = _exiting(os.getpid())
+        self._exiting = _exiting(parent)
 
     def __call__(self, worker: int) -> None:
         for number in self.signals:

@@ -42,7 +42,8 @@ class Feed:
         self.epoch = self.taken = 0
         self._loader: Any = loader
         self._epochs = epochs
-        self._samples = world_size * (getattr(loader, "batch_size", None) or 1)
+        sizes = (getattr(each, "batch_size", None) for each in (loader, *_samplers(loader)))
+        self._samples = world_size * next(filter(None, sizes), 1)
         """In one batch of every rank."""
         self._batches: Iterator[Any] | None = None
         self._first: Snapshot | None = None
@@ -54,6 +55,7 @@ class Feed:
             "loader": self._loader.state_dict() if stateful else None,
             "first": self._first,
             "began": self._began,
+            "now": snapshot(self._loader),
         }
         shared = {"epoch": self.epoch, "taken": self.taken, "samples": self._samples}
         return shared | {"mine": PerRank(mine)}
@@ -61,24 +63,30 @@ class Feed:
     def resume(self, position: dict[str, Any]) -> None:
         """This draws random numbers, so the caller sets the generators afterwards."""
         self.epoch, mine = position["epoch"], position["mine"]
-        if not position["taken"] or not self._has_epochs_left():
+        if not self._has_epochs_left():
             return
-        if mine and mine["loader"] is not None and is_stateful(self._loader):
+        if mine and position["taken"] and mine["loader"] is not None and is_stateful(self._loader):
             self._loader.load_state_dict(mine["loader"])
             self._open()
             self.taken = position["taken"]
-            return
-        if mine and mine["began"]:
+        else:
+            self._replay(position, mine if mine and mine["began"] else None)
+        # The loader's own generators decide the later epochs.
+        rewind((mine or {}).get("now", {}), self._loader)
+
+    def _replay(self, position: dict[str, Any], mine: dict[str, Any] | None) -> None:
+        if mine:
             self._first = mine["first"]
             if self.epoch and getattr(self._loader, "persistent_workers", False):
                 # Their first start draws a seed that later epochs do not.
                 rewind(mine["first"], self._loader)
                 self._open()
+                self._batches = None
             rewind(mine["began"], self._loader)
         # With another world size or batch size, to the same number of samples.
-        wanted = position["taken"] * position["samples"] // self._samples
-        # By loading them, which also takes the workers' generators to where they were.
-        self.taken = sum(1 for _ in islice(self._open(), wanted))
+        if wanted := position["taken"] * position["samples"] // self._samples:
+            # By loading them, which also takes the workers' generators to where they were.
+            self.taken = sum(1 for _ in islice(self._open(), wanted))
 
     def next(self, count: int) -> list[Any]:
         """Fewer only when the data has ended."""

@@ -22,7 +22,7 @@ from checkpace._run.digests import digests
 from checkpace._run.feed import Feed
 from checkpace._store.manifest import VERSION
 from checkpace._store.names import read_step
-from checkpace._store.state.binding import RUN
+from checkpace._store.state.binder import RUN
 from checkpace._store.state.capture import check_state
 from checkpace._store.store import Store
 

@@ -15,6 +15,7 @@ from checkpace._store.loading import Loader
 from checkpace._store.memory import Buffer
 from checkpace._store.shards import Item
 from checkpace._store.source import Source
+from checkpace._store.state.binder import tag_of
 from checkpace._store.state.tensors import bits_dtype
 
 _BATCH_BYTES = 256 * 2**20
@@ -24,11 +25,11 @@ def export(
     source: Source, part: str | None, target: Path, progress: Callable[[int, int], None]
 ) -> Exported:
     manifest, record = source.manifest, source.record(0)
-    models = dict(_models({"keys": list(record.state), "items": list(record.state.values())}, ()))
+    models = dict(found for name, node in record.state.items() for found in _models(node, (name,)))
     part = _choose(models, part, manifest.step)
     keys, left_out = {}, []
     for name, node in models[part].items():
-        if _tag(node) == "tensor":
+        if tag_of(node) == "tensor":
             keys[name] = record.renamed.get(node["key"], node["key"])
         else:
             left_out.append(name)
@@ -66,15 +67,11 @@ def _read(source: Source, batch: list[tuple[str, Item]]) -> memoryview:
     return buffer.view[:end]
 
 
-def _tag(node: Any) -> str | None:
-    return node.get("$") if isinstance(node, dict) else None
-
-
 def _models(node: Any, path: tuple[str, ...]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each module, and each mapping of names to tensors, with its path."""
     if isinstance(node, list):
-        node = {"keys": range(len(node)), "items": node}
-    if _tag(node) in ("module", "object", "per_rank"):
+        node = {"$": "dict", "keys": range(len(node)), "items": node}
+    if tag_of(node) in ("module", "object", "per_rank"):
         inner = node["value"]
         if node["$"] == "module":
             yield ".".join(path), dict(zip(inner["keys"], inner["items"], strict=True))
@@ -82,7 +79,7 @@ def _models(node: Any, path: tuple[str, ...]) -> Iterator[tuple[str, dict[str, A
             yield from _models(inner, path)
     elif isinstance(node, dict) and "keys" in node:
         children = dict(zip(map(str, node["keys"]), node["items"], strict=True))
-        if path and children and all(_tag(each) == "tensor" for each in children.values()):
+        if children and all(tag_of(each) == "tensor" for each in children.values()):
             yield ".".join(path), children
         for key, child in children.items():
             yield from _models(child, (*path, key))

@@ -26,7 +26,7 @@ class Marker(Struct, frozen=True, omit_defaults=True):
     xxh3: dict[str, str] = {}
     """In a mirror."""
     theirs: dict[str, int] = {}
-    """While incomplete: what the folder held before the save began."""
+    """While incomplete: the time of each file that was there before the save began."""
 
 
 class _Version(Struct):

@@ -41,8 +41,8 @@ class Shelf:
         if not written and (earlier := markers.read(self.local, COMPLETE, step)):
             markers.remove(self.local, step, earlier)
         self.local.make(folder_of(step))
-        # What is there now is not the framework's, and so is never removed as debris.
-        markers.write(self.local, INCOMPLETE, step, {}, theirs=self._files(step))
+        # What is there now is not the framework's, and so is never removed.
+        markers.write(self.local, INCOMPLETE, step, {}, theirs={} if written else self._times(step))
 
     def sync(self, step: int) -> None:
         """On each machine, once every rank has written."""
@@ -53,7 +53,8 @@ class Shelf:
         sync_tree(self.path(step))
 
     def commit(self, step: int) -> dict[str, int]:
-        if not (files := self._files(step)):
+        begun = markers.read(self.local, INCOMPLETE, step)
+        if not (files := self._written(step, begun.theirs if begun else {})):
             raise SaveError(f"Nothing was written to {self.path(step)}. Give the trainer's folder.")
         markers.write(self.local, COMPLETE, step, files)
         self.local.delete([f"{folder_of(step)}/{INCOMPLETE}"])
@@ -73,18 +74,23 @@ class Shelf:
             message = f"Old checkpoints were not removed: {described(error)}. Check the space left."
             self.findings.add(Finding(code="prune_failed", message=message))
 
-    def _files(self, step: int) -> dict[str, int]:
+    def _times(self, step: int) -> dict[str, int]:
         folder = self.path(step)
         found = (each for each in sorted(folder.rglob("*")) if each.is_file())
-        files = {str(each.relative_to(folder)): each.stat().st_size for each in found}
-        return {name: size for name, size in files.items() if name not in (COMPLETE, INCOMPLETE)}
+        times = {str(each.relative_to(folder)): each.stat().st_mtime_ns for each in found}
+        return {name: time for name, time in times.items() if name not in (COMPLETE, INCOMPLETE)}
+
+    def _written(self, step: int, theirs: dict[str, int]) -> dict[str, int]:
+        """The sizes of the files that are new or changed."""
+        new = (name for name, time in self._times(step).items() if theirs.get(name) != time)
+        return {name: (self.path(step) / name).stat().st_size for name in new}
 
     def _clear_if_unfinished(self, step: int) -> None:
         """The framework's files were not known when the marker was written."""
         begun = markers.read(self.local, INCOMPLETE, step)
         if begun and markers.read(self.local, COMPLETE, step) is None:
-            written = {k: size for k, size in self._files(step).items() if k not in begun.theirs}
-            markers.remove(self.local, step, markers.new(step, begun.files or written))
+            files = begun.files or self._written(step, begun.theirs)
+            markers.remove(self.local, step, markers.new(step, files))
 
     def _latest(self) -> Path | None:
         places = [self.local, *filter(None, [self.mirror])]

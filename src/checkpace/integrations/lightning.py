@@ -43,7 +43,7 @@ class CheckpaceCallback(Callback):
         self._options = Options(directory, keep, mirror, exit_on_notice, options).checked()
         self._session: Session | None = None
         self._handlers: dict[int, Any] = {}
-        self._step = 0
+        self._step, self._owed = 0, False
 
     def latest(self) -> str | None:
         """The newest complete checkpoint, or None if there is none. Call it on every rank."""
@@ -74,9 +74,23 @@ class CheckpaceCallback(Callback):
         self._step = trainer.global_step
         if isinstance(outputs, Mapping) and "loss" in outputs:
             session.pacer.record(loss=outputs["loss"])
-        if session.pacer.should_save(self._step):
+        self._owed |= session.pacer.should_save(self._step)
+        if not trainer.is_last_batch:
+            self._settle(trainer, session, done=self._step == trainer.max_steps)
+        elif session.pacer.should_stop and not _is_done(trainer):
+            # The save waits for the epoch's end, and there may be only seconds.
+            trainer.limit_val_batches = 0
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """From a save on its last batch, a stateful loader resumes into an empty epoch."""
+        if self._session:
+            self._settle(trainer, self._session, done=_is_done(trainer))
+
+    def _settle(self, trainer: Trainer, session: Session, *, done: bool) -> None:
+        if self._owed:
+            self._owed = False
             self._save(trainer, session)
-            if session.pacer.should_stop and self._step != trainer.max_steps:
+            if session.pacer.should_stop and not done:
                 session.stop()
                 trainer.should_stop = True
 
@@ -105,6 +119,13 @@ class CheckpaceCallback(Callback):
         with session.saving(trainer.global_step) as folder:
             trainer.save_checkpoint(folder / _FILE, weights_only=False)
             _wait_for_async_io(trainer)
+
+
+def _is_done(trainer: Trainer) -> bool:
+    """At the end of an epoch."""
+    return (
+        trainer.global_step == trainer.max_steps or trainer.current_epoch + 1 == trainer.max_epochs
+    )
 
 
 def _wait_for_async_io(trainer: Trainer) -> None:

@@ -36,11 +36,11 @@ class SavePolicy:
         **options: Unpack[PacerOptions],
     ) -> None:
         given = dict(manager_options or {})
-        if taken := [name for name in (*_OURS, "async_options") if name in given]:
+        if taken := [name for name in _OURS if name in given]:
             raise InputError(f"The policy sets {taken[0]}. Use keep, every, mtbf or plan instead.")
         root = os.fspath(directory)
-        self._folder = None if "://" in root else Path(root).expanduser().resolve()
-        root = str(self._folder or root).rstrip("/")
+        folder = None if "://" in root else Path(root).expanduser().resolve()
+        root = str(folder or root).rstrip("/")
         options.setdefault("ledger", f"{root}/ledger")
         settings = read_settings(options)
         if "preservation_policy" not in given:
@@ -48,13 +48,11 @@ class SavePolicy:
                 default_keep(settings) if keep is None else units.count(keep, "keep")
             )
         self._exit_on_notice = exit_on_notice
-        self._writing = 0
         self.manager = _Manager(
             self,
             root,
             ocp.CheckpointManagerOptions(
                 save_decision_policy=self,
-                async_options=ocp.AsyncOptions(post_finalization_callback=self._sync),
                 **{"cleanup_tmp_directories": True, **given},
             ),
         )
@@ -94,15 +92,6 @@ class SavePolicy:
         if error is None:
             self.manager.close()
 
-    def _sync(self) -> None:
-        """Orbax does not sync the rename that commits. This runs before it deletes older steps."""
-        if self._folder:
-            newest = max(
-                self._folder.glob(f"*{self._writing}"), key=lambda path: path.stat().st_ctime
-            )
-            sync_tree(newest)
-            sync_folder(self._folder)
-
 
 class _Manager(ocp.CheckpointManager):  # type: ignore[misc]
     """The policy's own hook is asked before a save, and hears nothing of its cost or its end."""
@@ -118,14 +107,18 @@ class _Manager(ocp.CheckpointManager):  # type: ignore[misc]
             return False
         with pacer.saving(step) as save:
             pacer._wait()
-            policy._writing = step
             super().save(step, *args, force=True, **kwargs)
             if self._options.enable_async_checkpointing:
                 save.durable_when(self.wait_until_finished)
-            else:
-                policy._sync()
         if pacer.should_stop and policy._exit_on_notice:
             pacer._wait()
             self.close()
             pacer._exit_to_restart()
         return True
+
+    def _finalize_checkpoint(self, step: int) -> None:
+        """Between the rename that commits, which Orbax does not sync, and its pruning."""
+        super()._finalize_checkpoint(step)
+        if "://" not in str(self.directory):
+            sync_tree(Path(self._get_read_step_directory(step, self.directory)))
+            sync_folder(Path(self.directory))
