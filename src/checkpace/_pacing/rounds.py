@@ -6,7 +6,7 @@ from typing import NamedTuple
 from checkpace._core.errors import InputError
 from checkpace._pacing.agreement import Agreement, Pending
 
-_ROUND_S = 0.1
+_ROUND_S = 0.25
 _MOST_STEPS = 16
 
 
