@@ -1,5 +1,6 @@
 """The host memory that saving adds, over the rank's share of the state, and its drift."""
 
+import ctypes
 import multiprocessing
 import os
 import re
@@ -29,6 +30,8 @@ def measure(location, saves, env, rank=0, ranks=1):
     share = sum(each.nbytes for each in flat(state).values()) / ranks
     held = []
     with checkpace.Store(location, keep=1) as store:
+        # Heap that is free but resident would hide part of what the store adds.
+        ctypes.CDLL(None).malloc_trim(0)
         # This resets the peak.
         Path("/proc/self/clear_refs").write_text("5")
         before = memory("VmRSS")

@@ -9,6 +9,8 @@ from checkpace._core.errors import needing as _needing
 from checkpace._core.version import __version__
 
 if TYPE_CHECKING:
+    from checkpace._api.bench import bench
+    from checkpace._api.bench_serve import bench_serve
     from checkpace._api.checkpoints import checkpoints
     from checkpace._api.fit import fit
     from checkpace._api.plan import plan
@@ -28,6 +30,8 @@ __all__ = [
     "SaveError",
     "Store",
     "__version__",
+    "bench",
+    "bench_serve",
     "checkpoints",
     "fit",
     "plan",
@@ -41,6 +45,8 @@ _HOMES = {
     "PerRank": "_store.per_rank",
     "Run": "_run.run",
     "Store": "_store.store",
+    "bench": "_api.bench",
+    "bench_serve": "_api.bench_serve",
     "checkpoints": "_api.checkpoints",
     "fit": "_api.fit",
     "plan": "_api.plan",

@@ -14,6 +14,7 @@ from checkpace._core import units
 from checkpace._core.documents.logs import Condition
 from checkpace._core.documents.plan import Costs, Limits, RestoreTier
 from checkpace._core.errors import InputError, quote
+from checkpace._core.locations import open_location
 from checkpace._core.units import Duration, Size
 from checkpace._core.vocabulary import CAUSES, MODELS, TREATMENTS
 from checkpace._core.wording import listing
@@ -47,6 +48,9 @@ class FitOptions(LogOptions, total=False):
 
 
 class CostOptions(TypedDict, total=False):
+    costs: Path | None
+    engine: str | None
+    storage: Path | None
     save: Duration | None
     lag: Duration | None
     restore: Duration | None
@@ -85,40 +89,55 @@ class ReplayOptions(LogOptions, CostOptions, total=False):
     plan: Path | None
 
 
-def _choice(value: str, flag: str, choices: Sequence[str]) -> str:
+def choice(value: str, flag: str, choices: Sequence[str]) -> str:
     if (word := value.strip().lower()) not in choices:
         raise InputError(f"{flag} {quote(value)} is not known. Use {listing(choices, word='or')}.")
     return word
 
 
-def _items(value: str | Iterable[T]) -> list[str | T]:
+def items(value: str | Iterable[T]) -> list[str | T]:
     """A list, in which a text may hold several items between commas."""
-    items: list[str | T] = []
+    found: list[str | T] = []
     for each in [value] if isinstance(value, str) else value:
-        items += filter(None, map(str.strip, each.split(","))) if isinstance(each, str) else [each]
-    return list(dict.fromkeys(items))
+        found += filter(None, map(str.strip, each.split(","))) if isinstance(each, str) else [each]
+    return list(dict.fromkeys(found))
 
 
-def _pairs(value: Pairs, flag: str, form: str) -> list[tuple[str, str]]:
+def pairs(value: Pairs, flag: str, form: str) -> list[tuple[str, str]]:
     if isinstance(value, Mapping):
         return [(str(key), str(each)) for key, each in value.items()]
-    pairs = []
+    found = []
     for text in [value] if isinstance(value, str) else value:
         key, sign, each = text.partition("=")
         if not (sign and key.strip()):
             raise InputError(f"{flag} {quote(text)} is not of the form {form}. Write it so.")
-        pairs.append((key.strip(), each.strip()))
-    return pairs
+        found.append((key.strip(), each.strip()))
+    return found
+
+
+def paths(value: Path | Iterable[Path]) -> list[str]:
+    given = [value] if isinstance(value, str | os.PathLike) else value
+    return [os.fspath(each) for each in given]
+
+
+def storages(value: Path | Iterable[Path]) -> tuple[str, ...]:
+    """Each place once, however it is spelled."""
+    by_place: dict[str, str] = {}
+    for name in paths(value):
+        by_place.setdefault(open_location(name).url, name)
+    if not by_place:
+        raise InputError("--storage is empty. Give a folder.")
+    return tuple(by_place.values())
 
 
 def _causes(value: Names, flag: str) -> tuple[str, ...]:
-    chosen = {_choice(each, flag, CAUSES) for each in _items(value) or [""]}
+    chosen = {choice(each, flag, CAUSES) for each in items(value) or [""]}
     return tuple(cause for cause in CAUSES if cause in chosen)
 
 
 def _treat(value: Pairs, flag: str) -> dict[str, str]:
     return {
-        state: _choice(as_, flag, TREATMENTS) for state, as_ in _pairs(value, flag, "STATE=CAUSE")
+        state: choice(as_, flag, TREATMENTS) for state, as_ in pairs(value, flag, "STATE=CAUSE")
     }
 
 
@@ -127,12 +146,12 @@ def _where(value: Pairs, flag: str) -> tuple[Condition, ...]:
         Condition(
             column=column.removesuffix("!").strip(), value=each, equal=not column.endswith("!")
         )
-        for column, each in _pairs(value, flag, "COLUMN=VALUE or COLUMN!=VALUE")
+        for column, each in pairs(value, flag, "COLUMN=VALUE or COLUMN!=VALUE")
     )
 
 
 def _column(value: Pairs, flag: str) -> dict[str, str]:
-    return {field.lower(): name for field, name in _pairs(value, flag, "FIELD=COLUMN")}
+    return {field.lower(): name for field, name in pairs(value, flag, "FIELD=COLUMN")}
 
 
 def _tiers(value: Pairs, flag: str) -> tuple[RestoreTier, ...]:
@@ -142,7 +161,7 @@ def _tiers(value: Pairs, flag: str) -> tuple[RestoreTier, ...]:
             up_to_age_s=None if when.endswith("%") else units.duration(when, flag),
             share=units.share(when, flag) if when.endswith("%") else None,
         )
-        for when, time in _pairs(value, flag, "AGE=TIME or SHARE%=TIME, like 30m=20s")
+        for when, time in pairs(value, flag, "AGE=TIME or SHARE%=TIME, like 30m=20s")
     )
     if sum(tier.share or 0 for tier in tiers) > 1 + 1e-9:
         raise InputError(f"The shares of {flag} add up to more than 100%. Lower them.")
@@ -150,9 +169,9 @@ def _tiers(value: Pairs, flag: str) -> tuple[RestoreTier, ...]:
 
 
 def _candidates(value: str | Sequence[Duration], flag: str) -> tuple[float, ...]:
-    if not 0 < len(items := _items(value)) <= MOST_CANDIDATES:
+    if not 0 < len(given := items(value)) <= MOST_CANDIDATES:
         raise InputError(f"{flag} takes 1 to {MOST_CANDIDATES:,} intervals, like 2h,4h.")
-    return tuple(sorted({units.duration(each, flag) for each in items}))
+    return tuple(sorted({units.duration(each, flag) for each in given}))
 
 
 def _load_risk(value: str | float, flag: str) -> float:
@@ -192,17 +211,20 @@ _READERS: dict[str, tuple[str, Callable[[Any, str], object]]] = {
     "notice_share": ("notice_share", units.share),
     "load_risk": ("load_risk", _load_risk),
     "tolerance": ("tolerance", lambda value, flag: units.number(value, flag, most=50) / 100),
-    "model": ("model", partial(_choice, choices=MODELS)),
+    "model": ("model", partial(choice, choices=MODELS)),
     "causes": ("causes", _causes),
     "treat": ("treat", _treat),
     "where": ("where", _where),
     "column": ("column", _column),
-    "by": ("by", lambda value, flag: tuple(_items(value))),
+    "by": ("by", lambda value, flag: tuple(items(value))),
     "restore_tier": ("restore_tiers", _tiers),
     "candidates": ("candidates_s", _candidates),
     "date_format": ("date_format", lambda value, flag: value),
     "fixed": ("fixed", lambda value, flag: value),
-    "plan": ("plan", lambda value, flag: os.fspath(value)),
+    **{
+        name: (name, lambda value, flag: os.fspath(value))
+        for name in ("plan", "costs", "engine", "storage")
+    },
 }
 
 
@@ -213,14 +235,10 @@ def read_options(
     for name in options.keys() - set(allowed):
         hint = "".join(f"; did you mean {near!r}?" for near in get_close_matches(name, allowed, 1))
         raise TypeError(f"unexpected keyword argument {name!r}{hint}")
-    paths = [
-        os.fspath(path)
-        for each in logs
-        for path in ([each] if isinstance(each, str | os.PathLike) else each)
-    ]
-    if paths.count("-") > 1:
+    names = [name for each in logs for name in paths(each)]
+    if names.count("-") > 1:
         raise InputError("Standard input can be read only once. Give - once.")
-    inputs: dict[str, Any] = {"logs": tuple(paths)}
+    inputs: dict[str, Any] = {"logs": tuple(names)}
     for name, value in options.items():
         if value is not None:
             key, reader = _READERS[name]
@@ -235,7 +253,8 @@ def read_options(
 def require_save(inputs: Mapping[str, object]) -> None:
     if "save_s" not in inputs:
         raise InputError(
-            "--save is missing. Give the wall time that one save adds, like --save 90s."
+            "--save is missing. Give the wall time that one save adds, like --save 90s, or "
+            "measure it with checkpace bench -o FILE and give --costs FILE."
         )
 
 

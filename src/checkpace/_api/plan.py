@@ -1,6 +1,7 @@
 from collections.abc import Iterable
 from typing import Unpack
 
+from checkpace._api.costs import with_costs
 from checkpace._api.options import Path, PlanOptions, check_costs, read_options, require_save
 from checkpace._core.documents.base import Finding
 from checkpace._core.documents.fit import Fit, FitSegment, Mtbf
@@ -25,7 +26,7 @@ def plan(
     The options are the flags of `checkpace plan`, such as `save="90s"` and `mtbf="8h"`.
     `interval_s` is None when no candidate is feasible. Raises `InputError` for bad input.
     """
-    given = read_options(logs, options, PlanOptions.__annotations__)
+    given, of_costs = with_costs(read_options(logs, options, PlanOptions.__annotations__))
     require_save(given)
     inputs = PlanInputs(**given)
     check_costs(inputs, inputs)
@@ -35,6 +36,7 @@ def plan(
     decision = decide(_mtbf(inputs, fit), fit, inputs)
     findings = (
         *decision.findings,
+        *of_costs,
         *(fit.findings if fit else ()),
         *checks.check_inputs(inputs),
         *risks.notice_findings(inputs, inputs, fit),

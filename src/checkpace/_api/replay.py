@@ -2,6 +2,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, Unpack
 
+from checkpace._api.costs import with_costs
 from checkpace._api.options import Path, ReplayOptions, check_costs, read_options, require_save
 from checkpace._core import intervals
 from checkpace._core.documents.base import Finding
@@ -26,7 +27,7 @@ def replay(
     The options are the flags of `checkpace replay`, such as `candidates="1h,2h"` or
     `plan="plan.json"`. Raises `InputError` for bad input.
     """
-    given = read_options(logs, options, ReplayOptions.__annotations__)
+    given, of_costs = with_costs(read_options(logs, options, ReplayOptions.__annotations__))
     plan = Plan._load(given["plan"]) if "plan" in given else None
     if plan:
         given = _inherited(plan, given) | given
@@ -48,7 +49,8 @@ def replay(
     schedules += [plan.schedule_s] if plan and plan.schedule_s else []
 
     costs = risks.effective_costs(inputs, inputs, ran.downtime_s)
-    findings = [*ran.findings, *history.findings, *risks.notice_findings(inputs, inputs, None)]
+    findings = [*ran.findings, *history.findings, *of_costs]
+    findings += risks.notice_findings(inputs, inputs, None)
     if plan and plan.inputs.where and not inputs.where:
         message = (
             "The plan was made from the rows that --where chose, and this replay takes every row. "
@@ -82,6 +84,8 @@ def _inherited(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
     How the log was read carries over only to the same log, as another may have other columns.
     """
     keys = [*Costs.model_fields, *Limits.model_fields, "causes", "burn_in_s", "treat"]
+    if "save_s" in given:
+        keys.remove("costs")
     if plan.fit and not given.keys() & {"gpus", "nodes"}:
         keys += ["gpus", "nodes", "gpus_per_node"]
     if set(map(os.path.realpath, plan.inputs.logs)) == set(map(os.path.realpath, given["logs"])):

@@ -38,6 +38,11 @@ def with_flags(*groups: list[inspect.Parameter]) -> Callable[[Command], Command]
     return add
 
 
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    """Without the flags that were not typed, for a function that has defaults of its own."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
 Logs = Annotated[
     list[str] | None,
     typer.Argument(
@@ -71,6 +76,9 @@ LOG = [
 ]
 BY = [flag("by", list[str], "COLUMN", "Also answer for each value of this column.")]
 COSTS = [
+    flag("costs", str, "FILE", "What checkpace bench measured. --size scales it by bytes."),
+    flag("engine", str, "NAME", "Which of its engines. Default: checkpace, or the only one."),
+    flag("storage", str, "LOCATION", "Which of its storages, if it has several."),
     flag(
         "save",
         str,
@@ -104,6 +112,10 @@ LIMITS = [
     flag("bandwidth", str, "RATE", "Limit on sustained writing, like 500MB/s."),
     flag("capacity", str, "BYTES", "Limit on bytes held."),
     flag("rpo", str, "TIME", "Limit on work at risk: interval + save + lag."),
+]
+RUNS = [
+    flag("runs", int, "N", "Timed runs of each. Default: 10."),
+    flag("timeout", str, "TIME", "How long one process or command may take. Default: 1h."),
 ]
 OUTPUT = [
     flag("json", bool, None, "Print the document instead of the answer."),

@@ -3,6 +3,8 @@ from typing import Annotated
 
 import typer
 
+from checkpace._cli.bench import bench
+from checkpace._cli.bench_serve import bench_serve
 from checkpace._cli.checkpoints import checkpoints
 from checkpace._cli.fit import fit
 from checkpace._cli.plan import plan
@@ -17,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan, fit, replay, checkpoints):
+for command in (plan, fit, replay, checkpoints, bench, bench_serve):
     app.command(no_args_is_help=True)(command)
 
 

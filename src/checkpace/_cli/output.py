@@ -1,20 +1,24 @@
 """Run a command's function, and send its answer, findings and progress where they belong."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import typer
 
+from checkpace._cli import progress
 from checkpace._core.errors import InputError
+from checkpace._core.stopping import Interrupted
 from checkpace._core.vocabulary import Progress
 
 if TYPE_CHECKING:
     from checkpace._core.documents.base import Document
 
 D = TypeVar("D", bound="Document")
+_INPUT_FLAGS = ("plan", "costs", "request", "system")
+_INTERRUPTED = 130
 
 
 def answer(
@@ -22,63 +26,58 @@ def answer(
     render: Callable[[D], str],
     logs: list[str] | None,
     flags: dict[str, Any],
+    shown: Callable[[], AbstractContextManager[Progress | None]] = progress.reading,
 ) -> D:
     from checkpace._report import layout
 
-    as_json, output = flags.pop("json"), flags.pop("output")
+    as_json, output, interrupted = flags.pop("json"), flags.pop("output", None), False
     try:
-        _refuse_to_overwrite(output, [*(logs or ()), *filter(None, [flags.get("plan")])])
-        with _progress_bar() as progress:
-            document = function(*(logs or ()), progress=progress, **flags)
+        if output:
+            _check_output(output, [logs, *map(flags.get, _INPUT_FLAGS)])
+        with shown() as report:
+            document = function(*(logs or ()), progress=report, **flags)
+    except (InputError, ModuleNotFoundError) as error:
+        _refuse(error)
+    except Interrupted as stop:
+        document, interrupted = cast(D, stop.document), True
+    except KeyboardInterrupt:
+        raise typer.Exit(_INTERRUPTED) from None
+    try:
         if output:
             document.save(output)
-    except (InputError, ModuleNotFoundError) as error:
-        lines = map(layout.printable, str(error).split("\n"))
-        typer.echo("Error: " + "\n".join(lines), err=True)
-        raise typer.Exit(2) from None
+    except InputError as error:
+        # An hour's measurements must not be lost to a full disk.
+        typer.echo(document.to_json().encode())
+        _refuse(error)
     typer.echo(document.to_json().encode() if as_json else render(document))
     # A plan with no interval has already led with the reason.
     if found := [each for each in document.findings if as_json or each.code != "infeasible"]:
         typer.echo("\n" + layout.findings(found), err=True)
+    if interrupted:
+        raise typer.Exit(_INTERRUPTED)
     return document
 
 
-def _refuse_to_overwrite(output: str | None, inputs: list[str]) -> None:
-    if output and Path(output).exists():
-        for name in inputs:
-            if Path(name).exists() and Path(name).samefile(output):
-                raise InputError(f"-o {output} would overwrite an input. Choose another file.")
+def in_silence(function: Callable[..., object], flags: dict[str, Any]) -> None:
+    """For the ranks after the first. Were one to fail, torchrun would end the one that reports."""
+    del flags["json"]
+    flags.pop("output", None)
+    with suppress(InputError, KeyboardInterrupt):
+        function(**flags)
 
 
-@contextmanager
-def _progress_bar() -> Iterator[Progress | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich import progress
-    from rich.console import Console
-
+def _refuse(error: Exception) -> NoReturn:
     from checkpace._report.layout import printable
 
-    bar = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeElapsedColumn(),
-        console=Console(stderr=True),
-        transient=True,
-    )
-    with ExitStack() as stack:
+    typer.echo("Error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
+    raise typer.Exit(2) from None
 
-        def report(name: str, done: int, total: int | None) -> None:
-            if not bar.tasks:
-                stack.enter_context(bar)
-                bar.add_task("", total=None)
-            bar.update(
-                bar.task_ids[0],
-                description=printable(f"Reading {Path(name).name}"),
-                completed=done,
-                total=total,
-            )
 
-        yield report
+def _check_output(output: str, inputs: list[str | list[str] | None]) -> None:
+    path = Path(output)
+    if path.is_dir() or not os.access(path if path.exists() else path.resolve().parent, os.W_OK):
+        raise InputError(f"{output}: cannot be written. Choose a file in a folder that exists.")
+    for each in filter(None, inputs):
+        for name in [each] if isinstance(each, str) else each:
+            if path.exists() and Path(name).exists() and Path(name).samefile(output):
+                raise InputError(f"-o {output} would overwrite an input. Choose another file.")

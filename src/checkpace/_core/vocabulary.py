@@ -17,7 +17,7 @@ SizeUnit = Literal["gpus", "nodes"]
 CheckpointStatus = Literal["verified", "complete", "incomplete", "damaged", "newer"]
 
 Progress = Callable[[str, int, int | None], None]
-"""Called with a file's name, the amount read so far, and the total where that is known."""
+"""Called with a file's name or a stage, the amount done, and the total where that is known."""
 
 MINUTE = 60.0
 HOUR = 3600.0

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 from checkpace._core.errors import InputError, SaveError
 
@@ -33,19 +33,7 @@ class Saving:
 
         It is waited for on another thread, and its error is raised in the loop.
         """
-        # DCP returns a pair of futures when it is given a stager.
-        future = getattr(future, "upload_completion", future)
-        if isinstance(future, subprocess.Popen):
-            future = partial(_succeed, future)
-        # The ones that raise a save's error come first.
-        names = ("result", "get", "wait_until_finished", "wait", "__call__")
-        wait = next((getattr(future, name) for name in names if hasattr(future, name)), None)
-        if not callable(wait) or inspect.iscoroutinefunction(future) or isinstance(future, dict):
-            raise InputError(
-                f"durable_when was given {future!r:.60}. Give a future, or a function that "
-                "returns once the save is durable."
-            )
-        self._wait = wait
+        self._wait = waiter(future, "durable_when was given")
 
     @property
     def _blocked_s(self) -> float:
@@ -91,6 +79,23 @@ class Saving:
         # A save cannot cost the steps more than it lasted. The rest was an evaluation, or a pause.
         most_s = self._blocked_s + self._lag_s if self._seen else math.inf
         return self._blocked_s + min(max(self._slowdown_s, 0), most_s)
+
+
+def waiter(future: Any, source: str) -> Callable[[], Any]:
+    """A function that returns when the save has ended, and raises its error."""
+    # DCP returns a pair of futures when it is given a stager.
+    future = getattr(future, "upload_completion", future)
+    if isinstance(future, subprocess.Popen):
+        future = partial(_succeed, future)
+    # The ones that raise a save's error come first.
+    names = ("result", "get", "wait_until_finished", "wait", "__call__")
+    wait = next((getattr(future, name) for name in names if hasattr(future, name)), None)
+    if not callable(wait) or inspect.iscoroutinefunction(future) or isinstance(future, dict):
+        raise InputError(
+            f"{source} {future!r:.60}. Give a future, or a function that returns once the save "
+            "is durable."
+        )
+    return cast(Callable[[], Any], wait)
 
 
 def _succeed(process: "subprocess.Popen[Any]") -> None:

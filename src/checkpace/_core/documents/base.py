@@ -72,6 +72,8 @@ class Document(Record):
             first = error.errors()[0]
             if first["loc"] == ("version",):
                 remedy = "Upgrade checkpace to read it."
+            elif first["loc"] == ("kind",) and first["input"] == "bench-serve":
+                remedy = f"A server's restore says nothing of what a training job's costs. {remedy}"
             place = ".".join(map(str, first["loc"])) or "text"
             raise InputError(
                 f"{path}: is not a {kind} that this checkpace reads "

@@ -16,6 +16,20 @@ class RestoreTier(Record):
     share: float | None = None
 
 
+class MeasuredCosts(Record):
+    """Where `--costs` found the inputs named in `used`."""
+
+    file: str
+    source: str
+    runs: int
+    bytes: int
+    scale: float
+    used: tuple[str, ...]
+    save_low_s: float
+    save_high_s: float
+    """With `save_low_s`, the range of the runs, scaled."""
+
+
 class Costs(Record):
     save_s: float
     lag_s: float = 0.0
@@ -25,6 +39,7 @@ class Costs(Record):
     notice_share: float = 0.0
     grace_s: float | None = None
     load_risk: float = 0.0
+    costs: MeasuredCosts | None = None
 
 
 class Limits(Record):

@@ -1,0 +1,1 @@
+"""Measure what checkpoints cost, and state how."""

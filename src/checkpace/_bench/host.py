@@ -1,0 +1,114 @@
+"""Facts about this machine and its storage."""
+
+import os
+import platform
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from checkpace._core.documents.measured import Machine, Storage
+from checkpace._core.locations.base import Location
+from checkpace._core.locations.folder import Folder
+
+IN_MEMORY = ("tmpfs", "ramfs")
+
+
+class Gpus(NamedTuple):
+    names: tuple[str, ...] = ()
+    driver: str | None = None
+    cuda: str | None = None
+
+
+def nvidia() -> Gpus:
+    """As nvidia-smi reports them. `cuda` is the newest version that the driver takes."""
+    try:
+        report = subprocess.run(
+            ["nvidia-smi", "--query"], capture_output=True, text=True, timeout=60, check=True
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return Gpus()
+    names, drivers, cudas = (
+        re.findall(rf"(?m)^\s*{key}\s*:\s*(.+?)\s*$", report)
+        for key in ("Product Name", "Driver Version", "CUDA Version")
+    )
+    return Gpus(tuple(names), next(iter(drivers), None), next(iter(cudas), None))
+
+
+def machine(accelerators: dict[str, int], nodes: int = 1, cuda: str | None = None) -> Machine:
+    gpus = nvidia() if accelerators else Gpus()
+    cpu = re.search(r"(?m)^model name\s*:\s*(.+)", _text(Path("/proc/cpuinfo")))
+    release = platform.platform(terse=True)
+    with suppress(OSError):
+        release = platform.freedesktop_os_release()["PRETTY_NAME"]
+    return Machine(
+        nodes=nodes,
+        accelerators=accelerators,
+        cpu=cpu[1] if cpu else platform.machine(),
+        cores=cores(),
+        memory_bytes=psutil.virtual_memory().total,
+        os=release,
+        kernel=platform.release(),
+        driver=gpus.driver,
+        cuda=cuda or gpus.cuda,
+    )
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def storage(given: str, location: Location) -> Storage:
+    if not isinstance(location, Folder):
+        kind = "S3" if location.url.startswith("s3:") else "Google Cloud Storage"
+        return Storage(location=given, file_system=kind)
+    mounts = [
+        each
+        for each in psutil.disk_partitions(all=True)
+        if location.path.is_relative_to(each.mountpoint)
+    ]
+    # A later mount hides an earlier one at the same place.
+    mount = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
+    if mount is None:
+        return Storage(location=given, file_system="unknown")
+    # Addresses, users and layers' paths say nothing of speed, and documents get published.
+    options = [o for o in mount.opts.split(",") if not re.match(r"\w*(dir|addr|user\w*|id)=", o)]
+    return Storage(
+        location=given,
+        file_system=mount.fstype,
+        mount=mount.mountpoint,
+        device=mount.device or None,
+        options=",".join(options),
+    )
+
+
+def free_memory() -> int:
+    """A Slurm job or a container may have far less than its machine."""
+    limits = [
+        int(text)
+        for name in ("memory.max", "memory.limit_in_bytes")
+        for text in cgroup_files("memory", name)
+        if text.strip().isdigit()
+    ]
+    return min([psutil.virtual_memory().available, *limits])
+
+
+def cgroup_files(controller: str, name: str) -> Iterator[str]:
+    """The file's text in this process's control groups and those above them, in either version."""
+    for line in _text(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            for group in (Path(path), *Path(path).parents):
+                if text := _text(Path(f"/sys/fs/cgroup/{controllers}{group}/{name}")):
+                    yield text
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""A server's cold start against its system-level restore."""

@@ -1,0 +1,104 @@
+"""A way to snapshot and restore a server, as commands in a TOML file."""
+
+import re
+import shlex
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from checkpace._core.errors import InputError
+
+_LARGEST_BYTES = 2**20
+_PLACE = re.compile(r"(?<![$%])\{(\w+)\}")
+_COMMAND = "{command}"
+_SHAPE = 'It holds name, snapshot and restore, each like restore = "tool restore {dir}".'
+
+Words = Annotated[str, Meta(min_length=1)] | Annotated[list[str], Meta(min_length=1)]
+Runner = Callable[[Sequence[str]], str]
+"""Runs a command to its end, and returns its output."""
+
+
+class System(Struct, forbid_unknown_fields=True, kw_only=True):
+    name: Annotated[str, Meta(min_length=1, max_length=40)]
+    snapshot: Words
+    restore: Words
+    launch: Words = _COMMAND
+    stop: Words | None = None
+    show_version: Words | None = None
+    keeps_process: bool = False
+    """As a sleep mode does. Otherwise the server is ended after its snapshot."""
+    env: dict[str, str] = {}
+    version: Literal[1] = 1
+    """Of the file's format."""
+
+    def before_snapshot(self, pids: Sequence[int], run: Runner) -> None:
+        return None
+
+    def after_restore(self, run: Runner) -> None:
+        return None
+
+    @property
+    def waits_for_restore(self) -> bool:
+        """A server that sleeps may already say that it is ready."""
+        return self.keeps_process
+
+    def commands(self) -> dict[str, list[str]]:
+        names = ("launch", "snapshot", "restore", "stop", "show_version")
+        given = {name: getattr(self, name) for name in names}
+        return {
+            name: shlex.split(each) if isinstance(each, str) else each
+            for name, each in given.items()
+            if each
+        }
+
+    @property
+    def configuration(self) -> str:
+        shown = {name: words for name, words in self.commands().items() if words != [_COMMAND]}
+        shown.pop("show_version", None)
+        return "; ".join(f"{name}: {' '.join(words)}" for name, words in shown.items())
+
+    def filled(self, name: str, command: Sequence[str], values: Mapping[str, str]) -> list[str]:
+        """No shell reads the result, so a value stays one argument whatever it holds."""
+        return [
+            each
+            for word in self.commands().get(name, ())
+            for each in (
+                command if word == _COMMAND else [_PLACE.sub(lambda m: values[m[1]], word)]
+            )
+        ]
+
+
+def read_system(path: str) -> System:
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(_LARGEST_BYTES + 1)
+        if len(data) > _LARGEST_BYTES:
+            raise ValueError("it is over the limit of 1 MiB")
+        table = tomllib.loads(data.decode("utf-8-sig"))
+        system = msgspec.convert({"name": Path(path).stem[:40]} | table, System)
+        commands = system.commands()
+    except OSError as error:
+        raise InputError(f"--system {path} cannot be read: {error.strerror}. {_SHAPE}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--system {path} is not a system in TOML: {error}. {_SHAPE}") from None
+    for name, words in commands.items():
+        known = {"launch": {"dir", "id"}, "show_version": set()}.get(name, {"dir", "id", "pid"})
+        used = {place for word in words if word != _COMMAND for place in _PLACE.findall(word)}
+        if not words or any("\0" in word for word in words):
+            raise InputError(f"--system {path}: {name} is not a command. Write one.")
+        if unknown := sorted(used - known):
+            raise InputError(
+                f"--system {path}: {name} uses {{{unknown[0]}}}, which has no value there. It may "
+                f"use {''.join(f'{{{each}}}, ' for each in sorted(known))}and {_COMMAND} as a "
+                "whole argument."
+            )
+        if operators := {"&&", "||", "|", ";", ">", "&"}.intersection(words):
+            raise InputError(
+                f"--system {path}: {name} has {min(operators)}, but no shell runs it. Write it as "
+                """["sh", "-c", "first $0 && second", "{dir}"]"""
+            )
+    return system

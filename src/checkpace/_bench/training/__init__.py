@@ -1,0 +1,1 @@
+"""Application-level checkpoints, timed during real training steps."""

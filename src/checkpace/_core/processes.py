@@ -1,0 +1,130 @@
+"""Start commands, and end them with all that they started, and nothing else."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from checkpace._core.stopping import undisturbed
+
+_MARK = "CHECKPACE_FAMILY"
+_SET_SUBREAPER, _GET_SUBREAPER = 36, 37
+# A process that holds hundreds of GB, or a GPU, takes a while to go.
+_DYING_S = 120
+
+
+class Family:
+    """A process can leave its parent, its session or its environment, so all three are followed."""
+
+    def __init__(self, log: Path, env: Mapping[str, str] | None = None) -> None:
+        self.log = log
+        self._token = os.urandom(8).hex()
+        self._env = {**os.environ, **(env or {}), _MARK: self._token}
+        self._started: list[subprocess.Popen[bytes]] = []
+        self._known: set[psutil.Process] = set()
+
+    def start(
+        self, command: Sequence[str], *, log: Path | None = None, stdin: int = subprocess.DEVNULL
+    ) -> "subprocess.Popen[bytes]":
+        """In a session of its own, where Ctrl-C does not reach it and it holds no terminal."""
+        with undisturbed(), (log or self.log).open("ab") as output:
+            process = subprocess.Popen(
+                command,
+                stdin=stdin,
+                stdout=output,
+                stderr=output,
+                env=self._env,
+                start_new_session=True,
+            )
+            self._started.append(process)
+            self.adopt(process.pid)
+        return process
+
+    def adopt(self, pid: int) -> None:
+        with suppress(psutil.Error):
+            self._known.add(psutil.Process(pid))
+
+    def members(self) -> list[psutil.Process]:
+        """Those that still run."""
+        self._known = {each for each in self._known if each.is_running()}
+        # A session's id is reused only after its last member has gone.
+        mine = {each.pid for each in self._known}
+        sessions = mine | {each.pid for each in self._started if not psutil.pid_exists(each.pid)}
+        for each in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if os.getsid(each.pid) in sessions or each.environ().get(_MARK) == self._token:
+                    self._known.add(each)
+        for each in list(self._known):
+            with suppress(psutil.Error):
+                self._known.update(each.children(recursive=True))
+        return [each for each in self._known if _runs(each)]
+
+    def end(self) -> None:
+        """Kill and reap, so that the ids are free again. More may be started afterwards."""
+        deadline = time.monotonic() + _DYING_S
+        with undisturbed():
+            while (alive := self.members()) and time.monotonic() < deadline:
+                for each in alive:
+                    with suppress(psutil.Error):
+                        each.kill()
+                time.sleep(0.02)
+            for process in self._started:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(max(deadline - time.monotonic(), 0))
+                if process.stdin:
+                    process.stdin.close()
+            psutil.wait_procs([each for each in self._known if each.is_running()], timeout=5)
+            self._started.clear()
+
+
+def _runs(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        # A first thread that has ended shows as a zombie while the others still hold the files.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    return False
+
+
+@contextmanager
+def family(log: Path, env: Mapping[str, str] | None = None) -> Iterator[Family]:
+    with _reaping_orphans():
+        started = Family(log, env)
+        try:
+            yield started
+        finally:
+            started.end()
+
+
+@contextmanager
+def _reaping_orphans() -> Iterator[None]:
+    """A container's first process may never reap them, and their ids would stay taken."""
+    if sys.platform != "linux":
+        yield
+        return
+    prctl, before = ctypes.CDLL(None).prctl, ctypes.c_int()
+    prctl(_GET_SUBREAPER, ctypes.byref(before))
+    prctl(_SET_SUBREAPER, ctypes.c_ulong(1))
+    try:
+        yield
+    finally:
+        prctl(_SET_SUBREAPER, ctypes.c_ulong(before.value))
+
+
+def last_lines(log: Path, count: int = 8) -> str:
+    """For a message, on one line."""
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - 2**16, 0))
+        lines = file.read().decode(errors="replace").splitlines()
+    shown = [line.strip()[:300] for line in lines if line.strip()][-count:]
+    return f"Its last output: {' | '.join(shown)}" if shown else "It printed nothing."
+
+
+def ending(status: int) -> str:
+    if status == -9:
+        return "was killed, perhaps for lack of memory"
+    return f"ended with status {status}" if status >= 0 else f"was ended by signal {-status}"

@@ -1,0 +1,125 @@
+"""The parts that the two benchmarks' views share."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from checkpace._core.documents.measured import Comparison, Measurement, Overhead, Ratio, Samples
+from checkpace._core.wording import figure, listing
+from checkpace._report.layout import paragraph, printable, table
+
+ITEMS = {
+    "model": "Model",
+    "checkpoint_size": "Size",
+    "hardware": "Hardware",
+    "engine": "Engines",
+    "clocks": "Clocks",
+    "baseline": "Baseline",
+    "storage": "Storage",
+    "runs": "Runs",
+    "after_restore": "Restored",
+}
+_CAPTURES = {
+    "application-level": "the training state's tensors and values, and not the process",
+    "system-level": "the server's whole state, with no help from its code",
+}
+
+
+def seconds(value: float) -> str:
+    return f"{figure(value)}s" if value >= 0.1 else f"{figure(value * 1000)}ms"
+
+
+def block(title: str, series: Sequence[tuple[str, Samples]]) -> list[dict[str, str]]:
+    """A table's rows, all in one unit, with three digits of the smallest median that allows."""
+    largest = max(timed.median for _, timed in series)
+    unit, scale = ("s", 1) if largest >= 0.5 else ("ms", 1000)
+    smallest = scale * max(min(timed.median for _, timed in series), largest / 10)
+    digits = min(max(2 - math.floor(math.log10(smallest)), 0), 3)
+
+    def cell(value: float | None) -> str:
+        return "" if value is None else f"{value * scale:,.{digits}f}"
+
+    return [
+        {
+            f"{title}, {unit}": name,
+            "Median": cell(timed.median),
+            "Mean": cell(timed.mean),
+            "SD": cell(timed.stdev),
+            "Range": f"{cell(timed.min)} to {cell(timed.max)}" * (len(timed.samples) > 1),
+        }
+        for name, timed in series
+    ]
+
+
+def tables(blocks: Iterable[list[dict[str, str]]]) -> Iterator[str]:
+    for rows in blocks:
+        first = next(iter(rows[0]))
+        short = [row | {first: _shortened(row[first]).ljust(14)} for row in rows]
+        yield table(short, left=[first])
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= 24 else f"...{name[-15:]}"
+
+
+def times(found: Ratio | None) -> str:
+    if found is None:
+        return ""
+    if found.low is None or found.high is None:
+        return f"{_number(found.ratio)}x"
+    return f"{_number(found.ratio)}x ({_number(found.low)} to {_number(found.high)})"
+
+
+def _number(ratio: float) -> str:
+    return f"{ratio:.2f}" if 0.01 <= ratio < 10 else f"{ratio:,.1f}" if ratio > 1 else figure(ratio)
+
+
+def inverse(found: Ratio) -> Ratio:
+    low, high = (end and 1 / end for end in (found.high, found.low))
+    return Ratio(ratio=1 / found.ratio, low=low, high=high, confidence=found.confidence)
+
+
+def confidence(ratios: Sequence[Ratio]) -> str:
+    least = min((each.confidence or 0 for each in ratios), default=0)
+    return f"Brackets hold {least:.0%} intervals." if least else "One run gives no interval."
+
+
+def share(overhead: Overhead) -> str:
+    ends = ""
+    if overhead.low is not None and overhead.high is not None:
+        weak = f"{overhead.confidence:.0%}: " * (overhead.confidence != 0.95)
+        ends = f" ({weak}{overhead.low:+.0%} to {overhead.high:+.0%})"
+    return f"{overhead.share:+.0%}{ends}"
+
+
+def clock_name(clock: str) -> str:
+    return clock.removesuffix("_s")
+
+
+def worse_sentences(document: Measurement) -> Iterator[str]:
+    groups: dict[tuple[bool, str, str, str], list[Comparison]] = defaultdict(list)
+    for each in document.worse:
+        groups[each.beyond_noise, each.name, each.clock, each.storage].append(each)
+    unsure = "Not beyond the noise: "
+    for (clear, name, clock, storage), found in groups.items():
+        where = f" on {storage}" * (len(document.storages) > 1)
+        behind = listing((f"{times(each)} {each.against}'s" for each in found), most=len(found))
+        yield f"{unsure * (not clear)}{name}'s {clock_name(clock)} time{where} is {behind}."
+        unsure *= clear
+
+
+def disclosure_notes(document: Measurement) -> list[tuple[str, list[str]]]:
+    capture = f"{document.capture.capitalize()}: {_CAPTURES[document.capture]}."
+    stated = {label: getattr(document.disclosure, name) for name, label in ITEMS.items()}
+    return [
+        ("Capture", [capture]),
+        *(
+            (label, [f"{item.status.upper()}. " * (item.status != "disclosed") + item.text])
+            for label, item in stated.items()
+        ),
+    ]
+
+
+def repeat(document: Measurement) -> str:
+    """On one line, so that it can be copied."""
+    return f"{paragraph('To repeat this run:')}\n{printable(document.command)}"

@@ -1,0 +1,84 @@
+"""A serving benchmark, for the terminal."""
+
+from collections.abc import Iterator
+
+from checkpace._core.documents.measured import Samples
+from checkpace._core.documents.serve import BenchServe, ServeResult
+from checkpace._core.wording import listing
+from checkpace._report import measured
+from checkpace._report.layout import notes, page, paragraph
+from checkpace._report.measured import seconds, times
+
+
+def render(bench: BenchServe) -> str:
+    return page(
+        "\n".join(map(paragraph, headline(bench))),
+        notes([("Worse", measured.worse_sentences(bench))]),
+        *measured.tables(blocks(bench)),
+        notes([*remarks(bench), *measured.disclosure_notes(bench)]),
+        measured.repeat(bench),
+    )
+
+
+def _name(bench: BenchServe, result: ServeResult) -> str:
+    return result.system + f" on {result.storage}" * (len(bench.storages) > 1)
+
+
+def headline(bench: BenchServe) -> Iterator[str]:
+    if failed := [_name(bench, e) for e in bench.results if e.error or e.equal_answers is False]:
+        yield f"Failed: {listing(failed)}."
+    cold = bench.baseline.cold_start_s
+    yield f"A cold start takes {seconds(cold.median)}." if cold else "No run got past the warm-up."
+    for each in bench.results:
+        if each.restore_s and each.speedup and each.equal_answers is not False:
+            yield (
+                f"With {_name(bench, each)}, a restore takes {seconds(each.restore_s.median)}: "
+                f"{times(each.speedup)} as fast."
+            )
+
+
+def blocks(bench: BenchServe) -> Iterator[list[dict[str, str]]]:
+    base = bench.baseline
+    named = [(_name(bench, each), each) for each in bench.results]
+    series: dict[str, list[tuple[str, Samples | None]]] = {
+        "To an answer": [
+            ("cold start", base.cold_start_s),
+            *((f"restore by {name}", each.restore_s) for name, each in named),
+            *((f"cold start under {name}", each.cold_start_s) for name, each in named),
+        ],
+        "Phase": list(base.phases_s.items()),
+        "Snapshot": [(name, each.snapshot_s) for name, each in named],
+        "Latency": [
+            (name, service.latency_s if service else None)
+            for name, service in [
+                ("after a cold start", base.service),
+                *((f"restored by {name}", each.after) for name, each in named),
+            ]
+        ],
+    }
+    for title, rows in series.items():
+        if timed := [(name, each) for name, each in rows if each]:
+            yield measured.block(title, timed)
+
+
+def remarks(bench: BenchServe) -> list[tuple[str, Iterator[str]]]:
+    ratios = [measured.confidence(bench.comparisons)] * bool(bench.comparisons)
+    return [("Ratios", iter(ratios)), ("Overhead", _overhead(bench)), ("Warm-up", _warm_up(bench))]
+
+
+def _overhead(bench: BenchServe) -> Iterator[str]:
+    if found := [(each, each.overhead) for each in bench.results if each.overhead]:
+        shares = (f"{_name(bench, each)} {measured.share(overhead)}" for each, overhead in found)
+        first = found[0][1]
+        yield f"Latency while it runs under a system: {'; '.join(shares)}."
+        yield f"That is for {first.workload}, on {first.hardware}, over {first.window}."
+
+
+def _warm_up(bench: BenchServe) -> Iterator[str]:
+    yield f"The first cold start took {seconds(bench.baseline.warm_up['cold_start_s'])}."
+    for each in bench.results:
+        if first := each.warm_up:
+            yield (
+                f"With {_name(bench, each)}, the first snapshot took "
+                f"{seconds(first['snapshot_s'])} and its restore {seconds(first['restore_s'])}."
+            )
