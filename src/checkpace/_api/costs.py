@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.bench import Bench, Result
 from checkpace._core.documents.plan import MeasuredCosts
 from checkpace._core.errors import InputError
+from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, figure, listing, volume
 
 _CHOICES = ("costs", "engine", "storage")

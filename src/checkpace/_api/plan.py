@@ -3,11 +3,11 @@ from typing import Unpack
 
 from checkpace._api.costs import with_costs
 from checkpace._api.options import Path, PlanOptions, check_costs, read_options, require_save
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.fit import Fit, FitSegment, Mtbf
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.documents.plan import Decision, Plan, PlanInputs, PlanSegment
 from checkpace._core.errors import InputError
+from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import counted, span
 from checkpace._planning import checks, risks

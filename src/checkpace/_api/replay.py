@@ -5,8 +5,8 @@ from typing import Any, Unpack
 from checkpace._api.costs import with_costs
 from checkpace._api.options import Path, ReplayOptions, check_costs, read_options, require_save
 from checkpace._core import intervals
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.plan import Costs, Limits, Plan, Replay, ReplayInputs
+from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import counted
 from checkpace._failures.lives import lives

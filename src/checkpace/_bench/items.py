@@ -3,8 +3,8 @@
 import platform
 from collections.abc import Iterable, Iterator, Sequence
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.measured import Item, Machine, Storage
+from checkpace._core.findings import Finding
 from checkpace._core.version import __version__
 from checkpace._core.wording import counted, listing, volume
 

@@ -10,8 +10,8 @@ from typing import NamedTuple, Self
 import psutil
 
 from checkpace._bench import host
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.measured import Samples
+from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, listing
 
 _FEWEST_RUNS = 5

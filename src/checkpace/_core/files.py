@@ -1,5 +1,6 @@
 """Files that are whole or absent, whenever the power fails."""
 
+import ctypes
 import errno
 import os
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 DRAFT_PATTERN = r"\.checkpace-[0-9a-f]{16}"
+# Not posix_fallocate, which writes every block itself where the file system cannot reserve them.
+_fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
 
 
 @contextmanager
@@ -24,6 +27,12 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
         raise
     sync_folder(target.parent)
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Writes that need not grow their file are faster. Any error is left for them to meet."""
+    if _fallocate:
+        _fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def sync_tree(folder: Path) -> None:

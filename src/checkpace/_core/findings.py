@@ -1,15 +1,25 @@
-"""Findings of a running job, which has no document to put them in."""
+"""Warnings as data."""
 
 import logging
 from collections.abc import Callable
-
-from checkpace._core.documents.base import Finding
+from dataclasses import dataclass
 
 LOG = logging.getLogger("checkpace")
 _MOST = 1000
 
 
+# Not a Pydantic model, whose import would add a tenth of a second to every restore.
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """What was seen, why it matters and what to do."""
+
+    code: str
+    message: str
+
+
 class FindingLog:
+    """For a running job, which has no document to put them in."""
+
     def __init__(self, *, loud: bool = True) -> None:
         self.all: list[Finding] = []
         self.also: Callable[[Finding], None] | None = None

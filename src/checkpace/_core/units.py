@@ -9,7 +9,6 @@ from numbers import Real
 
 import msgspec
 import pytimeparse2
-from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from checkpace._core.errors import InputError, quote
 
@@ -66,6 +65,8 @@ def read_steps(value: object) -> int | None:
 
 def size(value: Size, flag: str, *, per_second: bool = False) -> float:
     """A flag's size in bytes, or its rate in bytes a second."""
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
     example = "500MB/s or 10Gbit/s" if per_second else "800GB or 734GiB"
     amount = math.nan
     if isinstance(value, str):

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.fit import CauseFit, Estimate
 from checkpace._core.errors import quote
+from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import HOUR, Cause
 from checkpace._core.wording import counted, figure, job_size, span
 from checkpace._failures.events import interrupted

@@ -6,9 +6,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.errors import InputError
+from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, job_size
 from checkpace._failures.downtime import with_gaps
 from checkpace._failures.events import interrupted

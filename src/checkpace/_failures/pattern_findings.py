@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.fit import CalendarFit, CauseFit, Window
 from checkpace._core.errors import quote
+from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY, HOUR, Cause
 from checkpace._core.wording import clock_time, counted, figure, listing, span
 from checkpace._failures.rates import rate

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import polars as pl
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.logs import LogInputs
+from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY
 from checkpace._core.wording import clock_time, counted, span
 from checkpace._history import merge

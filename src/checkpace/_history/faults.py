@@ -5,9 +5,9 @@ from collections import Counter
 
 import polars as pl
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.errors import InputError
+from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY
 from checkpace._core.wording import clock_time, counted
 from checkpace._history import columns, quantities

@@ -7,9 +7,9 @@ from typing import cast
 import numpy as np
 import polars as pl
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.logs import Rows
 from checkpace._core.errors import InputError
+from checkpace._core.findings import Finding
 from checkpace._history.selection import label_column
 from checkpace._history.states import End
 

@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.errors import InputError, quote
+from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY, SACCT_COMMAND
 from checkpace._core.wording import counted, span
 from checkpace._history import columns, large, quantities

@@ -9,7 +9,7 @@ from dataclasses import replace
 import msgspec
 import polars as pl
 
-from checkpace._core.documents.base import Finding
+from checkpace._core.findings import Finding
 from checkpace._core.wording import counted
 from checkpace._history import json_text
 from checkpace._history.pods import Pod, Run

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from checkpace._core.documents.base import Finding
+from checkpace._core.findings import Finding
 from checkpace._history.large import joined, rebuilt
 from checkpace._history.states import End
 from checkpace._history.table import without

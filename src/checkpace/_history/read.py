@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.logs import LogInputs, Rows, Source
 from checkpace._core.errors import InputError, quote
+from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import SACCT_COMMAND, Progress
 from checkpace._core.wording import listing
 from checkpace._history import columns, export_checks, faults, merge

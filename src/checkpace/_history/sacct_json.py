@@ -9,8 +9,8 @@ import msgspec
 import polars as pl
 
 from checkpace._core import units
-from checkpace._core.documents.base import Finding
 from checkpace._core.errors import InputError, quote
+from checkpace._core.findings import Finding
 from checkpace._history import json_text
 from checkpace._history.states import usual_end
 from checkpace._history.streams import Stream

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.errors import InputError
+from checkpace._core.findings import Finding
 from checkpace._history.large import rebuilt
 
 LINE = "\0line"

@@ -9,9 +9,8 @@ from statistics import median_low
 from typing import NamedTuple
 
 from checkpace._core import intervals
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.plan import Costs, Limits, Plan
-from checkpace._core.findings import FindingLog
+from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.ledger import Cost, Pacing
 from checkpace._core.wording import span
 from checkpace._planning.constraints import Constraints

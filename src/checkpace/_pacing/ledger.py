@@ -9,9 +9,8 @@ from datetime import UTC, datetime
 import msgspec
 
 from checkpace._core import ledger
-from checkpace._core.documents.base import Finding
 from checkpace._core.errors import InputError
-from checkpace._core.findings import FindingLog
+from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.ledger import Cost, Launch, Record
 from checkpace._core.locations.base import Location, described
 from checkpace._core.locations.folder import Folder

@@ -7,8 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from checkpace._core.documents.base import Finding
-from checkpace._core.findings import FindingLog
+from checkpace._core.findings import Finding, FindingLog
 from checkpace._pacing import signals, workers
 from checkpace._pacing.clouds import CLOUDS, Metadata
 from checkpace._pacing.settings import Settings

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.plan import Candidate, Decision, PlanInputs
+from checkpace._core.findings import Finding
 from checkpace._core.wording import exact_span, flag_span, span, volume
 from checkpace._planning.losses import LossModel
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from checkpace._core import intervals
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.fit import Estimate, Mtbf
 from checkpace._core.documents.plan import Candidate, Decision, Outcome, PlanInputs
+from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Model
 from checkpace._planning import checks, infeasible, risks
 from checkpace._planning.bill import bill

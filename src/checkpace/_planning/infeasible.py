@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.plan import Candidate
+from checkpace._core.findings import Finding
 from checkpace._core.wording import flag_span, listing, span, volume
 from checkpace._planning.constraints import Constraints
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.fit import Estimate
 from checkpace._core.documents.plan import Costs, Limits, LoadRisk, Notices
+from checkpace._core.findings import Finding
 from checkpace._core.wording import flag_span, span
 from checkpace._planning.constraints import Constraints
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
-from checkpace._core.documents.base import Finding
+from checkpace._core.findings import Finding
 
 WIDTH = 80
 _LABEL_WIDTH = 12

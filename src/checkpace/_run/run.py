@@ -11,8 +11,8 @@ from types import TracebackType
 from typing import Any, Self, Unpack
 
 from checkpace._core import ledger, units
-from checkpace._core.documents.base import Finding
 from checkpace._core.errors import InputError, quote
+from checkpace._core.findings import Finding
 from checkpace._pacing import facts
 from checkpace._pacing.pacer import Pacer
 from checkpace._pacing.settings import PacerOptions, default_keep, read_settings

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.errors import InputError
+from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, listing
 from checkpace._store.loading import Loader
 from checkpace._store.manifest import Record

@@ -1,8 +1,10 @@
-"""Page-aligned memory, which direct I/O needs."""
+"""Page-aligned memory, which direct I/O needs, and what else makes memory slow."""
 
 import ctypes
+import gc
 import mmap
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 _HUGE_PAGE = 2 * 2**20
 _madvise = ctypes.CDLL(None).madvise
@@ -25,3 +27,15 @@ def prefer_huge_pages(address: int, size: int) -> None:
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % mmap.PAGESIZE
         _madvise(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """The objects made for each tensor would set off collections that scan all of PyTorch's."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

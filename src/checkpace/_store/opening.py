@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.errors import InputError
-from checkpace._core.findings import FindingLog
+from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder

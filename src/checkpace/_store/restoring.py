@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.errors import RestoreError
+from checkpace._core.findings import Finding
 from checkpace._core.wording import listing
 from checkpace._store.catalog import Catalog
 from checkpace._store.filling import Filling

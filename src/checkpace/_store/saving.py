@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.errors import SaveError
+from checkpace._core.findings import Finding
 from checkpace._core.parallel import in_parallel
 from checkpace._store import manifest
 from checkpace._store.catalog import size_problem

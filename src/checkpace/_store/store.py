@@ -14,12 +14,12 @@ import torch
 
 from checkpace._core import units
 from checkpace._core.background import Background
-from checkpace._core.documents.base import Finding
 from checkpace._core.errors import InputError, SaveError
-from checkpace._core.findings import LOG, FindingLog
+from checkpace._core.findings import LOG, Finding, FindingLog
 from checkpace._core.locations import open_location
 from checkpace._store import opening
 from checkpace._store.handle import Save, Saved
+from checkpace._store.memory import uncollected
 from checkpace._store.names import Name, read_step
 from checkpace._store.planning import Planner
 from checkpace._store.ranks import Ranks, explained
@@ -179,7 +179,8 @@ class Store:
             try:
                 self._settle()
                 self._ranks.doing = doing
-                yield
+                with uncollected():
+                    yield
             finally:
                 self._busy = False
 

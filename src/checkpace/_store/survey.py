@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.checkpoints import (
     Checkpoint,
     CheckpointInputs,
@@ -11,6 +10,7 @@ from checkpace._core.documents.checkpoints import (
     Exported,
 )
 from checkpace._core.errors import InputError, needing
+from checkpace._core.findings import Finding
 from checkpace._core.locations.base import Location
 from checkpace._core.parallel import in_parallel
 from checkpace._core.vocabulary import Progress

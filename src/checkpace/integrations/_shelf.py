@@ -7,10 +7,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from checkpace._core.documents.base import Finding
 from checkpace._core.errors import RestoreError, SaveError
 from checkpace._core.files import sync_tree
-from checkpace._core.findings import FindingLog
+from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.locations.base import Location, described
 from checkpace._core.locations.folder import Folder
 from checkpace.integrations import _markers as markers

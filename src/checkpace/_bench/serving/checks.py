@@ -6,9 +6,9 @@ from checkpace._bench import host, items, noise
 from checkpace._bench.serving import results as reduced
 from checkpace._bench.serving.criu import Criu
 from checkpace._bench.serving.rounds import Case, Rounds
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.measured import Disclosure
 from checkpace._core.documents.serve import COLD_START, Baseline, ServeResult
+from checkpace._core.findings import Finding
 from checkpace._core.wording import listing, volume
 
 _TO_ADD = {

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from checkpace._bench import host, items, noise
 from checkpace._bench.training.results import is_staged
 from checkpace._bench.training.rounds import Case, Rounds
-from checkpace._core.documents.base import Finding
 from checkpace._core.documents.bench import Fresh, Limits, Result
+from checkpace._core.findings import Finding
 from checkpace._core.locations.folder import Folder
 from checkpace._core.wording import counted, listing
 

@@ -14,6 +14,7 @@ import torch
 from checkpace._bench import scratch
 from checkpace._bench.training.keeping import PART_BYTES
 from checkpace._bench.training.team import Team
+from checkpace._core.files import reserve
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import PAGE, Folder
 from checkpace._core.parallel import in_parallel
@@ -86,10 +87,7 @@ class Machine:
     def _write(self, place: Folder, threads: int, name: str) -> None:
         file = _opened(place.path / name, os.O_WRONLY | os.O_CREAT)
         try:
-            os.ftruncate(file, self._size)
-            # Where the file system cannot, the C library would write every block itself.
-            with suppress(AttributeError):
-                ctypes.CDLL(None).fallocate(file, 0, ctypes.c_long(0), ctypes.c_long(self._size))
+            reserve(file, self._size)
             self._in_parts(threads, lambda part, at: os.pwrite(file, part, at))
             os.fsync(file)
         finally:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from checkpace._core.errors import InputError
 from checkpace._core.files import replacing
+from checkpace._core.findings import Finding
 from checkpace._core.version import __version__
 
 _LARGEST_BYTES = 256 * 2**20
@@ -22,13 +23,6 @@ class Record(BaseModel):
     def _extending(cls, base: "Record", **fields: object) -> Self:
         """One with the fields of `base` and these."""
         return cls.model_validate(dict(base) | fields)
-
-
-class Finding(Record):
-    """A warning as data: what was seen, why it matters and what to do."""
-
-    code: str
-    message: str
 
 
 class Document(Record):

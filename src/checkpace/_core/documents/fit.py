@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from checkpace._core.documents.base import Document, Finding, Record
+from checkpace._core.documents.base import Document, Record
 from checkpace._core.documents.logs import LogInputs, Rows
+from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Cause, SizeUnit
 
 

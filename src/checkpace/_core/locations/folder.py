@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from contextlib import closing, suppress
 from pathlib import Path
 
-from checkpace._core.files import replacing, sync_folder
+from checkpace._core.files import replacing, reserve, sync_folder
 from checkpace._core.locations.base import Entries, Location, retried
 
 PAGE = 4096
@@ -77,6 +77,8 @@ class Folder(Location):
         # A retry writes everything again: after a failed fsync, the next one proves nothing.
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         with closing(_File(self.path, name, flags, cached=False)) as file:
+            if len(data) > _CALL_BYTES:
+                reserve(file.fd, len(data))
             written = file.transfer(data, lambda part, at: os.pwrite(file.fd, part, at))
             if written < len(data):
                 raise OSError(errno.EIO, "The file system took only part of the file")
