@@ -27,6 +27,7 @@ class Family:
         self._token = os.urandom(8).hex()
         self._env = {**os.environ, **(env or {}), _MARK: self._token}
         self._started: list[subprocess.Popen[bytes]] = []
+        self._sessions: set[int] = set()
         self._known: set[psutil.Process] = set()
 
     def start(
@@ -43,22 +44,19 @@ class Family:
                 start_new_session=True,
             )
             self._started.append(process)
-            self.adopt(process.pid)
+            self._sessions.add(process.pid)
         return process
-
-    def adopt(self, pid: int) -> None:
-        with suppress(psutil.Error):
-            self._known.add(psutil.Process(pid))
 
     def members(self) -> list[psutil.Process]:
         """Those that still run."""
         self._known = {each for each in self._known if each.is_running()}
-        # A session's id is reused only after its last member has gone.
-        mine = {each.pid for each in self._known}
-        sessions = mine | {each.pid for each in self._started if not psutil.pid_exists(each.pid)}
-        for each in psutil.process_iter():
+        # Not process_iter, whose cache would hide a process that was restored under its old id.
+        for pid in psutil.pids():
             with suppress(psutil.Error, OSError):
-                if os.getsid(each.pid) in sessions or each.environ().get(_MARK) == self._token:
+                each = psutil.Process(pid)
+                # An orphan becomes our child. Without that test, a reused id could mislead.
+                ours = os.getsid(pid) in self._sessions and each.ppid() == os.getpid()
+                if ours or each.environ().get(_MARK) == self._token:
                     self._known.add(each)
         for each in list(self._known):
             with suppress(psutil.Error):
@@ -80,6 +78,7 @@ class Family:
                 if process.stdin:
                     process.stdin.close()
             psutil.wait_procs([each for each in self._known if each.is_running()], timeout=5)
+            self._known.clear()
             self._started.clear()
 
 

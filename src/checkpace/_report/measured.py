@@ -88,8 +88,8 @@ def share(overhead: Overhead) -> str:
     ends = ""
     if overhead.low is not None and overhead.high is not None:
         weak = f"{overhead.confidence:.0%}: " * (overhead.confidence != 0.95)
-        ends = f" ({weak}{overhead.low:+.0%} to {overhead.high:+.0%})"
-    return f"{overhead.share:+.0%}{ends}"
+        ends = f" ({weak}{overhead.low:+z.0%} to {overhead.high:+z.0%})"
+    return f"{overhead.share:+z.0%}{ends}"
 
 
 def clock_name(clock: str) -> str:
@@ -103,7 +103,7 @@ def worse_sentences(document: Measurement) -> Iterator[str]:
     unsure = "Not beyond the noise: "
     for (clear, name, clock, storage), found in groups.items():
         where = f" on {storage}" * (len(document.storages) > 1)
-        behind = listing((f"{times(each)} {each.against}'s" for each in found), most=len(found))
+        behind = listing((f"{times(each)} that of {each.against}" for each in found), most=len(found))
         yield f"{unsure * (not clear)}{name}'s {clock_name(clock)} time{where} is {behind}."
         unsure *= clear
 
