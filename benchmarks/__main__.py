@@ -10,7 +10,7 @@ NAMES = (
     "backtest",
     "coverage",
     "false_alarms",
-    "store",
+    "costs",
     "store_memory",
     "soak",
     "pacing",

@@ -8,12 +8,24 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import checkpace
-from benchmarks.store import gpt2
-from benchmarks.store_peers import flat
 from tests.support import object_stores
+
+
+def gpt2():
+    """Whole on each rank, as under DDP."""
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config())
+    optimizer = torch.optim.AdamW(model.parameters())
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+    return {"model": model, "optimizer": optimizer}
 
 
 def memory(field):
@@ -27,7 +39,7 @@ def measure(location, saves, env, rank=0, ranks=1):
         meeting = f"file://{location}-meeting"
         dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=ranks)
     state = gpt2()
-    share = sum(each.nbytes for each in flat(state).values()) / ranks
+    share = 3 * sum(each.nbytes for each in state["model"].parameters()) / ranks
     held = []
     with checkpace.Store(location, keep=1) as store:
         # Heap that is free but resident would hide part of what the store adds.

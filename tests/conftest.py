@@ -36,7 +36,7 @@ def write(tmp_path):
 @pytest.fixture(scope="session")
 def data():
     if not DATA.exists():
-        pytest.skip("the public traces are not beside the checkout (see docs/benchmarks.md)")
+        pytest.skip("the public traces are not beside the checkout (see docs/validation.md)")
     return DATA
 
 

@@ -6,9 +6,11 @@ import pytest
 
 import checkpace
 from checkpace import InputError
+from checkpace._core.documents.bench import Bench
 from checkpace._core.documents.checkpoints import Checkpoints
 from checkpace._core.documents.fit import Fit
 from checkpace._core.documents.plan import Plan, Replay
+from checkpace._core.documents.serve import BenchServe
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -21,10 +23,10 @@ def holds(whole, part):
     return whole == part
 
 
-@pytest.mark.parametrize("kind", [Checkpoints, Fit, Plan, Replay])
+@pytest.mark.parametrize("kind", [Bench, BenchServe, Checkpoints, Fit, Plan, Replay])
 def test_version_1_opens_whole(kind):
     """These samples stand for what users have stored. Never write them again."""
-    path = SAMPLES / f"{kind.__name__.lower()}-v1.json"
+    path = SAMPLES / f"{kind.model_fields['kind'].default}-v1.json"
     assert holds(json.loads(kind._load(path).to_json()), json.loads(path.read_text()))
 
 

@@ -1,4 +1,3 @@
-import re
 from collections.abc import Iterable
 from importlib.util import find_spec
 
@@ -33,7 +32,8 @@ def bench(
     if not find_spec("torch"):
         with needing("torch"):
             raise ModuleNotFoundError(name="torch")
-    names = [name for each in items(engine) for name in _engines(each, "--engine")]
+    given = items(engine) if isinstance(engine, Iterable) else [engine]
+    names = [name for each in given for name in _engines(each, "--engine")]
     if baseline is not None:
         baseline = _named(baseline, "--baseline", engines.KNOWN, "module:Class")
         names += _engines(baseline, "--baseline")
@@ -56,8 +56,8 @@ def _named(given: str, flag: str, known: Iterable[str], form: str) -> str:
         raise InputError(f"{flag} is {given!r:.60}. A new process imports it, so name it: {form}")
     if own.is_own(given):
         return given
-    if (name := re.sub("[_. ]", "-", given.strip().lower())) not in known:
-        choices = listing([*known, f"your own {form}"], word="or")
+    if (name := engines.spelled(given)) not in known:
+        choices = listing([*known, f"your own {form}"], most=20, word="or")
         raise InputError(f"{flag} {quote(given)} is not known. Use {choices}.")
     return name
 

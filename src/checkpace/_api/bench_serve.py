@@ -41,15 +41,21 @@ def bench_serve(
     its result. On Ctrl-C, the KeyboardInterrupt's `document` holds the results so far. Raises
     `InputError` for bad input, and for a server that does not answer after its first launch.
     """
-    words = shlex.split(command) if isinstance(command, str) else paths(command)
+    check_url(ready, "--ready")
+    try:
+        words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
+        url = urljoin(ready, request_url or "")
+    except ValueError as error:
+        raise InputError(
+            f"The command or --request-url cannot be read ({error}). Mend it."
+        ) from None
     if not words:
         raise InputError("The server's command is missing. Give it last, after --")
-    check_url(ready, "--ready")
     inputs = ServeInputs(
         command=tuple(words),
         ready=ready,
         request=None if request is None else os.fspath(request),
-        request_url=check_url(urljoin(ready, request_url or ""), "--request-url"),
+        request_url=check_url(url, "--request-url"),
         storages=storages(storage),
         runs=units.count(runs, "--runs", most=MOST_RUNS),
         requests=units.count(requests, "--requests", most=100_000),

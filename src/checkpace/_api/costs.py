@@ -1,8 +1,10 @@
 """A plan's costs from a document that measured them."""
 
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
+from checkpace._bench.training.engines import spelled
 from checkpace._core.documents.bench import Bench, Result
 from checkpace._core.documents.plan import MeasuredCosts
 from checkpace._core.errors import InputError
@@ -11,7 +13,8 @@ from checkpace._core.wording import counted, figure, listing, volume
 
 _CHOICES = ("costs", "engine", "storage")
 _ALIKE = 0.01
-_DOUBTS = ("interrupted", "few_runs", "noisy", "slowed_down", "warm_cache", "storage_in_memory")
+_SCALED = {"save_s": "save", "lag_s": "lag", "restore_s": "load"}
+_FAR = 100
 
 
 def with_costs(given: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
@@ -24,17 +27,17 @@ def with_costs(given: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
     bench = Bench._load(path)
     result = _chosen(bench, path, engine, storage)
     added, lag, load, restore = result.added_s, result.lag_s, result.load_s, result.restore_s
-    if not (added and lag and result.bytes) or result.identical is False:
-        why = "restored another state than it saved" if added else "finished no save"
+    if not (added and lag and result.bytes) or result.identical is False or _never_restored(result):
+        why = "restored another state than it saved"
+        why = why if result.identical is False else f"did not finish ({result.error or 'no save'})"
         raise InputError(f"{path}: {result.engine} {why}. Choose another with --engine.")
-    scale = given.get("size_bytes", result.bytes) / result.bytes
-    scale = 1.0 if abs(scale - 1) < _ALIKE else scale
+    size = given.get("size_bytes", result.bytes)
+    alike = any(abs(size / each - 1) < _ALIKE for each in (result.bytes, bench.workload.bytes))
+    scale = 1.0 if alike else size / result.bytes
     found = {"save_s": added.median * scale, "lag_s": lag.median * scale}
     found["size_bytes"] = result.bytes
     if load and restore:
         found["restore_s"] = restore.median + load.median * (scale - 1)
-    if bench.fresh and bench.workload.division == "open" and _is_same_job(bench, given, scale):
-        found["step_time_s"] = bench.fresh.step_s.median
     measured = MeasuredCosts(
         file=path,
         source=f"{result.engine} on {result.storage}",
@@ -46,14 +49,22 @@ def with_costs(given: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
         save_high_s=added.max * scale,
     )
     rest = {key: value for key, value in given.items() if key not in _CHOICES}
-    return found | rest | {"costs": measured}, list(_findings(bench, given, measured))
+    return found | rest | {"costs": measured}, [
+        *_of_size(bench, given, measured),
+        *_doubts(bench, result, path),
+    ]
+
+
+def _never_restored(result: Result) -> bool:
+    return result.error is not None and result.restore_s is None
 
 
 def _chosen(bench: Bench, path: str, engine: str | None, storage: str | None) -> Result:
     found = [
         each
         for each in bench.results
-        if engine in (None, each.engine) and storage in (None, each.storage)
+        if (engine is None or each.engine in (engine, spelled(engine)))
+        and (storage is None or PurePath(storage) == PurePath(each.storage))
     ]
     if engine is None:
         found = [each for each in found if each.engine == "checkpace"] or found
@@ -67,33 +78,45 @@ def _chosen(bench: Bench, path: str, engine: str | None, storage: str | None) ->
     return found[0]
 
 
-def _is_same_job(bench: Bench, given: dict[str, Any], scale: float) -> bool:
-    sizes = {"gpus": bench.workload.ranks, "nodes": bench.machine.nodes}
-    return scale == 1 and all(given.get(key, size) == size for key, size in sizes.items())
-
-
-def _findings(bench: Bench, given: dict[str, Any], costs: MeasuredCosts) -> Iterator[Finding]:
+def _of_size(bench: Bench, given: dict[str, Any], costs: MeasuredCosts) -> Iterator[Finding]:
     workload = bench.workload
     where = f"{workload.name} ({volume(costs.bytes)}) on {counted(workload.ranks, 'rank')}"
+    sizes = {"gpus": workload.ranks, "nodes": bench.machine.nodes}
+    resized = any(given.get(key, size) != size for key, size in sizes.items())
+    if not (used := [word for key, word in _SCALED.items() if key in costs.used]):
+        return
     if costs.scale != 1:
+        far = "Fixed delays and noise grow with it, so the costs are likely far too high. "
         yield Finding(
             code="costs_scaled",
-            message=f"{costs.file} measured {where}. Its save, lag and load were scaled by bytes, "
-            f"{figure(costs.scale)} times, to {volume(given['size_bytes'])}. That assumes the same "
-            "throughput, where more nodes may write faster or fill the storage's bandwidth. To be "
-            "sure, run checkpace bench at the job's size.",
+            message=f"{costs.file} measured {where}. For {volume(given['size_bytes'])}, its "
+            f"{listing(used)} time was scaled by bytes, {figure(costs.scale)} times. "
+            f"{far * (costs.scale > _FAR)}That assumes the same throughput, where more nodes may "
+            "write faster or fill the storage's bandwidth. To be sure, run checkpace bench at the "
+            "job's size.",
         )
-    elif "size_bytes" not in given and (
-        workload.division == "closed" or not _is_same_job(bench, given, 1)
-    ):
+    elif "size_bytes" not in given and (workload.division == "closed" or resized):
         yield Finding(
             code="costs_of_another_job",
             message=f"{costs.file} measured {where}, and its costs were used as they are. If your "
             "checkpoint has another size, scale them to it: --size BYTES",
         )
-    if doubts := [each.code for each in bench.findings if each.code in _DOUBTS]:
+
+
+def _doubts(bench: Bench, result: Result, path: str) -> Iterator[Finding]:
+    added = result.added_s
+    assert added
+    file_systems = {each.file_system for each in bench.storages if each.location == result.storage}
+    doubts = {
+        "the engine failed in a later run": result.error,
+        "no restore was timed": result.restore_s is None,
+        f"the count of runs is only {len(added.samples)}": len(added.samples) < 5,
+        "the save cost varied by over half": (added.stdev or 0) > added.mean / 2,
+        "the storage was in memory": file_systems & {"tmpfs", "ramfs"},
+    }
+    if found := [text for text, holds in doubts.items() if holds]:
         yield Finding(
             code="costs_doubtful",
-            message=f"{costs.file} has findings of its own ({listing(dict.fromkeys(doubts))}), so "
-            "the job's costs may differ. Read them, and measure again if they apply.",
+            message=f"In {path}, {listing(found)}, so the job's costs may differ. Read its "
+            "findings, and measure again.",
         )

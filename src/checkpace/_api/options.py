@@ -91,7 +91,7 @@ class ReplayOptions(LogOptions, CostOptions, total=False):
 
 def choice(value: str, flag: str, choices: Sequence[str]) -> str:
     if (word := value.strip().lower()) not in choices:
-        raise InputError(f"{flag} {quote(value)} is not known. Use {listing(choices, word='or')}.")
+        raise InputError(f"{flag} {quote(value)} is not known. Use {listing(choices, 20, 'or')}.")
     return word
 
 

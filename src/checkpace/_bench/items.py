@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from checkpace._core.documents.measured import Item, Machine, Storage
 from checkpace._core.findings import Finding
 from checkpace._core.version import __version__
-from checkpace._core.wording import counted, listing, volume
+from checkpace._core.vocabulary import HOUR
+from checkpace._core.wording import counted, flag_span, listing, volume
 
 
 def versions() -> dict[str, str]:
@@ -88,3 +89,8 @@ def flags(**given: str | int | Iterable[str] | None) -> list[str]:
         for each in ([value] if isinstance(value, str | int) else value or ())
         for word in (f"--{name.replace('_', '-')}", str(each))
     ]
+
+
+def timeout(seconds: float) -> str | None:
+    """Only a longer one than the default can matter to a run that is repeated."""
+    return flag_span(seconds) if seconds > HOUR else None

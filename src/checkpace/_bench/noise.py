@@ -71,8 +71,8 @@ def sample_findings(series: Mapping[str, Samples | None], runs: int) -> Iterator
     if runs < _FEWEST_RUNS:
         yield Finding(
             code="few_runs",
-            message=f"{counted(runs, 'run')} cannot show the spread of these times, and under "
-            "four give no 95% interval. Before you quote them: --runs 10",
+            message=f"With {counted(runs, 'run')}, the spread of these times is hardly known. "
+            "Before you quote them: --runs 10",
         )
     spreads = {name: (each.stdev or 0) / each.mean for name, each in timed.items()}
     if noisy := sorted((n for n in spreads if spreads[n] > _NOISY), key=lambda n: -spreads[n]):

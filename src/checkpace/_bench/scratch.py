@@ -77,9 +77,13 @@ def remove(place: Location, folder: str = "") -> None:
     return shutil.rmtree(place.path / folder, onerror=unless_gone)
 
 
+def real_files(path: Path) -> list[Path]:
+    """With links followed, since a model hub's cache is made of them."""
+    return [each.resolve() for each in (path, *path.rglob("*")) if each.is_file()]
+
+
 def evict(path: Path) -> None:
     """Drop a tree from this node's page cache. Pages that are dirty or mapped would stay."""
-    for each in path.rglob("*") if path.is_dir() else [path]:
-        if each.is_file() and hasattr(os, "posix_fadvise"):
-            with suppress(OSError), each.open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    for each in real_files(path):
+        with suppress(OSError, AttributeError), each.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -22,12 +23,14 @@ _DYING_S = 120
 class Family:
     """A process can leave its parent, its session or its environment, so all three are followed."""
 
-    def __init__(self, log: Path, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, log: Path, env: Mapping[str, str]) -> None:
         self.log = log
         self._token = os.urandom(8).hex()
-        self._env = {**os.environ, **(env or {}), _MARK: self._token}
+        self._env = {**os.environ, **env, _MARK: self._token}
         self._started: list[subprocess.Popen[bytes]] = []
         self._sessions: set[int] = set()
+        self._alone = threading.active_count() == 1 and not psutil.Process().children()
+        """Whether every orphan that comes to this process must be of this family."""
         self._known: set[psutil.Process] = set()
 
     def start(
@@ -55,7 +58,9 @@ class Family:
             with suppress(psutil.Error, OSError):
                 each = psutil.Process(pid)
                 # An orphan becomes our child. Without that test, a reused id could mislead.
-                ours = os.getsid(pid) in self._sessions and each.ppid() == os.getpid()
+                ours = each.ppid() == os.getpid() and (
+                    self._alone or os.getsid(pid) in self._sessions
+                )
                 if ours or each.environ().get(_MARK) == self._token:
                     self._known.add(each)
         for each in list(self._known):
@@ -63,10 +68,20 @@ class Family:
                 self._known.update(each.children(recursive=True))
         return [each for each in self._known if _runs(each)]
 
-    def end(self) -> None:
-        """Kill and reap, so that the ids are free again. More may be started afterwards."""
-        deadline = time.monotonic() + _DYING_S
+    def end(self, grace_s: float = 0) -> None:
+        """Kill and reap, so that the ids are free again. More may be started afterwards.
+
+        With a grace period they get SIGTERM first, to remove their shared memory and locks.
+        """
         with undisturbed():
+            for each in self.members() if grace_s else ():
+                with suppress(psutil.Error):
+                    each.terminate()
+                    each.resume()
+            deadline = time.monotonic() + grace_s
+            while time.monotonic() < deadline and self.members():
+                time.sleep(0.02)
+            deadline += _DYING_S
             while (alive := self.members()) and time.monotonic() < deadline:
                 for each in alive:
                     with suppress(psutil.Error):
@@ -90,13 +105,13 @@ def _runs(process: psutil.Process) -> bool:
 
 
 @contextmanager
-def family(log: Path, env: Mapping[str, str] | None = None) -> Iterator[Family]:
+def family(log: Path, env: Mapping[str, str], grace_s: float = 0) -> Iterator[Family]:
     with _reaping_orphans():
         started = Family(log, env)
         try:
             yield started
         finally:
-            started.end()
+            started.end(grace_s)
 
 
 @contextmanager

@@ -34,6 +34,11 @@ def span(seconds: float, *, up: bool = False) -> str:
     return f"{large}{names[0]} {small}{names[1]}" if small else f"{large}{names[0]}"
 
 
+def seconds(value: float) -> str:
+    """A measured time, to three digits however short it is."""
+    return f"{figure(value)}s" if value >= 0.1 else f"{figure(value * 1000)}ms"
+
+
 def exact_span(seconds: float) -> str:
     """To the second, for an interval that rounding would carry past a limit or a cliff."""
     whole = round(seconds)

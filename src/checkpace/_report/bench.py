@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from checkpace._core.documents.bench import CLOCKS, MACHINE, Bench, Result
 from checkpace._core.documents.measured import Comparison, Samples
-from checkpace._core.wording import listing, volume
+from checkpace._core.wording import listing, seconds, volume
 from checkpace._report import measured
 from checkpace._report.layout import notes, page, paragraph
-from checkpace._report.measured import seconds, times
+from checkpace._report.measured import times
 
 _LIMITS = {"blocked_s": "copy", "durable_s": "write", "load_s": "read"}
 
@@ -74,7 +74,9 @@ def _timed(bench: Bench, storage: str, clock: str) -> Iterator[tuple[str, Sample
         if each.storage == storage and (timed := getattr(each, clock)):
             found = comparison(bench, each, bench.inputs.baseline, clock)
             speed = times(found and measured.inverse(found))
-            yield each.engine, timed, "baseline" if each.engine == bench.inputs.baseline else speed
+            speed = "baseline" if each.engine == bench.inputs.baseline else speed
+            name = each.engine.rpartition(":")[2][:14]
+            yield name, timed, "state differed" if each.identical is False else speed
     for limits in bench.limits:
         if limits.storage == storage and clock in _LIMITS:
             yield f"(plain {_LIMITS[clock]})", getattr(limits, f"{_LIMITS[clock]}_s"), ""

@@ -21,12 +21,8 @@ ITEMS = {
 }
 _CAPTURES = {
     "application-level": "the training state's tensors and values, and not the process",
-    "system-level": "the server's whole state, with no help from its code",
+    "system-level": "the running server's memory, and not only its model's tensors",
 }
-
-
-def seconds(value: float) -> str:
-    return f"{figure(value)}s" if value >= 0.1 else f"{figure(value * 1000)}ms"
 
 
 def block(title: str, series: Sequence[tuple[str, Samples]]) -> list[dict[str, str]]:
@@ -103,7 +99,9 @@ def worse_sentences(document: Measurement) -> Iterator[str]:
     unsure = "Not beyond the noise: "
     for (clear, name, clock, storage), found in groups.items():
         where = f" on {storage}" * (len(document.storages) > 1)
-        behind = listing((f"{times(each)} that of {each.against}" for each in found), most=len(found))
+        behind = listing(
+            (f"{times(each)} that of {each.against}" for each in found), most=len(found)
+        )
         yield f"{unsure * (not clear)}{name}'s {clock_name(clock)} time{where} is {behind}."
         unsure *= clear
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from checkpace._core.documents.measured import Samples
 from checkpace._core.documents.serve import BenchServe, ServeResult
-from checkpace._core.wording import listing
+from checkpace._core.wording import listing, seconds
 from checkpace._report import measured
 from checkpace._report.layout import notes, page, paragraph
-from checkpace._report.measured import seconds, times
+from checkpace._report.measured import times
 
 
 def render(bench: BenchServe) -> str:
@@ -72,6 +72,8 @@ def _overhead(bench: BenchServe) -> Iterator[str]:
         first = found[0][1]
         yield f"Latency while it runs under a system: {'; '.join(shares)}."
         yield f"That is for {first.workload}, on {first.hardware}, over {first.window}."
+        if plain := dict.fromkeys(each.system for each, _ in found if each.launches_as_given):
+            yield f"Nothing runs beside the server under {listing(plain)}, so that figure is noise."
 
 
 def _warm_up(bench: BenchServe) -> Iterator[str]:

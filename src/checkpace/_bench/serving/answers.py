@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
-_CHANGING = ("id", "request_id", "created", "created_at", "timestamp", "e2e_latency", "timings")
+_CHANGING = ("request_id", "created", "created_at", "timestamp", "e2e_latency", "timings")
 _DEEPEST = 20
 
 Fields = dict[str, str]
@@ -14,21 +14,24 @@ Fields = dict[str, str]
 
 
 def fields(answer: bytes, ignored: Collection[str]) -> Fields:
-    """Of JSON, or of a stream of it. Anything else is one field."""
-    events = [line.removeprefix(b"data:") for line in answer.splitlines() if b"{" in line]
-    for text in (answer, b"[" + b",".join(events) + b"]"):
-        try:
-            tree = msgspec.json.decode(text)
-        except (ValueError, RecursionError):
-            continue
-        if tree:
-            return dict(_leaves(tree, "answer", {*_CHANGING, *ignored}, _DEEPEST))
-    return {"answer": xxh3_64_hexdigest(answer)}
+    """Of JSON, or of a stream with some on each line. Anything else is one field."""
+    if (tree := _decoded(answer)) is answer and b"{" in answer:
+        tree = [_decoded(line.removeprefix(b"data:")) for line in answer.splitlines() if line]
+    return dict(_leaves(tree, "answer", {*_CHANGING, *ignored}, _DEEPEST))
+
+
+def _decoded(text: bytes) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _leaves(tree: Any, path: str, ignored: set[str], depth: int) -> Iterator[tuple[str, str]]:
     if isinstance(tree, dict) and depth:
-        for key in tree.keys() - ignored:
+        # Deeper down, a number by that name may be the answer itself, such as a class.
+        is_label = isinstance(tree.get("id"), str) or "." not in path
+        for key in tree.keys() - ignored - ({"id"} if is_label else set()):
             yield from _leaves(tree[key], f"{path}.{key}", ignored, depth - 1)
     elif isinstance(tree, list) and depth and any(isinstance(each, dict) for each in tree):
         for at, each in enumerate(tree):

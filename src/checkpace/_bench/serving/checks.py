@@ -18,10 +18,7 @@ _TO_ADD = {
     "checkpoint_size": "N GB",
     "storage": "where the state is kept",
 }
-_CRIU_HINT = (
-    " CRIU before 4.2 fails on Linux 6.16 and later, and more options go in a file that "
-    "CRIU_CONFIG_FILE names."
-)
+_OLD_CRIU = " CRIU before 4.2 fails on Linux 6.16 and later."
 
 
 def findings(
@@ -59,7 +56,7 @@ def findings(
 def _of_system(rounds: Rounds, case: Case) -> Iterator[Finding]:
     name = case.system.name + f" on {case.storage}" * (len(rounds.storages) > 1)
     if case.error:
-        hint = _CRIU_HINT * (isinstance(case.system, Criu) and "Error (" in case.error)
+        hint = _OLD_CRIU * (isinstance(case.system, Criu) and "3" < (case.version or "") < "4.2")
         yield Finding(
             code="system_failed",
             message=f"{name} failed, and was left out from there.{hint} {case.error}",
@@ -67,15 +64,16 @@ def _of_system(rounds: Rounds, case: Case) -> Iterator[Finding]:
     if changed := reduced.changed(rounds, case):
         yield Finding(
             code="answers_differ",
-            message=f"After {name} restored the server, {listing(sorted(changed), 4)} was not as "
-            "before, so the restore may be broken. If that field may change: --ignore KEY",
+            message=f"Under {name}, the answers changed in {listing(sorted(changed), 4)}, so "
+            "its launch or its restore may be broken. If that field may change: --ignore KEY",
         )
     if case.mapped and case.runs and not case.system.keeps_process:
         yield Finding(
             code="mapped_files",
             message=f"The server maps {volume(sum(case.mapped.values()))} from "
-            f"{listing(case.mapped, 3)}. {name}'s snapshot may only refer to that, and its restore "
-            "finds it in the page cache. To time a node that lacks it there: --evict PATH",
+            f"{listing(map(str, case.mapped), 3)}. {name}'s snapshot may only refer to that, "
+            "and its restore finds it in the page cache. To time a node that lacks it there: "
+            "--evict PATH",
         )
 
 

@@ -14,7 +14,7 @@ from checkpace._core.errors import InputError, quote
 from checkpace._core.parallel import in_parallel
 
 _LARGEST_BYTES = 64 * 2**20
-_PASSING = (429, 500, 502, 503, 504)
+_PASSING = (202, 429, 500, 502, 503, 504)
 
 
 class Failure(Exception):
@@ -23,6 +23,10 @@ class Failure(Exception):
 
 class NotYet(Failure):
     """Waiting may help."""
+
+
+class Broken(NotYet):
+    """The request itself fails, which may pass, but not after long."""
 
 
 class Served(NamedTuple):
@@ -72,12 +76,14 @@ class Client:
         return True
 
     def first_answer(self, timeout_s: float) -> bytes:
-        if self._url != self.ready:
+        if self._url != self.ready or self._body is None:
             try:
-                _exchange(self.ready, None, timeout_s)
+                answer = _exchange(self.ready, None, timeout_s)
             except Failure as error:
                 # Some servers say 400 or 404 while they load.
                 raise NotYet(str(error)) from None
+            if self._url == self.ready:
+                return answer
         return _exchange(self._url, self._body, timeout_s)
 
     def serve(self, requests: int, concurrency: int) -> tuple[Served, list[bytes]]:
@@ -114,7 +120,7 @@ def _exchange(url: str, body: bytes | None, timeout_s: float) -> bytes:
         f"{method} {url} gave {reply.status} {quote(answer[:200].decode(errors='replace'), 120)}."
     )
     if reply.status in _PASSING:
-        raise NotYet(said)
+        raise Broken(said) if reply.status == 500 and body else NotYet(said)
     if not 200 <= reply.status < 300:
         raise Failure(f"{said} Check --request, and --request-url, which says where it goes.")
     if len(answer) > _LARGEST_BYTES:

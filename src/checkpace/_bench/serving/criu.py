@@ -15,7 +15,7 @@ from checkpace._core.errors import InputError
 _CUDA = "cuda-checkpoint"
 _NEEDS = (
     "It needs root, or on Linux 5.9 and later these capabilities: sudo setcap "
-    "cap_checkpoint_restore,cap_sys_ptrace+eip $(which criu). A container needs --privileged."
+    "cap_checkpoint_restore,cap_sys_ptrace+eip on its program. A container needs --privileged."
 )
 
 
@@ -26,6 +26,10 @@ class Criu(System):
 
     @property
     def waits_for_restore(self) -> bool:
+        return True
+
+    @property
+    def needs_foreground(self) -> bool:
         return True
 
     def before_snapshot(self, pids: Sequence[int], run: Runner) -> None:

@@ -8,7 +8,7 @@ from checkpace._bench import items
 from checkpace._bench.serving.rounds import Rounds
 from checkpace._core.documents.measured import Disclosure, Item, Machine
 from checkpace._core.documents.serve import Baseline, ServeResult
-from checkpace._core.wording import counted, figure, listing, span, volume
+from checkpace._core.wording import counted, figure, listing, seconds, volume
 
 
 def disclosure(
@@ -77,10 +77,14 @@ def _storage(rounds: Rounds, results: Sequence[ServeResult]) -> Item:
 
 
 def _after_restore(rounds: Rounds, base: Baseline, results: Sequence[ServeResult]) -> Item:
-    sameness = {True: "the same answers", False: "other answers", None: "answers that vary anyway"}
+    sameness = {
+        True: "the same answers",
+        False: "other answers",
+        None: "answers that cannot be compared",
+    }
     lines = [
         f"After the restore by {each.system} the server gave {sameness[each.equal_answers]}, with "
-        f"a latency of {span(each.after.latency_s.median)} and a throughput of "
+        f"a latency of {seconds(each.after.latency_s.median)} and a throughput of "
         f"{figure(each.after.requests_per_s.median)} requests a second."
         for each in results
         if each.after
@@ -88,7 +92,7 @@ def _after_restore(rounds: Rounds, base: Baseline, results: Sequence[ServeResult
     if not (lines and base.service):
         return items.missing("No restore finished.")
     lines.append(
-        f"After a cold start those were {span(base.service.latency_s.median)} and "
+        f"After a cold start those were {seconds(base.service.latency_s.median)} and "
         f"{figure(base.service.requests_per_s.median)}, over "
         f"{counted(rounds.inputs.requests, 'request')} a run."
     )

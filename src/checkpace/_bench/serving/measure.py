@@ -81,6 +81,7 @@ def _command(inputs: ServeInputs) -> str:
         criu=inputs.criu,
         system=inputs.systems,
         runs=inputs.runs,
+        timeout=items.timeout(inputs.timeout_s),
         requests=inputs.requests,
         concurrency=inputs.concurrency,
         phase=map("=".join, inputs.phases.items()),

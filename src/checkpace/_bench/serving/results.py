@@ -43,8 +43,13 @@ def varying(rounds: Rounds) -> set[str]:
 
 
 def changed(rounds: Rounds, case: Case) -> set[str]:
+    """With a restore, or from what every cold start under no system answered."""
     found = (answers.differing([*run.life.answers, *run.answers]) for run in case.runs)
-    return set().union(*found) - varying(rounds)
+    paths = set().union(*found)
+    if len(bare := [life.answers[0] for life in rounds.baseline]) > 1:
+        under = [run.answers[0] for run in case.runs]
+        paths |= answers.differing([*bare, *under]) - answers.differing(bare)
+    return paths - varying(rounds)
 
 
 def result(rounds: Rounds, case: Case, base: Baseline, workload: str, hardware: str) -> ServeResult:
@@ -61,11 +66,12 @@ def result(rounds: Rounds, case: Case, base: Baseline, workload: str, hardware: 
         "window": f"{counted(inputs.requests, 'request')} in each run, {inputs.concurrency} at a "
         "time, before the snapshot",
     }
-    equal = None if not case.runs or varying(rounds) else True
+    equal = True if case.runs and case.runs[0].answers[0] and not varying(rounds) else None
     return ServeResult(
         system=case.system.name,
         storage=case.storage,
         configuration=case.system.configuration,
+        launches_as_given=case.system.launches_as_given,
         error=case.error,
         bytes=statistics.median_high([each.bytes for each in case.runs] or [0]) or None,
         cold_start_s=samples.summary_if_any(each.life.cold_start_s for each in runs),

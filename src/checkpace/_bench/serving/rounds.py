@@ -2,8 +2,9 @@
 
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,9 @@ from checkpace._core.errors import InputError
 from checkpace._core.locations.base import described
 from checkpace._core.locations.folder import Folder
 from checkpace._core.vocabulary import Progress
+
+_GRACE_S = 10
+_REMIND_S = 30
 
 
 @dataclass
@@ -48,7 +52,7 @@ class Case:
     folder: Path
     version: str | None = None
     runs: list[Revival] = field(default_factory=list)
-    mapped: dict[str, int] = field(default_factory=dict)
+    mapped: dict[Path, int] = field(default_factory=dict)
     error: str | None = None
 
 
@@ -122,10 +126,12 @@ class Rounds:
             for each in (logs, folder):
                 each.mkdir(mode=0o700)
                 stack.callback(shutil.rmtree, each, ignore_errors=True)
-            family = stack.enter_context(processes.family(logs / "server.log", env))
-            server = Server(self.inputs, self.client, family, system, folder, tell)
+            family = stack.enter_context(processes.family(logs / "server.log", env, _GRACE_S))
+            server = Server(self.inputs, self.client, family, system, folder)
             stack.callback(server.stop)
+            stack.enter_context(_reminding(lambda: tell(server.waiting_for or "still at work")))
             yield server
+        server.require_free("after its end")
 
     def _live(self, server: Server) -> Life:
         self._evict()
@@ -135,10 +141,12 @@ class Rounds:
     def _revive(self, case: Case, server: Server) -> Revival:
         system = case.system
         if system.show_version and not case.version:
-            lines = server.run(system.filled("show_version", (), {})).strip().splitlines()
-            case.version = next(iter(lines), "").removeprefix("Version:").strip()[:100]
+            with suppress(Failure):
+                lines = server.run(system.filled("show_version", (), {}), 60).strip().splitlines()
+                case.version = next(iter(lines), "").removeprefix("Version:").strip()[:100]
         life = self._live(server)
-        case.mapped = server.mapped()
+        evicted = {real for path in self.inputs.evict for real in scratch.real_files(Path(path))}
+        case.mapped = {path: size for path, size in server.mapped().items() if path not in evicted}
         snapshot_s = server.snapshot(system)
         size = sum(scratch.files(Folder(case.folder, 0)).values())
         self._evict(case.folder)
@@ -152,3 +160,23 @@ class Rounds:
     def _evict(self, *also: Path) -> None:
         for path in (*map(Path, self.inputs.evict), *also):
             scratch.evict(path)
+
+
+@contextmanager
+def _reminding(tell: Callable[[], None]) -> Iterator[None]:
+    """On a thread, as a server that is loading may hold one request for an hour."""
+    done = threading.Event()
+
+    def remind() -> None:
+        pause_s = _REMIND_S
+        while not done.wait(pause_s):
+            tell()
+            pause_s = min(2 * pause_s, 300)
+
+    thread = threading.Thread(target=remind, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -4,23 +4,24 @@ import itertools
 import os
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from checkpace._bench.serving import phases
-from checkpace._bench.serving.client import Client, Failure, NotYet
+from checkpace._bench.serving.client import Broken, Client, Failure, NotYet
 from checkpace._bench.serving.systems import System
 from checkpace._core import processes
 from checkpace._core.documents.serve import ServeInputs
+from checkpace._core.errors import quote
 from checkpace._core.files import sync_tree
 from checkpace._core.stopping import undisturbed
 from checkpace._core.wording import span
 
 _POLL_S = 0.01
-_TELL_S = 10
+_BROKEN_S = 30
 _STOP_S = 20
 _LARGE_BYTES = 50e6
 
@@ -33,37 +34,42 @@ class Server:
         family: processes.Family,
         system: System | None,
         folder: Path,
-        tell: Callable[[str], None],
     ) -> None:
         self._inputs, self._client, self._family = inputs, client, family
-        self._system, self._folder, self._tell = system, folder, tell
+        self._system, self._folder = system, folder
+        self.waiting_for = ""
+        """Why it does not count as ready yet, for the progress."""
+        self._launched: subprocess.Popen[bytes] | None = None
+        self._stop_error = ""
         self._values = {"dir": str(folder), "id": f"checkpace-{os.urandom(6).hex()}"}
         self._logs = (family.log.with_suffix(f".{number}") for number in itertools.count())
 
     def launch(self) -> tuple[float, dict[str, float], bytes]:
         """The cold start, its phases, and the first answer."""
-        self._require_free("before the launch")
+        self.require_free("before the launch")
         command = self._filled("launch") if self._system else self._inputs.command
         with phases.watching(self._family.log, self._inputs.phases) as seen:
             began = time.monotonic()
-            process = self._start(command, self._family.log)
+            self._launched = process = self._start(command, self._family.log)
             self._values["pid"] = str(process.pid)
             answer = self._first_answer(process, self._family.log, began)
             answered = time.monotonic()
         return answered - began, phases.split(seen, began, answered), answer
 
-    def mapped(self) -> dict[str, int]:
+    def mapped(self) -> dict[Path, int]:
         """Large files other than libraries, which a snapshot refers to and does not hold."""
         found = {}
         for process in self._family.members():
             with suppress(psutil.Error):
                 for each in process.memory_maps():
-                    name, size = Path(each.path).name, each.rss - each.anonymous
-                    if size > _LARGE_BYTES and ".so" not in name and Path(each.path).is_file():
-                        found[name] = size
+                    path, size = Path(each.path), each.rss - each.anonymous
+                    if size > _LARGE_BYTES and ".so" not in path.name and path.is_file():
+                        found[path] = size
         return found
 
     def snapshot(self, system: System) -> float:
+        if system.needs_foreground and self._launched and self._launched.poll() is not None:
+            raise Failure("The command has ended. Keep the server in the foreground, as with exec.")
         pids = [each.pid for each in self._family.members()]
         began = time.monotonic()
         system.before_snapshot(pids, self.run)
@@ -72,8 +78,9 @@ class Server:
         snapshot_s = time.monotonic() - began
         if not system.keeps_process:
             self.stop()
+            # With no grace period, in which it might remove files that its restore needs.
             self._family.end()
-            self._require_free("after the snapshot, so there is nothing to restore")
+            self.require_free("after the snapshot, so there is nothing to restore")
         return snapshot_s
 
     def restore(self, system: System) -> tuple[float, bytes]:
@@ -92,9 +99,13 @@ class Server:
 
     def stop(self) -> None:
         """For a server that a daemon started, which only the system can end."""
-        with undisturbed(), suppress(Failure):
-            if "pid" in self._values and self._system and self._system.stop:
-                self.run(self._filled("stop"), _STOP_S)
+        if self._launched and self._system and self._system.stop:
+            with undisturbed():
+                try:
+                    self.run(self._filled("stop"), _STOP_S)
+                except Failure as error:
+                    # No harm if the server had already gone.
+                    self._stop_error = f" Its stop command failed: {error}"
 
     def _filled(self, name: str) -> list[str]:
         assert self._system
@@ -104,7 +115,10 @@ class Server:
         try:
             return self._family.start(command, log=log)
         except OSError as error:
-            raise Failure(f"{command[0]} could not be started: {error.strerror}.") from None
+            raise Failure(
+                f"{quote(command[0])} could not be started: {error.strerror}. No shell reads the "
+                "command, so give the program first and each argument apart; env sets variables."
+            ) from None
 
     def _finish(self, process: "subprocess.Popen[bytes]", log: Path, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
@@ -117,13 +131,16 @@ class Server:
 
     def _first_answer(self, process: "subprocess.Popen[bytes]", log: Path, began: float) -> bytes:
         """A command that ends well may have left the server behind it, or with a daemon."""
-        deadline, tell_at, looked = began + self._inputs.timeout_s, began + _TELL_S, began
+        deadline, looked, sound = began + self._inputs.timeout_s, began, began
         by_daemon = bool(self._system and self._system.stop)
         while True:
             try:
-                return self._client.first_answer(max(deadline - time.monotonic(), _POLL_S))
+                answer = self._client.first_answer(max(deadline - time.monotonic(), _POLL_S))
+                self.waiting_for = ""
+                return answer
             except NotYet as error:
-                reason = str(error)
+                self.waiting_for = str(error)
+                sound = sound if isinstance(error, Broken) else time.monotonic()
             now, status, gone = time.monotonic(), process.poll(), False
             # Looking through all processes is slow, so it is done once a second.
             if status == 0 and not by_daemon and now > looked + 1:
@@ -133,23 +150,22 @@ class Server:
                     f"{_named(process)} {processes.ending(status or 0)} before the server "
                     f"answered. {processes.last_lines(log)}"
                 )
-            if now > deadline:
+            if now > min(deadline, sound + _BROKEN_S):
+                limit = f"within --timeout {span(self._inputs.timeout_s)}"
                 raise Failure(
-                    f"The server did not answer within --timeout {span(self._inputs.timeout_s)}: "
-                    f"{reason} {processes.last_lines(self._family.log)}"
+                    f"The server did not answer {limit if now > deadline else 'the request'}: "
+                    f"{self.waiting_for} {processes.last_lines(self._family.log)}"
                 )
-            if now > tell_at:
-                tell_at = now + max(_TELL_S, now - began)
-                self._tell(f"waiting; {reason}")
             time.sleep(_POLL_S)
 
-    def _require_free(self, when: str) -> None:
+    def require_free(self, when: str) -> None:
         deadline = time.monotonic() + 2
         while self._client.is_taken():
             if time.monotonic() > deadline:
                 raise Failure(
                     f"Something still listens at {self._client.ready} {when}. Stop it, or use "
                     "another port. A system's stop command must end the server that it started."
+                    + self._stop_error
                 )
             time.sleep(0.1)
 

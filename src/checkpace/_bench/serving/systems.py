@@ -13,7 +13,8 @@ from msgspec import Meta, Struct
 from checkpace._core.errors import InputError
 
 _LARGEST_BYTES = 2**20
-_PLACE = re.compile(r"(?<![$%])\{(\w+)\}")
+_PLACE = re.compile(r"\{(\{\w+\})\}|(?<![$%])\{(\w+)\}")
+"""Doubled braces stand for themselves."""
 _COMMAND = "{command}"
 _SHAPE = 'It holds name, snapshot and restore, each like restore = "tool restore {dir}".'
 
@@ -31,7 +32,7 @@ class System(Struct, forbid_unknown_fields=True, kw_only=True):
     show_version: Words | None = None
     keeps_process: bool = False
     """As a sleep mode does. Otherwise the server is ended after its snapshot."""
-    env: dict[str, str] = {}
+    env: dict[Annotated[str, Meta(pattern=r"^\w+$")], str] = {}
     version: Literal[1] = 1
     """Of the file's format."""
 
@@ -56,10 +57,22 @@ class System(Struct, forbid_unknown_fields=True, kw_only=True):
         }
 
     @property
+    def needs_foreground(self) -> bool:
+        return False
+
+    @property
+    def launches_as_given(self) -> bool:
+        return self.commands()["launch"] == [_COMMAND] and not self.env
+
+    @property
     def configuration(self) -> str:
-        shown = {name: words for name, words in self.commands().items() if words != [_COMMAND]}
-        shown.pop("show_version", None)
-        return "; ".join(f"{name}: {' '.join(words)}" for name, words in shown.items())
+        hidden = ("show_version", "launch" * self.launches_as_given)
+        shown = [
+            f"{k}: {' '.join(words)}" for k, words in self.commands().items() if k not in hidden
+        ]
+        # Only the names, as a value may be a secret.
+        shown += [f"sets {', '.join(self.env)}"] * bool(self.env)
+        return "; ".join(shown + ["keeps the process"] * self.keeps_process)
 
     def filled(self, name: str, command: Sequence[str], values: Mapping[str, str]) -> list[str]:
         """No shell reads the result, so a value stays one argument whatever it holds."""
@@ -67,7 +80,7 @@ class System(Struct, forbid_unknown_fields=True, kw_only=True):
             each
             for word in self.commands().get(name, ())
             for each in (
-                command if word == _COMMAND else [_PLACE.sub(lambda m: values[m[1]], word)]
+                command if word == _COMMAND else [_PLACE.sub(lambda m: m[1] or values[m[2]], word)]
             )
         ]
 
@@ -84,21 +97,38 @@ def read_system(path: str) -> System:
     except OSError as error:
         raise InputError(f"--system {path} cannot be read: {error.strerror}. {_SHAPE}") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"--system {path} is not a system in TOML: {error}. {_SHAPE}") from None
+        raise InputError(
+            f"--system {path} is not a system in TOML and UTF-8: {error}. {_SHAPE}"
+        ) from None
     for name, words in commands.items():
-        known = {"launch": {"dir", "id"}, "show_version": set()}.get(name, {"dir", "id", "pid"})
-        used = {place for word in words if word != _COMMAND for place in _PLACE.findall(word)}
-        if not words or any("\0" in word for word in words):
-            raise InputError(f"--system {path}: {name} is not a command. Write one.")
-        if unknown := sorted(used - known):
+        if problem := _problem(name, getattr(system, name), words):
+            raise InputError(f"--system {path}: {name} {problem}")
+    for name, value in system.env.items():
+        if "\0" in value or re.search(r"\{(dir|id|pid|command)\}", value):
             raise InputError(
-                f"--system {path}: {name} uses {{{unknown[0]}}}, which has no value there. It may "
-                f"use {''.join(f'{{{each}}}, ' for each in sorted(known))}and {_COMMAND} as a "
-                "whole argument."
-            )
-        if operators := {"&&", "||", "|", ";", ">", "&"}.intersection(words):
-            raise InputError(
-                f"--system {path}: {name} has {min(operators)}, but no shell runs it. Write it as "
-                """["sh", "-c", "first $0 && second", "{dir}"]"""
+                f"--system {path}: {name} in env is taken as it is. For a place such as {{dir}}, "
+                f"begin the command with: env {name}={{dir}}"
             )
     return system
+
+
+def _problem(name: str, written: Words, words: list[str]) -> str | None:
+    known = {"launch": {"dir", "id"}, "show_version": set()}.get(name, {"dir", "id", "pid"})
+    used = {m[2] for word in words if word != _COMMAND for m in _PLACE.finditer(word) if m[2]}
+    if not words or any("\0" in word for word in words):
+        return "is not a command. Write one."
+    if unknown := sorted(used - known):
+        return (
+            f"uses {{{unknown[0]}}}, which has no value there. It may use "
+            f"{''.join(f'{{{each}}}, ' for each in sorted(known))}and {_COMMAND} as a whole "
+            "argument. For braces themselves, double them."
+        )
+    unquoted = (
+        re.sub(r"""\\.|'[^']*'|"[^"]*"|://\S*""", "", written) if isinstance(written, str) else ""
+    )
+    if operator := re.search("[&|;<>]+", unquoted):
+        return (
+            f"has {operator[0]}, but no shell runs it. Write it as "
+            """["sh", "-c", "first $0 && second", "{dir}"]"""
+        )
+    return None

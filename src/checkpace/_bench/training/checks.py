@@ -55,9 +55,10 @@ def _of_engine(result: Result, name: str) -> Iterator[Finding]:
     if result.differed:
         yield Finding(
             code="state_differs",
-            message=f"After {name} restored it, {listing(result.differed)} was not as saved, so "
-            "its times are not those of a checkpoint that works. It skips something, or copies "
-            "after its save has returned.",
+            message=f"What {name} restored differs from what it saved, in "
+            f"{listing(result.differed, 4)}, so it is in no comparison. It changes or skips that, "
+            "or copies it after its save has returned. If it differs between the ranks, wrap it "
+            "in checkpace.PerRank.",
         )
     if (pace := result.step_over_fresh) and pace.beyond_noise and (pace.low or 0) > _SLOWER:
         yield Finding(

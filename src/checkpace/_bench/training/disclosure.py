@@ -90,7 +90,7 @@ def _after_restore(results: Sequence[Result]) -> Item:
     text = (
         f"After the restore the state differed for {listing(wrong)}."
         if wrong
-        else "After every restore the state was identical, byte for byte."
+        else "After every restore that finished, the state was identical, byte for byte."
     )
     if paces := sorted(each.step_over_fresh.ratio for each in restored if each.step_over_fresh):
         ends = " to ".join(dict.fromkeys(f"{each:.2f}" for each in (paces[0], paces[-1])))

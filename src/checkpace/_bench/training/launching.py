@@ -4,13 +4,15 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from multiprocessing import Pipe
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from threading import Thread
 from typing import Any, TypeVar
 
 import msgspec
 
-from checkpace._bench.training.messages import Answer, Failed, Job, Sync
+from checkpace._bench.training.messages import Answer, Failed, Job, Saved, Sync
 from checkpace._core import processes
 from checkpace._core.files import sync_tree
 from checkpace._core.locations.base import described
@@ -28,6 +30,8 @@ class Launchers:
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
         self.leads_node = os.environ.get("LOCAL_RANK", "0") == "0"
         self._timeout_s, self._launched = timeout_s, 0
+        self.digests: dict[str, int] = {}
+        """Of this rank's last save."""
         self._ranks: Any = None
         self._store: Any = None
         if self.size > 1:
@@ -57,6 +61,7 @@ class Launchers:
         """What each rank answered, a failure included."""
         self._launched += 1
         job.meeting = f"{name}/{self._launched}" * (self.size > 1)
+        job.import_path = list(map(os.fspath, sys.path))
         self.gather(lambda: None)
         return self.gather(lambda: self._run(job, local / f"rank-{self.rank}.log"))
 
@@ -69,6 +74,11 @@ class Launchers:
                 self._follow(job, family, answers)
         except OSError as error:
             answers.append(Failed(f"Its process could not be started: {error}", 0))
+        for each in answers:
+            if isinstance(each, Saved):
+                self.digests, each.digests = each.digests, {}
+            elif isinstance(each, Failed) and self.size > 1:
+                each.message = f"On rank {self.rank}: {each.message}"
         if self._store and any(isinstance(each, Failed) for each in answers):
             self._store.set(f"{job.meeting}/failed", "")
         return answers
@@ -80,7 +90,8 @@ class Launchers:
             # -P, so that a file in the working folder cannot shadow a library.
             command = [sys.executable, "-P", "-m", f"{__package__}.worker"]
             process = family.start(command, stdin=theirs.fileno())
-            ours.send_bytes(msgspec.json.encode(job))
+            # On a thread, since a process that dies at once would never read a large one.
+            Thread(target=_send, args=[ours, msgspec.json.encode(job)], daemon=True).start()
             while True:
                 status = process.poll()
                 while ours.poll(0 if status is not None else _POLL_S):
@@ -92,7 +103,7 @@ class Launchers:
                 if status is not None:
                     break
                 if time.monotonic() - job.launched_s > self._timeout_s:
-                    late = f"It did not finish within --timeout {span(self._timeout_s)}"
+                    late = f"Its {_doing(job, answers)} outlasted --timeout {span(self._timeout_s)}"
                     return answers.append(Failed(late, time.time()))
                 if self._store and self._store.check([f"{job.meeting}/failed"]):
                     return None
@@ -101,6 +112,17 @@ class Launchers:
             last = processes.last_lines(family.log, 4)
             answers.append(Failed(f"Its process {processes.ending(status)}. {last}", 0))
         return None
+
+
+def _doing(job: Job, answers: list[Answer]) -> str:
+    if not job.engine:
+        return "process"
+    return "restore" if job.expected and not answers else "training and saving"
+
+
+def _send(channel: Connection, data: bytes) -> None:
+    with suppress(OSError):
+        channel.send_bytes(data)
 
 
 def _sync(folder: str) -> bytes:

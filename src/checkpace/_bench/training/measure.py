@@ -85,5 +85,6 @@ def _command(inputs: BenchInputs, nodes: int, local_ranks: int) -> str:
         storage=inputs.storages,
         baseline=inputs.baseline,
         runs=inputs.runs,
+        timeout=items.timeout(inputs.timeout_s),
     )
     return shlex.join(words)

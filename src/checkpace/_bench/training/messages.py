@@ -13,9 +13,10 @@ class Job(Struct, kw_only=True):
     """To be imported only, so that a wrong name is found before the first run."""
     staging: str = ""
     run: int = 0
-    expected: dict[str, str] | None = None
+    expected: dict[str, int] | None = None
     """The digests of the state that the run before saved, if there was one."""
     saves: bool = False
+    import_path: list[str] = []
     meeting: str = ""
     launched_s: float = 0.0
     """On the monotonic clock, which all of a node's processes share."""
@@ -67,7 +68,8 @@ class Timed(Struct):
 class Saved(Struct, tag=True):
     first: Timed
     timed: Timed
-    digests: dict[str, str]
+    digests: dict[str, int]
+    """They stay with their own rank."""
     configuration: str | None
 
 

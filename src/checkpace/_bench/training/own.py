@@ -1,8 +1,9 @@
 """A workload or an engine of the user's own, named on the command line."""
 
-import pkgutil
 import re
 import sys
+from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,15 @@ def resolve(name: str, flag: str) -> Any:
     """`module:name`, looked for in the working folder first, or `path/file.py:name`."""
     module, _, attribute = name.rpartition(":")
     folder = Path.cwd()
+    if module == "__main__":
+        raise InputError(f"{flag} {name}: a new process imports it, so give its file's name.")
     if module.endswith(".py"):
         folder, module = Path(module).resolve().parent, Path(module).stem
     sys.path.insert(0, str(folder))
     try:
-        return pkgutil.resolve_name(f"{module}:{attribute}")
-    except Exception as error:
+        return attrgetter(attribute)(import_module(module))
+    except (Exception, SystemExit) as error:
         raise InputError(
             f"{flag} {name} cannot be imported ({type(error).__name__}: {error}). Name it as "
-            "module:name or path/file.py:name."
+            "module:name or path/file.py:name, in a file that does no work when it is imported."
         ) from None

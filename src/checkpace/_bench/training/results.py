@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from checkpace._bench import samples
 from checkpace._bench.training.engines import KNOWN, OURS
+from checkpace._bench.training.messages import Timed
 from checkpace._bench.training.rounds import Case, Rounds
 from checkpace._core.documents.bench import CLOCKS, MACHINE, Fresh, Limits, Result, WarmUp
 from checkpace._core.documents.measured import Comparison, Overhead, Samples
@@ -58,7 +59,7 @@ def result(case: Case, start: Fresh | None, workload: str, hardware: str) -> Res
         error=case.error,
         bytes=case.bytes,
         blocked_s=_slowest(timed, lambda each: each.blocked_s),
-        added_s=_slowest(timed, lambda each: each.blocked_s + max(each.busy_s - each.quiet_s, 0)),
+        added_s=_slowest(timed, _added_s),
         durable_s=_slowest(timed, lambda each: each.durable_s),
         load_s=_slowest(case.restores, lambda each: each.load_s),
         restore_s=_slowest(case.restores, lambda each: each.restore_s),
@@ -73,6 +74,11 @@ def result(case: Case, start: Fresh | None, workload: str, hardware: str) -> Res
         step_s=step_s,
         step_over_fresh=samples.ratio_if_any(step_s, start.step_s if start else None),
     )
+
+
+def _added_s(save: Timed) -> float:
+    # A save cannot cost the steps more than it lasted. The rest was a slow step of their own.
+    return save.blocked_s + min(max(save.busy_s - save.quiet_s, 0), save.durable_s)
 
 
 def _overhead(case: Case, workload: str, hardware: str) -> Overhead:
@@ -94,6 +100,7 @@ def comparisons(
     results: Sequence[Result], machine: Sequence[Limits], baseline: str | None
 ) -> Iterator[Comparison]:
     """Each engine against the baseline and the machine, and checkpace against every other."""
+    results = [each for each in results if each.identical is not False]
     for one in results:
         labels = {"name": one.engine, "storage": one.storage}
         for other in results:

@@ -33,6 +33,7 @@ class Case:
     place: Location
     saves: list[list[Saved]] = field(default_factory=list)
     restores: list[list[Restored]] = field(default_factory=list)
+    digests: dict[str, int] = field(default_factory=dict)
     bytes: int | None = None
     error: str | None = None
 
@@ -94,7 +95,8 @@ class Rounds:
             raise InputError(
                 failed.message
                 if failed.bad_input
-                else f"--workload {inputs.workload} failed before any save. {failed.message}."
+                else f"--workload {inputs.workload} failed before any save. {failed.message}. "
+                "Call it and its step in Python to see more."
             )
         self.facts = of_kind(answers, Facts)
         if not self.facts:
@@ -136,10 +138,11 @@ class Rounds:
             places=[case.place.url],
             staging=str(self._local / "staging"),
             run=run,
-            expected=case.saves[-1][self.launchers.rank].digests if run else None,
+            expected=case.digests if run else None,
             saves=run < self.inputs.runs,
         )
         answers = self.launchers.run(job, self._local, self._name)
+        case.digests = self.launchers.digests
         case.restores += filter(None, [of_kind(answers, Restored)])
         case.saves += filter(None, [of_kind(answers, Saved)])
         if failed := failure(answers):

@@ -7,6 +7,7 @@ import torch
 
 from checkpace._bench.training.team import Team
 from checkpace._bench.training.workloads import Step
+from checkpace._core.errors import InputError
 
 _QUIET_S = 0.3
 
@@ -27,7 +28,13 @@ class Stepping:
         done = False
         while not done:
             began = perf_counter()
-            self._step()
+            try:
+                self._step()
+            except StopIteration:
+                raise InputError(
+                    "The workload ran out of data. Its step is called any number of times, so "
+                    "cycle through the batches."
+                ) from None
             settle()
             done = self.team.all(enough([*times, perf_counter() - began]))
             times.append(perf_counter() - began)

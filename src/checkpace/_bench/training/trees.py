@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from xxhash import xxh3_64
 
 from checkpace._store.per_rank import PerRank
 from checkpace._store.state import tensors
+
+_DEEPEST = 3
 
 
 def unwrapped(part: Any) -> Any:
@@ -29,6 +32,12 @@ def plain(part: Any) -> Any:
     part = unwrapped(part)
     if is_stateful(part):
         return part.state_dict()
+    if isinstance(part, torch.Generator | np.random.RandomState):
+        return part.get_state()
+    if isinstance(part, np.random.Generator):
+        return part.bit_generator.state
+    if isinstance(part, random.Random):
+        return part.getstate()
     if isinstance(part, dict):
         return {key: plain(each) for key, each in part.items()}
     return type(part)(map(plain, part)) if type(part) in (list, tuple) else part
@@ -40,6 +49,12 @@ def put(part: Any, tree: Any) -> Any:
         part.value = put(part.value, tree)
     elif is_stateful(part):
         part.load_state_dict(tree)
+    elif isinstance(part, torch.Generator | np.random.RandomState):
+        part.set_state(tree)
+    elif isinstance(part, np.random.Generator):
+        part.bit_generator.state = tree
+    elif isinstance(part, random.Random):
+        part.setstate(tree)
     elif isinstance(part, dict):
         part.update({key: put(part.get(key), each) for key, each in tree.items()})
     elif isinstance(part, list):
@@ -78,30 +93,41 @@ def touch(state: Mapping[str, Any]) -> None:
             _memory(tensor)[:: mmap.PAGESIZE] |= 0
 
 
-def digests(state: Mapping[str, Any]) -> dict[str, str]:
-    """Of each part on this rank. It shares no code with any engine's way of saving."""
+def align_buffers(state: Mapping[str, Any]) -> None:
+    """As DDP's next step will. Most engines keep one rank's, and that is no fault."""
+    for part in state.values():
+        if isinstance(part, nn.parallel.DistributedDataParallel) and part.broadcast_buffers:
+            for buffer in part.buffers():
+                torch.distributed.broadcast(buffer, group=part.process_group, group_src=0)
+
+
+def digests(state: Mapping[str, Any]) -> dict[str, int]:
+    """Of each tensor and value on this rank. It shares no code with the Store's way of saving."""
     found = {}
     for name, part in state.items():
-        digest = xxh3_64()
-        for path, leaf in sorted(leaves(plain(part)), key=lambda each: each[0]):
-            digest.update(path.encode())
-            for piece in _content(leaf):
+        for path, leaf in leaves(plain(part)):
+            digest = xxh3_64()
+            for piece in _content(leaf, _DEEPEST):
                 digest.update(piece)
-        found[str(name)] = digest.hexdigest()
+            found[f"{name}{path}"] = digest.intdigest()
     return found
 
 
-def _content(leaf: Any) -> Iterator[Any]:
+def _content(leaf: Any, depth: int) -> Iterator[Any]:
     if isinstance(leaf, Tensor):
         mine = tensors.local(leaf).detach().to_dense().contiguous().cpu()
         yield f"{leaf.dtype}{tuple(leaf.shape)}{isinstance(leaf, DTensor)}".encode()
         yield _memory(mine) if mine.nbytes else b""
     elif isinstance(leaf, np.ndarray):
         yield leaf.tobytes()
-    elif isinstance(leaf, torch.Generator):
-        yield from _content(leaf.get_state())
-    elif " at 0x" not in (text := repr(leaf)):
+    elif isinstance(leaf, set | frozenset):
+        yield ascii(sorted(map(repr, leaf))).encode()
+    elif " at 0x" not in (text := ascii(leaf)):
         yield text.encode()
+    elif depth and not callable(leaf):
+        # Its text is an address, which says nothing of what it holds.
+        for _, each in leaves(plain(getattr(leaf, "__dict__", {}))):
+            yield from _content(each, depth - 1)
 
 
 def _memory(flat: Tensor) -> Any:

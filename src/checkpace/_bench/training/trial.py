@@ -15,6 +15,7 @@ from checkpace._bench.training import engines, trees, workloads
 from checkpace._bench.training.keeping import Keeping
 from checkpace._bench.training.messages import Answer, Job, Restored, Saved, Timed
 from checkpace._bench.training.own import resolve
+from checkpace._bench.training.shapes import SHAPES
 from checkpace._bench.training.stepping import Stepping, settle
 from checkpace._bench.training.team import Team
 from checkpace._core.errors import InputError
@@ -22,6 +23,7 @@ from checkpace._pacing.saves import waiter
 
 STEPS_AFTER_A_START = 3
 _STEPS_BESIDE_A_SAVE = 2
+_MOST_NAMES = 20
 
 
 class Trial:
@@ -42,7 +44,7 @@ class Trial:
         if self._job.saves:
             yield self._save_twice()
 
-    def _restore(self, expected: dict[str, str]) -> Restored:
+    def _restore(self, expected: dict[str, int]) -> Restored:
         self._steps.team.all()
         began, read = perf_counter(), _read_bytes()
         self._keeping.fetch()
@@ -60,14 +62,17 @@ class Trial:
             restore_s=time.monotonic() - self._job.launched_s - checking_s,
             step_s=statistics.median(self._steps.quiet(STEPS_AFTER_A_START)),
             read_bytes=None if read is None or read_after is None else read_after - read,
-            differed=[name for name in expected if found.get(name) != expected[name]],
+            differed=sorted({name for name, _ in found.items() ^ expected.items()})[:_MOST_NAMES],
         )
 
     def _save_twice(self) -> Saved:
         self._keeping.begin("warm-up", self._rank)
         first = self._save("warm-up")
         self._keeping.begin(name := f"run-{self._job.run}", self._rank)
-        quiet = self._steps.quiet(_STEPS_BESIDE_A_SAVE)
+        # A user's workload may have a slow step now and then, which every run would else meet.
+        later = self._job.run % 8 * (self._job.workload not in SHAPES)
+        quiet = self._steps.quiet(_STEPS_BESIDE_A_SAVE + later)
+        trees.align_buffers(self._state)
         digests = trees.digests(self._state)
         timed = self._save(name)
         timed.quiet_s *= statistics.fmean(quiet + self._steps.quiet(_STEPS_BESIDE_A_SAVE))

@@ -1,8 +1,10 @@
 """The entry of each timed process. Its standard input is a socket to the benchmark."""
 
 import os
+import re
 import signal
 import sys
+import sysconfig
 import threading
 import time
 import traceback
@@ -10,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -64,6 +67,7 @@ def _answers(job: Job, sync: Callable[[str], None]) -> Iterator[Answer]:
     from checkpace._bench.training import fresh, trial
     from checkpace._bench.training.team import Team
 
+    sys.path += [each for each in job.import_path if each not in sys.path]
     rank, ranks = _join(job.meeting) if job.meeting else (0, 1)
     if job.engine:
         yield from trial.Trial(job, job.engine, rank, sync).answers()
@@ -99,11 +103,16 @@ def _explained(error: BaseException) -> str:
     # DCP wraps each rank's error in a page of tracebacks.
     for cause, _ in getattr(error, "failures", {}).values():
         error = cause
-    where = "".join(
-        f" (at {frame.filename.rpartition('/')[2]}:{frame.lineno})"
-        for frame in traceback.extract_tb(error.__traceback__)[-1:]
+    frames = traceback.extract_tb(error.__traceback__)
+    installed = (
+        *map(sysconfig.get_path, ("stdlib", "purelib")),
+        str(Path(__file__).parents[2]),
+        "<",
     )
-    text = " ".join(described(error).split())[:600] + where
+    # The user's own line says more than the library's below it.
+    frames[:] = [each for each in frames if not each.filename.startswith(installed)] or frames
+    where = "".join(f" (at {Path(each.filename).name}:{each.lineno})" for each in frames[-1:])
+    text = " ".join(re.sub(r"\x1b\[\d*m", "", described(error)).split())[:1000] + where
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -52,11 +52,12 @@ class Result(Record):
     restore_s: Samples | None
     lag_s: Samples | None
     slowdown_s: Samples | None
-    """As measured, so noise can make it negative. `added_s` counts it from 0."""
+    """As measured, so noise can make it negative. `added_s` counts it from 0 to `durable_s`."""
     warm_up: WarmUp | None
     overhead: Overhead | None
     identical: bool | None
     differed: tuple[str, ...]
+    """The first tensors and values that did not come back as saved."""
     step_s: Samples | None
     """After the restore."""
     step_over_fresh: Ratio | None

@@ -48,6 +48,8 @@ class ServeResult(Record):
     system: str
     storage: str
     configuration: str
+    launches_as_given: bool
+    """Then nothing runs beside the server, and its overhead can only be noise."""
     error: str | None
     bytes: int | None
     """None for a system that left nothing in the storage."""

@@ -3,6 +3,7 @@
 An engine has `save(state, folder)`, which returns None or a future, and `load(state, folder)`.
 """
 
+import re
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -47,3 +48,7 @@ DEFAULT = (OURS, "torch-save", "dcp-async")
 
 def is_installed(name: str) -> bool:
     return find_spec(KNOWN[name].module) is not None
+
+
+def spelled(name: str) -> str:
+    return re.sub("[_. ]", "-", name.strip().lower())

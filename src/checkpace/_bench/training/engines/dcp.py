@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from checkpace._bench.training import trees
 from checkpace._store.per_rank import PerRank
+from checkpace._store.state import optimizers
 
 
 class _Training:
@@ -19,10 +20,15 @@ class _Training:
     def __init__(self, parts: list[Any]) -> None:
         self._model = nn.ModuleList(each for each in parts if isinstance(each, nn.Module))
         self._optimizers = [each for each in parts if not isinstance(each, nn.Module)]
+        # DCP names an optimizer's state by the model's parameters, so the model must hold them all.
+        held = set(map(id, self._model.parameters()))
+        trained = (each for part in self._optimizers for each in optimizers.parameters(part))
+        if loose := [each for each in trained if id(each) not in held]:
+            self._model.append(nn.ParameterList(loose))
 
     def state_dict(self) -> dict[str, Any]:
-        model, optimizers = get_state_dict(self._model, self._optimizers)
-        return {"model": model, "optimizers": optimizers}
+        model, trainers = get_state_dict(self._model, self._optimizers)
+        return {"model": model, "optimizers": trainers}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         set_state_dict(
@@ -47,7 +53,9 @@ def _parted(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
         if name not in training
     }
     given = {key: trees.plain(state[name]) for name, key in keys.items()}
-    return given | {"training": _Training(list(training.values()))}, keys
+    if training:
+        given["training"] = _Training(list(training.values()))
+    return given, keys
 
 
 class Dcp:

@@ -11,6 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -23,6 +24,13 @@ from checkpace._store.state import optimizers, tensors
 
 _SHARED, _OWN = "shared", "rank"
 _MARK = "\0tensor "
+_NUMPY: list[Any] = [
+    np.ndarray,
+    np.dtype,
+    np.empty(0).__reduce__()[0],
+    np.float64(0).__reduce__()[0],
+    *(type(np.dtype(code)) for code in "?bhilBHILefd"),
+]
 
 
 class Files(ABC):
@@ -59,7 +67,11 @@ class Files(ABC):
         return None
 
     def load(self, state: dict[str, Any], folder: str) -> None:
-        rest = torch.load(Path(folder, f"rest-{self._rank}"), weights_only=True)
+        present = {name: dict(trees.leaves(trees.plain(part))) for name, part in state.items()}
+        # Only classes that the running state already holds, so the file runs no code of its own.
+        kinds = {type(leaf) for part in present.values() for leaf in part.values()}
+        with torch.serialization.safe_globals([*kinds - {Tensor, DTensor}, *_NUMPY]):
+            rest = torch.load(Path(folder, f"rest-{self._rank}"), weights_only=True)
         read = cache(lambda file: self.read(self._path(folder, file)))
 
         def filled(part: Any, present: dict[str, Any], path: Any, leaf: Any) -> Any:
@@ -73,7 +85,7 @@ class Files(ABC):
             return _like(new, optimizers.parameters(part)[path[1].key]) if int(sharded) else new
 
         for name, tree in rest.items():
-            fill = partial(filled, state[name], dict(trees.leaves(trees.plain(state[name]))))
+            fill = partial(filled, state[name], present[name])
             state[name] = trees.put(state[name], pytree.tree_map_with_path(fill, tree))
 
     def owned(self, tensor: Tensor) -> Tensor:

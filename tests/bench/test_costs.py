@@ -1,0 +1,71 @@
+"""plan --costs, on a stored document."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import checkpace
+from checkpace import InputError
+from checkpace._report.plan import render
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+BENCH = SAMPLES / "bench-v1.json"
+RESULTS = {each["engine"]: each for each in json.loads(BENCH.read_text())["results"]}
+
+
+def medians(engine):
+    return [
+        RESULTS[engine][f"{clock}_s"]["median"] for clock in ("added", "lag", "restore", "load")
+    ]
+
+
+def codes(document):
+    return {each.code for each in document.findings}
+
+
+@pytest.mark.parametrize("engine", [None, "torch-save"])
+def test_the_plan_is_the_one_that_the_medians_give(engine):
+    save, lag, restore, _ = medians(engine or "checkpace")
+    size = RESULTS[engine or "checkpace"]["bytes"]
+    plan = checkpace.plan(mtbf="8h", costs=BENCH, engine=engine)
+    typed = checkpace.plan(mtbf="8h", save=save, lag=lag, restore=restore, size=size)
+    assert plan.candidates == typed.candidates
+    assert codes(plan) - codes(typed) >= {"costs_of_another_job"}
+
+
+def test_another_size_scales_by_bytes_and_says_so():
+    save, lag, restore, load = medians("checkpace")
+    plan = checkpace.plan(mtbf="8h", costs=BENCH, size=1000 * RESULTS["checkpace"]["bytes"])
+    found = plan.inputs
+    expected = [1000 * save, 1000 * lag, restore + 999 * load]
+    assert [found.save_s, found.lag_s, found.restore_s] == pytest.approx(expected)
+    assert "costs_scaled" in codes(plan)
+    assert "scaled 1,000 times by bytes" in " ".join(render(plan).split())
+
+
+def test_a_flag_overrides_and_a_replay_inherits(tmp_path, write):
+    plan = checkpace.plan(mtbf="8h", costs=BENCH, restore="5m")
+    assert plan.inputs.restore_s == 300
+    assert "restore_s" not in plan.inputs.costs.used
+    plan.save(tmp_path / "plan.json")
+    log = write("state,duration,gpus\npreempted,86400,8\n")
+    for replay in (
+        checkpace.replay(log, plan=tmp_path / "plan.json"),
+        checkpace.replay(log, costs=BENCH),
+    ):
+        assert replay.inputs.save_s == medians("checkpace")[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"costs": BENCH, "engine": "orbax"}, r"no such results.*\(checkpace or torch-save\)"),
+        ({"costs": SAMPLES / "bench-serve-v1.json"}, "A server's restore says nothing"),
+        ({"costs": SAMPLES / "fit-v1.json"}, "is not a bench"),
+        ({"save": "1m", "engine": "dcp"}, "Add that"),
+    ],
+)
+def test_refusals(options, problem):
+    with pytest.raises(InputError, match=problem):
+        checkpace.plan(mtbf="8h", **options)

@@ -1,0 +1,219 @@
+"""checkpace bench, with real processes, engines and storage."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import checkpace
+from checkpace import InputError
+from checkpace._bench.training.engines import KNOWN
+from checkpace._report.bench import render
+from tests.support import jobs, object_stores
+from tests.support.services import require
+
+pytestmark = pytest.mark.slow
+SUBJECTS = Path(__file__).with_name("subjects.py")
+
+
+def own(*names):
+    return [f"{SUBJECTS}:{name}" for name in names]
+
+
+def bench(workload, *engines, **options):
+    return checkpace.bench(workload=own(workload)[0], engine=engines, **{"runs": 1} | options)
+
+
+def command(workload, *engines, ranks=None):
+    flags = [f"--engine={each}" for each in engines]
+    return [*jobs.python(ranks), "-m", "checkpace", "bench", f"--workload={workload}", *flags]
+
+
+def launched(*words):
+    done = subprocess.run(
+        [*map(str, words), "--runs=1", "--json"],
+        capture_output=True,
+        text=True,
+        env=os.environ | jobs.ENV,
+        timeout=600,
+    )
+    assert done.stdout, done.stderr[-5000:]
+    return json.loads(done.stdout), done
+
+
+def codes(document):
+    return {each.code for each in document.findings}
+
+
+def test_the_clocks_find_planted_costs(storage):
+    told = []
+    found = bench(
+        "sleepy",
+        *own("Timed"),
+        "checkpace",
+        storage=storage,
+        runs=2,
+        progress=lambda *a: told.append(a),
+    )
+    timed, ours = found.results
+    assert all(len(each.samples) == 2 for each in (timed.blocked_s, timed.restore_s))
+    assert 0.3 <= timed.blocked_s.min < timed.added_s.min < timed.durable_s.min
+    assert timed.lag_s.min >= 1.1
+    # Eight steps in 1.2 s, each 0.1 s slower.
+    assert timed.slowdown_s.median == pytest.approx(0.8, abs=0.35)
+    assert timed.overhead.share == pytest.approx(2, abs=0.9)
+    assert 0.4 <= timed.load_s.min < timed.restore_s.min - 0.05
+    assert timed.warm_up.durable_s.min >= 1.5
+    assert timed.identical is ours.identical is True
+    assert 1_200_000 < timed.bytes < 1_210_000
+    assert {each.status for _, each in found.disclosure} == {"disclosed", "partial"}
+    assert not [each for each in found.worse if each.clock != "restore_s"]
+    order = [re.sub(r".*[: ]", "", stage) for stage, _, _ in told[1:]]
+    assert order == ["limits", "Timed", "checkpace", "Timed", "checkpace", "limits", *order[-2:]]
+    assert all(len(line) <= 80 or str(SUBJECTS) in line for line in render(found).splitlines())
+
+
+@pytest.mark.parametrize(("workload", "ranks"), [(own("varied")[0], None), ("tiny", 2)])
+def test_every_engine_gives_the_state_back(storage, workload, ranks):
+    found, done = launched(*command(workload, "all", ranks=ranks), "--storage", storage)
+    assert [(each["engine"], each["error"], each["identical"]) for each in found["results"]] == [
+        (name, None, True) for name in KNOWN
+    ]
+    assert done.returncode == 0
+    assert (found["workload"]["ranks"], found["inputs"]["baseline"]) == (ranks or 1, "torch-save")
+    assert found["workload"]["parameters"] == (918_144 if ranks else 64 * 32 + 64)
+    assert found["command"].startswith("torchrun" if ranks else "checkpace bench")
+    assert "Round 2 of 2" in done.stderr
+    if ranks:
+        # No engine wrote a shard twice, or left one out.
+        assert all(0.85 < each["bytes"] / 12_854_084 < 1.1 for each in found["results"])
+
+
+def test_replicas_and_a_rank_that_dies(storage):
+    engines = ["torch-save", "dcp", *own("DiesOnTheLastRank")]
+    found, done = launched(*command(*own("varied"), *engines[:2], ranks=2), "--storage", storage)
+    assert [each["identical"] for each in found["results"]] == [True, True]
+    words = command(*own("sleepy"), engines[2], "checkpace", ranks=2)
+    found, done = launched(*words, "--storage", storage)
+    assert "was killed" in found["results"][0]["error"]
+    assert found["results"][1]["identical"]
+    assert done.returncode == 1
+
+
+def test_faulty_engines_are_named_and_the_others_go_on(storage, tmp_path):
+    found = bench("sleepy", *own("CopiesLate", "FailsToLoad", "Plain"), storage=storage)
+    late, failing, plain = found.results
+    assert (late.identical, late.differed, plain.identical) == (False, ("weights",), True)
+    assert "KeyError: 'no such tensor' (at subjects.py:" in failing.error
+    assert (len(failing.durable_s.samples), failing.load_s) == (1, None)
+    assert {"state_differs", "engine_failed"} <= codes(found)
+    assert late.engine not in {name for e in found.comparisons for name in (e.name, e.against)}
+    assert render(found).startswith("Failed: ")
+    found.save(tmp_path / "costs.json")
+    for each, problem in ((late, "restored another state"), (failing, "no such tensor")):
+        with pytest.raises(InputError, match=problem):
+            checkpace.plan(mtbf="8h", costs=tmp_path / "costs.json", engine=each.engine)
+
+
+def test_a_full_disk(storage):
+    unshare = ["unshare", "--mount", "--map-root-user"]
+    require(subprocess.run([*unshare, "true"]).returncode == 0, "no mount namespace is allowed")
+    script = f'mount -t tmpfs -o size=20m none {storage} && "$@"; ls -A {storage} >&2'
+    words = command(*own("sleepy", "Fills", "Plain"))
+    found, done = launched(*unshare, "sh", "-c", script, "sh", *words, "--storage", storage)
+    assert "No space left" in found["results"][0]["error"]
+    assert found["results"][1]["identical"]
+    assert found["storages"][0]["file_system"] == "tmpfs"
+    assert "storage_in_memory" in {each["code"] for each in found["findings"]}
+    assert not re.search(r"(?m)^checkpace-", done.stderr)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, "--timeout"])
+def test_a_stop_leaves_no_process_and_keeps_the_results(storage, tmp_path, monkeypatch, how):
+    monkeypatch.setenv("HANGING", str(hanging := tmp_path / "hanging"))
+    words = [*command(*own("sleepy", "Hangs")), "--storage", storage, "-o", tmp_path / "so-far"]
+    words += ["--runs=1", *["--timeout=20s"] * (how == "--timeout")]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while not (hanging.exists() and hanging.read_text()):
+            assert process.poll() is None
+            time.sleep(0.05)
+        worker, child = (psutil.Process(int(each)) for each in hanging.read_text().split())
+        if how != "--timeout":
+            process.send_signal(how)
+    if how == signal.SIGKILL:
+        child.kill()
+        while worker.is_running() and worker.status() != "zombie":
+            time.sleep(0.05)
+        for each in tmp_path.glob("*/checkpace-*"):
+            shutil.rmtree(each)
+        return
+    assert not worker.is_running()
+    assert not child.is_running()
+    found = json.loads((tmp_path / "so-far").read_text())
+    assert len(found["results"][0]["durable_s"]["samples"]) == 1
+    assert (process.returncode, found["interrupted"]) == (
+        (1, False) if how == "--timeout" else (130, True)
+    )
+
+
+def test_each_file_is_synced_and_evicted_for_an_engine_that_does_neither(storage, tmp_path):
+    require(shutil.which("strace"), "strace is not installed")
+    strace = ["strace", "-f", "--seccomp-bpf", "-y", "-qq", "-o", tmp_path / "trace"]
+    strace += ["-e", "trace=fsync,/fadvise"]
+    launched(*strace, *command(*own("sleepy", "Plain")), "--storage", storage)
+    calls = re.findall(
+        r"(fsync|fadvise)\w*\(\d+<.*engine-0/(run-0.*?)>", (tmp_path / "trace").read_text()
+    )
+    assert sorted(calls[:2]) == [("fsync", "run-0"), ("fsync", "run-0/0")]
+    assert calls[2:] == [("fadvise", "run-0/0")]
+
+
+def test_object_stores(storage, s3, gs):
+    places = [f"{scheme}://{object_stores.BUCKET}/bench" for scheme in ("s3", "gs")]
+    found = bench("sleepy", "checkpace", "dcp", storage=places)
+    assert [(each.storage, each.error, each.identical) for each in found.results] == [
+        (place, None, True) for place in places for _ in range(2)
+    ]
+    assert all(each.bytes > 1_200_000 for each in found.results)
+    assert [each.storage for each in found.limits] == places
+    assert "staged_upload" in codes(found)
+    assert not s3.client("bench").list().collect()
+    assert not gs.find(f"{object_stores.BUCKET}/bench")
+
+
+@pytest.mark.parametrize(
+    ("workload", "engine", "problem"),
+    [
+        ("llama-1t", "checkpace", r"will not fit: it needs about [\d.]+TB of host memory"),
+        (*own("not_a_pair"), "checkpace", r"Return \(state, step\)"),
+        ("tiny", "nowhere:Engine", "cannot be imported.*No module named 'nowhere'"),
+    ],
+)
+def test_refusals_come_before_any_run(storage, workload, engine, problem):
+    with pytest.raises(InputError, match=problem):
+        checkpace.bench(workload=workload, engine=engine, storage=storage / "new" / "folders")
+
+
+def test_the_docs_commands_run_and_repeat(storage, monkeypatch):
+    monkeypatch.chdir(storage.parent)
+    page = (jobs.EXAMPLES.parent / "docs/bench.md").read_text("utf-8")
+    for line in re.findall(r"(?m)^    (checkpace .*)", page):
+        done = subprocess.run(
+            [sys.executable, "-m", *shlex.split(line)], capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+    assert "costs_scaled" in done.stderr
+    found = json.loads(Path("costs.json").read_text())
+    assert (
+        found["command"]
+        == "checkpace bench --workload tiny --engine checkpace --storage . --runs 1"
+    )
