@@ -22,6 +22,16 @@ OTHERS = {
     "tiny": "A checkpoint of 13 MB",
     "s3": "GPT-2 to an S3 server (SeaweedFS on the same machine)",
 }
+NOTES = {
+    "targets": "On a CPU, a blocked save is one copy at the memory's speed, for checkpace and for "
+    "dcp-async alike, which leaves little to win ([but see this setting](store.md#saving)). The "
+    "plain write has the machine to itself, while a save shares both cores with the steps.",
+    "many-tensors": "The other engines' times include turning the state into a flat dict of "
+    "tensors and back, which flatters checkpace here.",
+    "tiny": "At this size fixed costs decide: checkpace syncs each stage of its commit, and "
+    "imports DCP.",
+    "s3": "The server shares the two cores with the steps, which is why a save adds so much.",
+}
 CASE_BY_CASE = ("Model", "Size", "Engines", "Baseline", "Storage", "Runs", "Restored")
 
 
@@ -101,10 +111,10 @@ def section(title, document, headline, blocks, remarks, items=None):
     yield f"    {document.command}"
 
 
-def of_training(title, document, items=None):
+def of_training(title, document, items=None, *notes):
     blocks = training.blocks(document, document.inputs.storages[0])
     remarks = training.remarks(document)
-    return section(title, document, training.headline(document), blocks, remarks, items)
+    return section(title, document, [*training.headline(document), *notes], blocks, remarks, items)
 
 
 def text():
@@ -113,9 +123,10 @@ def text():
     worse = [(title, training.worse(each)) for title, each in {"GPT-2": main, **others}.items()]
     parts = ["# Benchmarks", INTRODUCTION, "## Where checkpace came out worse", bullets(worse)]
     parts += ["## The store's targets, on GPT-2", table(list(target_rows(main)))]
+    parts.append(wrapped(NOTES["targets"]))
     parts += of_training("GPT-2 with AdamW", main)
-    for title, document in others.items():
-        parts += of_training(title, document, CASE_BY_CASE)
+    for name, title in OTHERS.items():
+        parts += of_training(title, others[title], CASE_BY_CASE, NOTES[name])
     remarks = [("Worse", measured.worse_sentences(serve)), *serving.remarks(serve)]
     title = "A GPT-2 server under CRIU"
     parts += section(title, serve, serving.headline(serve), serving.blocks(serve), remarks)

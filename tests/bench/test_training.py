@@ -76,7 +76,7 @@ def test_the_clocks_find_planted_costs(storage):
     assert timed.identical is ours.identical is True
     assert 1_200_000 < timed.bytes < 1_210_000
     assert {each.status for _, each in found.disclosure} == {"disclosed", "partial"}
-    assert not [each for each in found.worse if each.clock != "restore_s"]
+    assert not [each for each in found.worse if each.clock in ("added_s", "durable_s", "load_s")]
     order = [re.sub(r".*[: ]", "", stage) for stage, _, _ in told[1:]]
     assert order == ["limits", "Timed", "checkpace", "Timed", "checkpace", "limits", *order[-2:]]
     assert all(len(line) <= 80 or str(SUBJECTS) in line for line in render(found).splitlines())

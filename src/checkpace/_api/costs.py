@@ -31,6 +31,8 @@ def with_costs(given: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
         why = "restored another state than it saved"
         why = why if result.identical is False else f"did not finish ({result.error or 'no save'})"
         raise InputError(f"{path}: {result.engine} {why}. Choose another with --engine.")
+    if min(added.median, result.bytes, bench.workload.bytes) <= 0 or lag.median < 0:
+        raise InputError(f"{path}: holds a time or a size that is not positive. Measure again.")
     size = given.get("size_bytes", result.bytes)
     alike = any(abs(size / each - 1) < _ALIKE for each in (result.bytes, bench.workload.bytes))
     scale = 1.0 if alike else size / result.bytes
@@ -49,10 +51,8 @@ def with_costs(given: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
         save_high_s=added.max * scale,
     )
     rest = {key: value for key, value in given.items() if key not in _CHOICES}
-    return found | rest | {"costs": measured}, [
-        *_of_size(bench, given, measured),
-        *_doubts(bench, result, path),
-    ]
+    findings = [*_of_size(bench, given, measured), *_doubts(bench, result, path)]
+    return found | rest | {"costs": measured}, findings
 
 
 def _never_restored(result: Result) -> bool:

@@ -62,7 +62,7 @@ def in_silence(function: Callable[..., object], flags: dict[str, Any]) -> None:
     """For the ranks after the first. Were one to fail, torchrun would end the one that reports."""
     del flags["json"]
     flags.pop("output", None)
-    with suppress(InputError, KeyboardInterrupt):
+    with suppress(InputError, ModuleNotFoundError, KeyboardInterrupt):
         function(**flags)
 
 

@@ -89,7 +89,7 @@ def share(overhead: Overhead) -> str:
 
 
 def clock_name(clock: str) -> str:
-    return clock.removesuffix("_s")
+    return clock.removesuffix("_s").replace("first_", "first save's ")
 
 
 def worse_sentences(document: Measurement) -> Iterator[str]:

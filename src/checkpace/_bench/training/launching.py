@@ -23,7 +23,7 @@ _POLL_S = 0.2
 
 
 class Launchers:
-    """The benchmark's own process on each rank. It holds no GPU, and alone imports no PyTorch."""
+    """The benchmark's own process on each rank. It holds no GPU."""
 
     def __init__(self, timeout_s: float) -> None:
         self.rank, self.size = 0, int(os.environ.get("WORLD_SIZE") or 1)

@@ -96,6 +96,11 @@ def _overhead(case: Case, workload: str, hardware: str) -> Overhead:
     )
 
 
+def _clocks(result: Result) -> dict[str, Samples | None]:
+    first = result.warm_up.blocked_s if result.warm_up else None
+    return {clock: getattr(result, clock) for clock in CLOCKS} | {"first_blocked_s": first}
+
+
 def comparisons(
     results: Sequence[Result], machine: Sequence[Limits], baseline: str | None
 ) -> Iterator[Comparison]:
@@ -106,8 +111,8 @@ def comparisons(
         for other in results:
             wanted = one.engine == OURS or other.engine == baseline
             if wanted and other is not one and other.storage == one.storage:
-                for clock in CLOCKS:
-                    above, below = getattr(one, clock), getattr(other, clock)
+                for clock, above in _clocks(one).items():
+                    below = _clocks(other)[clock]
                     yield from samples.compared(
                         above, below, against=other.engine, clock=clock, **labels
                     )
