@@ -79,7 +79,9 @@ def test_the_clocks_find_planted_costs(storage):
     assert not [each for each in found.worse if each.clock in ("added_s", "durable_s", "load_s")]
     order = [re.sub(r".*[: ]", "", stage) for stage, _, _ in told[1:]]
     assert order == ["limits", "Timed", "checkpace", "Timed", "checkpace", "limits", *order[-2:]]
-    assert all(len(line) <= 80 or str(SUBJECTS) in line for line in render(found).splitlines())
+    lines = render(found).splitlines()
+    wide = [line for line in lines if len(line) > 80]
+    assert all(str(SUBJECTS) in line or str(storage) in line for line in wide), wide
 
 
 @pytest.mark.parametrize(("workload", "ranks"), [(own("varied")[0], None), ("tiny", 2)])

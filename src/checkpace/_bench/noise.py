@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import psutil
 
-from checkpace._bench import host
+from checkpace._core import host
 from checkpace._core.documents.measured import Samples
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, listing

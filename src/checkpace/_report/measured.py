@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from checkpace._core.documents.measured import Comparison, Measurement, Overhead, Ratio, Samples
 from checkpace._core.wording import figure, listing
-from checkpace._report.layout import paragraph, printable, table
+from checkpace._report.layout import WIDTH, paragraph, printable, table
 
 ITEMS = {
     "model": "Model",
@@ -48,10 +48,15 @@ def block(title: str, series: Sequence[tuple[str, Samples]]) -> list[dict[str, s
 
 
 def tables(blocks: Iterable[list[dict[str, str]]]) -> Iterator[str]:
+    """One that would be too wide loses columns, which the document still has."""
     for rows in blocks:
         first = next(iter(rows[0]))
         short = [row | {first: _shortened(row[first]).ljust(14)} for row in rows]
-        yield table(short, left=[first])
+        for spared in ((), ("Mean",), ("Mean", "SD")):
+            text = table([row | dict.fromkeys(spared, "") for row in short], left=[first])
+            if max(map(len, text.splitlines())) <= WIDTH:
+                break
+        yield text
 
 
 def _shortened(name: str) -> str:

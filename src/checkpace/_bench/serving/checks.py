@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from checkpace._bench import host, items, noise
+from checkpace._bench import items, noise
 from checkpace._bench.serving import results as reduced
 from checkpace._bench.serving.criu import Criu
 from checkpace._bench.serving.rounds import Case, Rounds
+from checkpace._core import host
 from checkpace._core.documents.measured import Disclosure
 from checkpace._core.documents.serve import COLD_START, Baseline, ServeResult
 from checkpace._core.findings import Finding

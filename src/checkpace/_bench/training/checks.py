@@ -3,9 +3,10 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from checkpace._bench import host, items, noise
+from checkpace._bench import items, noise
 from checkpace._bench.training.results import is_staged
 from checkpace._bench.training.rounds import Case, Rounds
+from checkpace._core import host
 from checkpace._core.documents.bench import Fresh, Limits, Result
 from checkpace._core.findings import Finding
 from checkpace._core.locations.folder import Folder

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 import torch
 
-from checkpace._bench import scratch
 from checkpace._bench.training import trees, workloads
 from checkpace._bench.training.limits import Machine
 from checkpace._bench.training.messages import Answer, Facts, Job, Limit, Started
@@ -18,6 +17,7 @@ from checkpace._bench.training.shapes import SHAPES, Shape
 from checkpace._bench.training.stepping import Stepping
 from checkpace._bench.training.team import Team
 from checkpace._bench.training.trial import STEPS_AFTER_A_START
+from checkpace._core import scratch
 from checkpace._core.errors import InputError
 from checkpace._core.locations import open_location
 from checkpace._core.wording import counted, volume

@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from checkpace._bench import scratch
 from checkpace._bench.training.team import Team, leads_node
+from checkpace._core import scratch
 from checkpace._core.files import sync_folder
 from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location

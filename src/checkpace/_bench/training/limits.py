@@ -11,9 +11,9 @@ from time import perf_counter
 
 import torch
 
-from checkpace._bench import scratch
 from checkpace._bench.training.keeping import PART_BYTES
 from checkpace._bench.training.team import Team
+from checkpace._core import scratch
 from checkpace._core.files import reserve
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import PAGE, Folder

@@ -4,8 +4,8 @@ import shutil
 from collections import Counter
 from collections.abc import Sequence
 
-from checkpace._bench import host
 from checkpace._bench.training.messages import Facts
+from checkpace._core import host
 from checkpace._core.errors import InputError
 from checkpace._core.locations.folder import Folder
 from checkpace._core.wording import counted, volume

@@ -1,4 +1,4 @@
-"""A folder of the benchmark's own in each storage, and work on whole trees."""
+"""A folder of a command's own in a storage, and work on whole trees."""
 
 import os
 import shutil
@@ -22,7 +22,9 @@ def new_name() -> str:
 
 
 @contextmanager
-def scratch(storage: str, name: str, left: list[str]) -> Iterator[Location]:
+def scratch(
+    storage: str, name: str, left: list[str], flag: str = "--storage"
+) -> Iterator[Location]:
     """Removed afterwards, with any folders made to hold it. What could not be is put in `left`."""
     parent = open_location(storage, retry_s=RETRY_S)
     place = open_location(f"{parent.url}/{name}", retry_s=RETRY_S)
@@ -35,7 +37,7 @@ def scratch(storage: str, name: str, left: list[str]) -> Iterator[Location]:
             usable = True
         except OSError as error:
             raise InputError(
-                f"--storage {storage} cannot be written ({described(error)}). Check the place, "
+                f"{flag} {storage} cannot be written ({described(error)}). Check the place, "
                 "and your access to it."
             ) from None
         yield place
