@@ -200,9 +200,10 @@ def test_a_drill_gets_losses_and_digests(tmp_path, monkeypatch):
                 run.record(loss=torch.tensor(step / 2, requires_grad=True))
     losses = [each["metrics"]["loss"] for each in records(tmp_path / "ledger", "step")]
     assert losses == [0.5, 1, 1.5]
-    saved, restored, later = records(tmp_path / "ledger", "digests")
+    saved, restored, batch, later = records(tmp_path / "ledger", "digests")
     assert (saved["at"], restored["at"], saved["parts"]) == ("save", "restore", restored["parts"])
     assert len(saved["parts"]) == 5
+    assert (batch["step"], list(batch["parts"])) == (2, ["checkpace.found.batch"])
     assert not set(saved["parts"].values()) & set(later["parts"].values())
 
 

@@ -14,6 +14,8 @@ from checkpace._core.locations.base import Location
 VERSION = 1
 FILE = re.compile(r"([0-9]{8}T[0-9]{12}-[0-9a-f]{8}-r([0-9]+))-[0-9]{6,}\.jsonl")
 """The writer, its rank, and the number of the segment."""
+FOUND = "checkpace.found."
+"""Before the name of a part that was found in the process, and was not given as state."""
 _LARGEST_BYTES = 64 * 2**20
 
 Reason = Literal["interval", "measure", "notice", "asked"]
@@ -152,11 +154,16 @@ def read(location: Location, file: str) -> Iterator[Record]:
     if location.size(file) > _LARGEST_BYTES:
         raise InputError(f"{place}: is over the limit of 64 MiB for a ledger's file. Move it away.")
     for number, line in enumerate(location.get(file).split(b"\n")[:-1], 1):
-        try:
-            head = msgspec.json.decode(line, type=_Head)
-            if head.type == "ledger" and head.version != VERSION:
-                raise InputError(f"{place}: has format version {head.version}. Upgrade checkpace.")
-            if head.type in _TYPES:
-                yield msgspec.json.decode(line, type=_TYPES[head.type])
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise InputError(f"{place}, line {number}: {error}. Remove that line.") from None
+        if record := decode(line, place, number):
+            yield record
+
+
+def decode(line: bytes, place: str, number: int) -> Record | None:
+    try:
+        head = msgspec.json.decode(line, type=_Head)
+        if head.type == "ledger" and head.version != VERSION:
+            raise InputError(f"{place}: has format version {head.version}. Upgrade checkpace.")
+        kind = _TYPES.get(head.type)
+        return msgspec.json.decode(line, type=kind) if kind else None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"{place}, line {number}: {error}. Remove that line.") from None

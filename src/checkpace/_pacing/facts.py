@@ -14,10 +14,6 @@ from checkpace._core.version import __version__
 from checkpace._pacing.settings import Settings
 
 
-def in_drill() -> bool:
-    return os.environ.get("CHECKPACE_DRILL") == "1"
-
-
 def launch(settings: Settings, world_size: int | None, format_: str) -> Launch:
     return Launch(
         written_by=f"checkpace {__version__}",

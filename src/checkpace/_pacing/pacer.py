@@ -4,11 +4,11 @@ import atexit
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from time import perf_counter, time
 from types import TracebackType
-from typing import Any, NoReturn, Self, Unpack
+from typing import Any, Literal, NoReturn, Self, Unpack
 
 from checkpace._core import ledger
 from checkpace._core.errors import InputError, SaveError
@@ -18,6 +18,7 @@ from checkpace._pacing import facts
 from checkpace._pacing.agreement import connect
 from checkpace._pacing.interval import REMEMBERED, Interval
 from checkpace._pacing.ledger import Writer, recall
+from checkpace._pacing.live import Live
 from checkpace._pacing.notices import SOURCES, Notices
 from checkpace._pacing.progress import Progress
 from checkpace._pacing.restart import RESTART_STATUS, leave_marker
@@ -78,6 +79,7 @@ class Pacer:
         self._calls, self._agreed_interval_s = 0, 0.0
         self._progress = Progress(self._ledger)
         self._durations = self._progress.durations
+        self._live = Live()
         self._reason: Reason = "asked"
         self._costing: Saving | None = None
         self._in_flight: list[Saving] = []
@@ -122,6 +124,8 @@ class Pacer:
         self._check_open()
         step = int(step)
         reason = self._reason if self._answer and step == self._step else "asked"
+        if self._is_alone_in_charge:
+            self._note_digests(step, "save")
         self._ledger.add(ledger.Saving(step, reason))
         if self._costing and self._costing._wait and self._costing._durable:
             self._learn(self._costing)
@@ -143,6 +147,8 @@ class Pacer:
     def restored(self, step: int | None, load_s: float | None = None) -> None:
         """Tell the ledger where the run resumed (None for a fresh start). Time counts from here."""
         self._ledger.add(ledger.Restore(step, load_s))
+        if self._is_alone_in_charge and step is not None:
+            self._note_digests(step, "restore")
         self._begin(step or 0)
 
     def record(self, **metrics: Any) -> None:
@@ -161,6 +167,18 @@ class Pacer:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         self._close(error)
+
+    def _note_digests(
+        self,
+        step: int,
+        at: Literal["save", "restore"],
+        parts: Callable[[Live], dict[str, str]] = Live.digests,
+    ) -> None:
+        """In a drill. The time that it takes is no step's, and no save's."""
+        if self._progress.drill:
+            began = perf_counter()
+            self._ledger.add_own(ledger.Digests(step, at, parts(self._live)))
+            self._last += perf_counter() - began
 
     def _begin(self, step: int | None) -> None:
         self._launched = self._resumed = self._last = perf_counter()

@@ -5,6 +5,7 @@ from collections import deque
 from statistics import median
 from typing import Any
 
+from checkpace._core import drilling
 from checkpace._core.ledger import Heartbeat, Step
 from checkpace._pacing import facts
 from checkpace._pacing.ledger import Writer
@@ -18,7 +19,7 @@ class Progress:
         """Of recent steps that no save disturbed."""
         self.longest_s = 0.0
         self.metrics: dict[str, Any] = {}
-        self.drill = facts.in_drill()
+        self.drill = drilling.in_drill()
         self._ledger = ledger
         self._beat = -math.inf
 

@@ -12,7 +12,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from checkpace._core import units
+from checkpace._core import drilling, units
 from checkpace._core.documents.plan import Plan
 from checkpace._core.errors import InputError, quote
 from checkpace._core.ledger import Pacing
@@ -66,7 +66,9 @@ def read_settings(options: PacerOptions) -> Settings:
         near = get_close_matches(name, PacerOptions.__annotations__, 1)
         raise TypeError(f"There is no argument {name!r}." + "".join(f" Try {n}." for n in near))
     plan, pacing = _read_pacing(options)
-    ledger, stop_file = options.get("ledger"), options.get("stop_file")
+    if every := drilling.every_steps():
+        plan, pacing = None, Pacing(interval_steps=every)
+    ledger, stop_file = drilling.ledger() or options.get("ledger"), options.get("stop_file")
     cloud, endpoint = options.get("cloud"), options.get("cloud_endpoint")
     if cloud is not None and str(cloud).lower() not in CLOUDS:
         raise InputError(f"cloud {quote(cloud)} is not known. Choose from {', '.join(CLOUDS)}.")

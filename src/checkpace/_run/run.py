@@ -10,10 +10,10 @@ from itertools import count
 from types import TracebackType
 from typing import Any, Self, Unpack
 
-from checkpace._core import ledger, units
+from checkpace._core import units
 from checkpace._core.errors import InputError, quote
 from checkpace._core.findings import Finding
-from checkpace._pacing import facts
+from checkpace._pacing.live import Live, batch_part
 from checkpace._pacing.pacer import Pacer
 from checkpace._pacing.settings import PacerOptions, default_keep, read_settings
 from checkpace._pacing.workers import protect
@@ -170,10 +170,11 @@ class Run:
         return min(steps, self._most_steps)
 
     def _loop(self, last: float, fetch: Any) -> Iterator[tuple[int, list[Any]]]:
-        pacer = self._pacer
-        for step in count(self._step + 1):
+        pacer, first = self._pacer, self._step + 1
+        for step in count(first):
             if step > last or not (group := fetch()):
                 break
+            self._note_batch(group, first=step == first)
             yield step, group
             # Reached only if the body ended by itself: after a break, the step may be half done.
             self._step = step
@@ -200,11 +201,18 @@ class Run:
         self._pacer._wait()
 
     def _note_digests(self, at: Any) -> None:
-        if facts.in_drill() and (at == "save" or self._resumed):
-            position = self._feed and (self._feed.epoch, self._feed.taken)
-            self._pacer._ledger.add_own(
-                ledger.Digests(self._step, at, digests(self._state, position))
-            )
+        def parts(live: Live) -> dict[str, str]:
+            given = digests(self._state, self._feed and (self._feed.epoch, self._feed.taken))
+            return given | live.digests(self._state.values(), rng=False)
+
+        if at == "save" or self._resumed:
+            self._pacer._note_digests(self._step, at, parts)
+
+    def _note_batch(self, group: list[Any], *, first: bool) -> None:
+        """The batch that follows a save should also follow its restore."""
+        if self._feed and self._step and self._step == self._saved:
+            at: Any = "restore" if first else "save"
+            self._pacer._note_digests(self._step, at, lambda _: batch_part(group))
 
 
 def _most_steps() -> float:

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import torch
 
-from checkpace._core import units
+from checkpace._core import drilling, units
 from checkpace._core.background import Background
 from checkpace._core.errors import InputError, SaveError
 from checkpace._core.findings import LOG, Finding, FindingLog
@@ -64,6 +64,8 @@ class Store:
         self._retention = Retention.read(keep, keep_every)
         retry_s = units.duration(retry_for, "retry_for", zero=True)
         place, fast = open_location(location, storage_options, retry_s), opening.local_folder(local)
+        for each in () if read_only else filter(None, (place, fast)):
+            drilling.keep_to_scratch(each.url)
         ranks = Ranks(distributed=distributed, timeout_s=units.duration(timeout, "timeout"))
         self._ranks, self._log = ranks, FindingLog(loud=ranks.rank == 0)
         self.findings = self._log.all

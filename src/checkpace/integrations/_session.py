@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from checkpace._core import units
+from checkpace._core import drilling, units
 from checkpace._core.background import Background
 from checkpace._core.errors import InputError
 from checkpace._core.findings import FindingLog
@@ -39,6 +39,8 @@ class Options(NamedTuple):
         shelf = self.shelf(FindingLog())
         if shelf.mirror and shelf.mirror.url == shelf.local.url:
             raise InputError("mirror is the checkpoints' own folder. Give another, or none.")
+        for each in filter(None, (shelf.local, shelf.mirror)):
+            drilling.keep_to_scratch(each.url)
         # Beside the copy that outlives the machine.
         ledger = f"{(shelf.mirror or shelf.local).url}/ledger"
         pacing: PacerOptions = {"ledger": ledger, **self.pacing}

@@ -10,7 +10,7 @@ from checkpace._core.errors import InputError, needing
 with needing("orbax"):
     import orbax.checkpoint as ocp
 
-from checkpace._core import units
+from checkpace._core import drilling, units
 from checkpace._core.files import sync_folder, sync_tree
 from checkpace._pacing.pacer import Pacer
 from checkpace._pacing.settings import PacerOptions, Where, default_keep, read_settings
@@ -41,6 +41,7 @@ class SavePolicy:
         root = os.fspath(directory)
         folder = None if "://" in root else Path(root).expanduser().resolve()
         root = str(folder or root).rstrip("/")
+        drilling.keep_to_scratch(root)
         options.setdefault("ledger", f"{root}/ledger")
         settings = read_settings(options)
         if "preservation_policy" not in given:
