@@ -1,4 +1,4 @@
-"""python examples/with_lightning.py, or under torchrun."""
+"""python examples/with_lightning.py, or under torchrun. It needs torchdata too."""
 
 import os
 
@@ -6,6 +6,8 @@ import lightning
 import tiny
 import tiny_torch
 import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from checkpace.integrations.lightning import CheckpaceCallback
 
@@ -20,6 +22,12 @@ class Module(lightning.LightningModule):
         if self.global_step % 50 == 49:
             self.print(f"step {self.global_step + 1} loss {loss.item():.4f}", flush=True)
         return loss
+
+    def train_dataloader(self):
+        """Lightning keeps a loader's place only if it has state_dict and load_state_dict."""
+        data = torch.tensor(tiny.sentences())
+        sampler = StatefulDistributedSampler(data, self.trainer.world_size, self.global_rank)
+        return StatefulDataLoader(data, 8, sampler=sampler, num_workers=flags.workers)
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=0.01)
@@ -39,7 +47,7 @@ trainer = lightning.Trainer(
     enable_progress_bar=False,
     logger=False,
 )
-trainer.fit(module, tiny_torch.loader(flags.workers), ckpt_path=callback.latest())
+trainer.fit(module, ckpt_path=callback.latest())
 
 if trainer.is_global_zero:
     print("weights", tiny.digest(each.detach().numpy() for each in module.parameters()))

@@ -20,6 +20,15 @@ def marked(folder, how):
     return sorted(int(path.parent.name.partition("-")[2]) for path in found)
 
 
+def assert_the_state_came_back(ledger, step):
+    """By a drill's digests."""
+    found = [each for each in records(ledger, "digests") if each["step"] == step]
+    saved, restored = ([e["parts"] for e in found if e["at"] == at] for at in ("save", "restore"))
+    assert restored == saved[:1]
+    names = {name.rpartition(".")[2] for name in restored[0]}
+    assert names >= {"model", "optimizer", "python", "numpy", "torch"}
+
+
 def kill_in_mid_save(job, folder, ready):
     """When a newer checkpoint than the last complete one has files, and no marker yet."""
 
@@ -60,7 +69,10 @@ def test_a_kill_in_mid_save_and_then_an_empty_disk(tmp_path, s3, name):
 
     with example(name, folder, *flags, "--steps=100000") as job:
         last = kill_in_mid_save(job, folder, lambda: len(marked(folder, "complete")) > 1)
-    weights(name, folder, *flags, f"--steps={last + 12}")
+    resumed = weights(name, folder, *flags, f"--steps={last + 12}")
+    if name == "with_lightning.py":
+        unsaved = ["--every=1h", "--workers=0", f"--steps={last + 12}"]
+        assert resumed == weights(name, tmp_path / "whole", *unsaved)
     assert marked(folder, "complete") == committed() == [last + 10, last + 12]
     assert len(list(folder.glob("checkpoint-*"))) == 2
     shutil.rmtree(folder)

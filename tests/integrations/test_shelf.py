@@ -2,12 +2,15 @@
 
 import json
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from checkpace import InputError, RestoreError, SaveError
 from checkpace._core.findings import FindingLog
+from checkpace.integrations import _checksums
 from checkpace.integrations._session import Options, Session
 from tests.support.jobs import records
 from tests.support.object_stores import BUCKET
@@ -18,8 +21,8 @@ def options(folder, mirror=None, keep=2):
     return Options(folder, keep, mirror, True, {"every": "1h"}).checked()
 
 
-def save(chosen, *steps):
-    session = Session(chosen, "test", 0)
+def save(chosen, *steps, resumed=0):
+    session = Session(chosen, "test", resumed)
     for step in steps:
         with session.saving(step) as folder:
             (folder / "inner").mkdir(exist_ok=True)
@@ -42,12 +45,49 @@ def test_damage_is_passed_over_and_not_counted(tmp_path):
     save(chosen, 1, 2, 3)
     (tmp_path / "checkpoint-3/inner/weights").write_text("short")
     assert (held(tmp_path), latest(chosen)) == (["2", "3"], ("step 2", ["fell_back"]))
-    save(chosen, 4)
+    save(chosen, 4, resumed=3)
     assert held(tmp_path) == ["2", "3", "4"]
     for step in (2, 4):
         (tmp_path / f"checkpoint-{step}/empty").unlink()
     with pytest.raises(RestoreError, match="empty is missing"):
         latest(chosen)
+
+
+def test_a_flipped_byte_is_passed_over_and_not_counted(tmp_path):
+    save(chosen := options(tmp_path), 1, 3)
+    assert latest(chosen) == ("step 3", [])
+    flip(tmp_path / "checkpoint-3/inner/weights")
+    assert latest(chosen) == ("step 1", ["fell_back"])
+    save(chosen, 4, resumed=1)
+    assert held(tmp_path) == ["1", "3", "4"]
+    for step in (1, 4):
+        flip(tmp_path / f"checkpoint-{step}/inner/weights")
+    with pytest.raises(RestoreError, match="weights does not match its checksum"):
+        latest(chosen)
+
+
+def test_a_marker_without_checksums_opens(tmp_path):
+    save(chosen := options(tmp_path), 1)
+    marker = json.loads((path := tmp_path / "checkpoint-1/checkpace-complete.json").read_text())
+    del marker["xxh3"]
+    path.write_text(json.dumps(marker))
+    assert latest(chosen) == ("step 1", [])
+
+
+def test_ranks_that_ask_together_read_once(tmp_path, monkeypatch):
+    save(chosen := options(tmp_path), 1, 2)
+    flip(tmp_path / "checkpoint-2/inner/weights")
+    read, of_files = [], _checksums.of_files
+
+    def slowly(folder, names):
+        read.append(folder.name)
+        time.sleep(0.2)
+        return of_files(folder, names)
+
+    monkeypatch.setattr(_checksums, "of_files", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(latest, [chosen] * 4)) == [("step 1", ["fell_back"])] * 4
+    assert read == ["checkpoint-2", "checkpoint-1"]
 
 
 def test_only_what_was_saved_through_it_is_deleted(tmp_path):
@@ -88,6 +128,9 @@ def test_a_mirrors_checksums(tmp_path):
     flip(tmp_path / "mirror/checkpoint-3/inner/weights")
     assert latest(chosen) == ("step 2", ["fell_back"])
     assert held(tmp_path / "run") == ["2"]
+    flip(tmp_path / "run/checkpoint-2/inner/weights")
+    assert latest(chosen) == ("step 2", ["fell_back"])
+    assert (tmp_path / "run/checkpoint-2/inner/weights").read_text() == "step 2" * 1000
 
 
 def test_a_save_that_is_not_mirrored_is_an_error(tmp_path):

@@ -1,21 +1,33 @@
 """The callbacks among the trainers' own options, in this process."""
 
+import gc
+import random
 import signal
 
 import lightning
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 from checkpace import InputError
 from checkpace.integrations import lightning as for_lightning
 from checkpace.integrations.transformers import CheckpaceCallback
-from tests.integrations.test_jobs import marked
+from tests.integrations.test_jobs import assert_the_state_came_back, marked
 from tests.support.jobs import records
 from tests.support.training import frozen
+
+
+@pytest.fixture
+def relaunch(monkeypatch):
+    """In a drill. Calling it hides earlier optimizers from the search, as a new process would."""
+    monkeypatch.setenv("CHECKPACE_DRILL", "1")
+    yield gc.freeze
+    gc.unfreeze()
 
 
 class Signal(TrainerCallback):
@@ -50,7 +62,18 @@ def test_a_notice_and_a_resume_give_the_same_weights(tmp_path, own_handler):
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-6"]
     assert frozen(train(tmp_path, {"every": "1h"}).model) == expected
     assert marked(tmp_path, "complete") == [6, 12]
+    assert not records(tmp_path / "ledger", "digests")
     assert records(tmp_path / "ledger", "heartbeat")[-1]["metrics"]["loss"] > 0
+
+
+@pytest.mark.parametrize("step", [6, 8], ids=["mid-epoch", "epoch's end"])
+def test_the_trainers_digests_match_across_a_resume(tmp_path, relaunch, step):
+    relaunch()
+    train(tmp_path, {"every": f"{step} steps"})
+    (tmp_path / "checkpoint-12/checkpace-complete.json").write_text("damaged")
+    relaunch()
+    train(tmp_path, {"every": "1h"})
+    assert_the_state_came_back(tmp_path / "ledger", step)
 
 
 @pytest.mark.parametrize(
@@ -128,3 +151,53 @@ def test_lightning_loses_no_epoch_to_a_notice_on_its_last_batch(tmp_path):
         return trainer.global_step
 
     assert (fit(exit_on_notice=False), fit()) == (3, 9)
+
+
+class Noisy(BoringModel):
+    def __init__(self):
+        super().__init__()
+        self.losses = []
+
+    def training_step(self, batch, batch_idx):
+        loss = self.step(batch) * torch.rand(()) * random.random() * np.random.rand()  # noqa: NPY002
+        self.losses.append(loss.item())
+        return loss
+
+    def on_train_start(self):
+        torch.rand(1)
+
+    on_train_epoch_start = on_train_epoch_end = on_train_start
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 12}, {"max_epochs": 4}])
+@pytest.mark.parametrize("own_sampler", [False, True])
+def test_lightning_resumes_exactly(tmp_path, monkeypatch, relaunch, limit, own_sampler):
+    def fit(every, path=None):
+        """12 steps, in epochs of 3."""
+        relaunch()
+        lightning.seed_everything(0)
+        module, data = Noisy(), torch.randn(6, 32)
+        sampler = StatefulDistributedSampler(data, 1, 0) if own_sampler else None
+        loader = StatefulDataLoader(data, 2, shuffle=not own_sampler, sampler=sampler)
+        callback = for_lightning.CheckpaceCallback(tmp_path, every=every, keep=99)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        trainer = lightning.Trainer(accelerator="cpu", callbacks=callback, **limit, **quiet)
+        trainer.fit(module, loader, ckpt_path=path, weights_only=True)
+        return module.losses
+
+    # So that what seed_everything sets is undone.
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        monkeypatch.setenv(name, "0")
+    losses = fit("1h")
+    assert fit("2 steps") == losses
+    for step in (4, 6):
+        assert fit("1h", tmp_path / f"checkpoint-{step}/checkpoint.ckpt") == losses[step:]
+        assert_the_state_came_back(tmp_path / "ledger", step)
+
+    checkpoint = torch.load(path := tmp_path / "checkpoint-4/checkpoint.ckpt")
+    checkpoint["checkpace"]["generators"] *= 2
+    torch.save(checkpoint, path)
+    assert len(fit("1h", path)) == 8
+    del checkpoint["checkpace"]
+    torch.save(checkpoint, path)
+    assert len(fit("1h", path)) == 8

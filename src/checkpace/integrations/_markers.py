@@ -1,6 +1,7 @@
 """The files that tell a framework's finished checkpoint from one that a kill cut short."""
 
 import re
+from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
@@ -24,7 +25,7 @@ class Marker(Struct, frozen=True, omit_defaults=True):
     files: dict[str, int]
     """Bytes, by path within the folder."""
     xxh3: dict[str, str] = {}
-    """In a mirror."""
+    """By path. An older local marker has none."""
     theirs: dict[str, int] = {}
     """While incomplete: the time of each file that was there before the save began."""
 
@@ -103,14 +104,19 @@ def remove(location: Location, step: int, marker: Marker) -> None:
         location.remove_if_empty(f"{folder}/{each}")
 
 
-def prune(location: Location, newest: int, keep: int, spare: int | None) -> None:
-    """After `newest` is committed. Damaged ones do not count, and later steps are left alone."""
+def prune(
+    location: Location, newest: int, keep: int, spare: int | None, trusted: Callable[[int], bool]
+) -> None:
+    """After `newest` is committed. Later steps are left alone.
+
+    Only trusted steps whose files have their sizes count towards `keep`. No file is read.
+    """
     good = 0
     for step in steps_in(location):
         if (marker := read(location, COMPLETE, step)) is None:
             if debris := read(location, INCOMPLETE, step):
                 remove(location, step, debris)
         elif step <= newest and good < keep:
-            good += not problem(location, marker, step)
+            good += trusted(step) and not problem(location, marker, step)
         elif step < newest and step != spare and marker.files:
             remove(location, step, marker)

@@ -2,7 +2,7 @@
 
 import mmap
 
-from xxhash import xxh3_64, xxh3_64_hexdigest
+from xxhash import xxh3_64
 
 from checkpace._core.files import replacing
 from checkpace._core.locations.base import Location
@@ -16,22 +16,21 @@ _PART_BYTES = 16 * 2**20
 _PARTS_AT_ONCE = 8
 
 
-def upload(source: Folder, mirror: Location, step: int, files: dict[str, int]) -> None:
-    folder = folder_of(step)
+def upload(source: Folder, mirror: Location, marker: Marker) -> None:
+    step, files, folder = marker.step, marker.files, folder_of(marker.step)
 
-    def send(name: str) -> str:
+    def send(name: str) -> None:
         mirror.make(f"{folder}/{name}".rpartition("/")[0])
         data = _mapped(source, f"{folder}/{name}")
         mirror.write(f"{folder}/{name}", data)
         mirror.sync(f"{folder}/{name}".rpartition("/")[0])
-        return xxh3_64_hexdigest(data)
 
     if earlier := markers.read(mirror, COMPLETE, step) or markers.read(mirror, INCOMPLETE, step):
         markers.remove(mirror, step, earlier)
     mirror.make(folder)
     markers.write(mirror, INCOMPLETE, step, files)
-    checksums = in_parallel(send, files, mirror.write_threads)
-    markers.write(mirror, COMPLETE, step, files, xxh3=dict(zip(files, checksums, strict=True)))
+    in_parallel(send, files, mirror.write_threads)
+    markers.write(mirror, COMPLETE, step, files, xxh3=marker.xxh3)
     mirror.delete([f"{folder}/{INCOMPLETE}"])
 
 
@@ -53,7 +52,7 @@ def download(mirror: Location, target: Folder, marker: Marker, step: int) -> str
         if digest.hexdigest() != marker.xxh3.get(name):
             markers.remove(target, step, marker)
             return f"{name} does not match its checksum"
-    markers.write(target, COMPLETE, step, marker.files)
+    markers.write(target, COMPLETE, step, marker.files, xxh3=marker.xxh3)
     target.delete([f"{folder}/{INCOMPLETE}"])
     return None
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from checkpace._core import drilling, units
 from checkpace._core.background import Background
@@ -14,9 +15,11 @@ from checkpace._core.errors import InputError
 from checkpace._core.findings import FindingLog
 from checkpace._core.locations import open_location
 from checkpace._core.locations.folder import Folder
+from checkpace._pacing.live import Live, batch_part
 from checkpace._pacing.pacer import Pacer
 from checkpace._pacing.settings import PacerOptions, Where, default_keep, read_settings
 from checkpace._store.ranks import Ranks
+from checkpace.integrations._markers import Marker
 from checkpace.integrations._shelf import Shelf
 
 _TIMEOUT_S = 2 * 3600
@@ -64,9 +67,22 @@ class Session:
         self._keep = options.keep or keep or default_keep(settings)
         self._exit_on_notice = options.exit_on_notice
         self._shelf = options.shelf(self.pacer._log)
-        self._ranks = Ranks(distributed=settings.distributed, timeout_s=_TIMEOUT_S)
+        self.ranks = Ranks(distributed=settings.distributed, timeout_s=_TIMEOUT_S)
         self._background = Background()
+        self._resumed_step = step
+        self._saved_steps: set[int] = set()
+        self._digests_owed: Literal["save", "restore"] | None = "restore" if step else None
         self.pacer.restored(step or None)
+
+    def step_begins(self, batch: Any = None) -> None:
+        """For a drill. Only here is the state after a restore all that it was after the save."""
+        if at := self._digests_owed:
+            self._digests_owed = None
+
+            def parts(live: Live) -> dict[str, str]:
+                return live.digests() | ({} if batch is None else batch_part(batch))
+
+            self.pacer._note_digests(self.saved_step, at, parts)
 
     @contextmanager
     def saving(
@@ -76,20 +92,25 @@ class Session:
 
         `spare` gives a step that is not pruned. `written` is for a save that came unannounced.
         """
-        shelf, ranks, leads = self._shelf, self._ranks, self._ranks.rank == 0
+        shelf, ranks, leads = self._shelf, self.ranks, self.ranks.rank == 0
         with self.pacer.saving(step) as save:
             ranks.each(lambda: self._begin(step, written=written) if leads else None)
             yield shelf.path(step)
             ranks.each(lambda: None)
-            ranks.each(lambda: shelf.sync(step) if _leads_a_machine() else None)
-            files = ranks.decide(lambda: shelf.commit(step) if leads else {}, lambda all_: all_[0])
-            save.bytes = sum(files.values())
+            hashed = ranks.decide(
+                lambda: shelf.sync(step, hashing=leads) if _leads_a_machine() else {}, itemgetter(0)
+            )
+            marker = ranks.decide(
+                lambda: shelf.commit(step, hashed) if leads else None, itemgetter(0)
+            )
+            save.bytes = sum(marker.files.values())
+            self._saved_steps.add(step)
             if leads:
                 mirrored: Future[None] = Future()
-                self._background.start(partial(self._finish, step, files, spare(), mirrored))
+                self._background.start(partial(self._finish, marker, spare(), mirrored))
                 if shelf.mirror:
                     save.durable_when(mirrored)
-        self.saved_step = step
+        self.saved_step, self._digests_owed = step, "save"
 
     def stop(self) -> None:
         """After a notice's save. It returns only if the user has turned the exit off."""
@@ -114,20 +135,22 @@ class Session:
         self._background.wait()
         self._shelf.begin(step, written=written)
 
-    def _finish(
-        self, step: int, files: dict[str, int], spare: int | None, done: Future[None]
-    ) -> None:
-        shelf = self._shelf
+    def _finish(self, marker: Marker, spare: int | None, done: Future[None]) -> None:
+        shelf, step = self._shelf, marker.step
         try:
             if shelf.mirror:
-                shelf.upload(step, files)
+                shelf.upload(marker)
         except BaseException as error:
             done.set_exception(error)
         else:
             done.set_result(None)
             if shelf.mirror:
-                shelf.prune(shelf.mirror, step, self._keep, spare)
-        shelf.prune(shelf.local, step, self._keep, spare)
+                shelf.prune(shelf.mirror, step, self._keep, spare, self._trusts)
+        shelf.prune(shelf.local, step, self._keep, spare, self._trusts)
+
+    def _trusts(self, step: int) -> bool:
+        """What the resume passed over may have damage that its sizes do not show."""
+        return step <= self._resumed_step or step in self._saved_steps
 
     def _settle(self) -> None:
         """Together: a launcher ends every rank soon after one has exited."""
@@ -136,7 +159,7 @@ class Session:
             self.pacer._wait()
             self._background.wait()
 
-        self._ranks.each(wait)
+        self.ranks.each(wait)
 
 
 def _leads_a_machine() -> bool:

@@ -1,9 +1,7 @@
 """A folder of checkpoints that a framework writes, and their mirror."""
 
-import fcntl
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +10,10 @@ from checkpace._core.files import sync_tree
 from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.locations.base import Location, described
 from checkpace._core.locations.folder import Folder
+from checkpace.integrations import _checksums as checksums
 from checkpace.integrations import _markers as markers
 from checkpace.integrations import _mirror as mirroring
-from checkpace.integrations._markers import COMPLETE, INCOMPLETE, folder_of
+from checkpace.integrations._markers import COMPLETE, INCOMPLETE, Marker, folder_of
 
 
 @dataclass
@@ -29,8 +28,10 @@ class Shelf:
     def latest(self) -> Path | None:
         """The newest complete checkpoint, which is fetched if only the mirror has it."""
         try:
-            with self._alone():
-                return self._latest()
+            if self.mirror:
+                self.local.make()
+            with checksums.in_turn(self.local.path) as verdicts:
+                return self._latest(verdicts)
         except OSError as error:
             raise RestoreError(f"Could not find a checkpoint: {described(error)}.") from error
 
@@ -43,32 +44,46 @@ class Shelf:
         # What is there now is not the framework's, and so is never removed.
         markers.write(self.local, INCOMPLETE, step, {}, theirs={} if written else self._times(step))
 
-    def sync(self, step: int) -> None:
-        """On each machine, once every rank has written."""
-        if markers.read(self.local, INCOMPLETE, step) is None:
+    def sync(self, step: int, *, hashing: bool) -> dict[str, str]:
+        """On each machine, once every rank has written. The hashing hides in the disk's wait."""
+        if (begun := markers.read(self.local, INCOMPLETE, step)) is None:
             raise SaveError(
                 f"{self.local.url} is not shared by all ranks. Choose a folder that is."
             )
-        sync_tree(self.path(step))
+        names = self._written(step, begun.theirs) if hashing else {}
+        with ThreadPoolExecutor(1, thread_name_prefix="checkpace") as pool:
+            hashed = pool.submit(checksums.of_files, self.path(step), names)
+            sync_tree(self.path(step))
+            return hashed.result()
 
-    def commit(self, step: int) -> dict[str, int]:
+    def commit(self, step: int, hashed: dict[str, str]) -> Marker:
         begun = markers.read(self.local, INCOMPLETE, step)
         if not (files := self._written(step, begun.theirs if begun else {})):
             raise SaveError(f"Nothing was written to {self.path(step)}. Give the trainer's folder.")
-        markers.write(self.local, COMPLETE, step, files)
+        # Another machine's files may show only once it has synced them.
+        hashed = hashed | checksums.of_files(self.path(step), files.keys() - hashed.keys())
+        xxh3 = {name: hashed[name] for name in files}
+        markers.write(self.local, COMPLETE, step, files, xxh3=xxh3)
         self.local.delete([f"{folder_of(step)}/{INCOMPLETE}"])
-        return files
+        return markers.new(step, files, xxh3=xxh3)
 
-    def upload(self, step: int, files: dict[str, int]) -> None:
+    def upload(self, marker: Marker) -> None:
         assert self.mirror
         try:
-            mirroring.upload(self.local, self.mirror, step, files)
+            mirroring.upload(self.local, self.mirror, marker)
         except OSError as error:
-            raise SaveError(f"Step {step} was not mirrored: {described(error)}.") from error
+            raise SaveError(f"Step {marker.step} was not mirrored: {described(error)}.") from error
 
-    def prune(self, location: Location, step: int, keep: int, spare: int | None) -> None:
+    def prune(
+        self,
+        location: Location,
+        step: int,
+        keep: int,
+        spare: int | None,
+        trusted: Callable[[int], bool],
+    ) -> None:
         try:
-            markers.prune(location, step, keep, spare)
+            markers.prune(location, step, keep, spare, trusted)
         except (OSError, RestoreError) as error:
             message = f"Old checkpoints were not removed: {described(error)}. Check the space left."
             self.findings.add(Finding(code="prune_failed", message=message))
@@ -91,7 +106,7 @@ class Shelf:
             files = begun.files or self._written(step, begun.theirs)
             markers.remove(self.local, step, markers.new(step, files))
 
-    def _latest(self) -> Path | None:
+    def _latest(self, verdicts: checksums.Verdicts) -> Path | None:
         places = [self.local, *filter(None, [self.mirror])]
         found = [(step, place) for place in places for step in markers.steps_in(place)]
         passed: list[str] = []
@@ -104,8 +119,12 @@ class Shelf:
                     unmarked.append(where)
                 continue
             problem = markers.problem(place, marker, step)
-            if not problem and place is not self.local:
+            if not problem and place is self.local:
+                problem = verdicts.problem(self.path(step), marker)
+            elif not problem:
                 problem = mirroring.download(place, self.local, marker, step)
+                if not problem:
+                    verdicts.fetched(marker)
             if not problem:
                 self._report(step, passed)
                 return self.path(step)
@@ -127,19 +146,3 @@ class Shelf:
                 f"Resuming from step {step}, past damage ({'; '.join(passed)}). Check the storage."
             )
             self.findings.add(Finding(code="fell_back", message=message))
-
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """Every rank asks, perhaps before they can talk. One fetches, and the rest then find it."""
-        if not self.mirror:
-            yield
-            return
-        self.local.make()
-        descriptor = os.open(self.local.path / ".checkpace-lock", os.O_CREAT | os.O_RDWR, 0o666)
-        try:
-            # Without locks each rank fetches, which is slower and as safe.
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Unpack
 
@@ -18,6 +18,7 @@ from checkpace._core.findings import FindingLog
 from checkpace._pacing import signals
 from checkpace._pacing.settings import PacerOptions, Where, read_settings
 from checkpace._pacing.workers import protect
+from checkpace.integrations import _lightning_resume as resume
 from checkpace.integrations._session import Options, Session
 
 __all__ = ["CheckpaceCallback"]
@@ -44,18 +45,38 @@ class CheckpaceCallback(Callback):
         self._session: Session | None = None
         self._handlers: dict[int, Any] = {}
         self._step, self._owed = 0, False
+        self._loaded: dict[str, Any] = {}
+        self._to_save: dict[str, Any] = {}
 
     def latest(self) -> str | None:
         """The newest complete checkpoint, or None if there is none. Call it on every rank."""
         path = self._options.shelf(FindingLog()).latest()
         return str(path / _FILE) if path else None
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._loaded = {}
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._loaded = checkpoint.get(resume.KEY, {})
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # Only in our own saves: another may come on one rank alone, where a gather would hang.
+        if self._to_save:
+            checkpoint[resume.KEY] = self._to_save
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning sets its handlers, and starts the loader's workers, before on_train_start.
         numbers = read_settings(self._options.pacing).signals
         self._handlers = {number: signal.getsignal(number) for number in numbers}
-        process = partial(_protected, trainer.strategy.process_dataloader, trainer, numbers)
+        process = partial(_prepared, trainer.strategy.process_dataloader, trainer, numbers)
         vars(trainer.strategy)["process_dataloader"] = process
+        # A callback's hooks come before the module's, which may draw numbers or change state.
+        _follow(trainer, "on_run_start", self._after_train_start)
+        _follow(trainer, "on_advance_end", self._after_epoch)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Its own handlers save, or even start a collective, in the middle of a step.
@@ -64,6 +85,16 @@ class CheckpaceCallback(Callback):
         self._step = trainer.global_step
         format_ = f"lightning {lightning.__version__.partition('.')[0]}"
         self._session = Session(self._options, format_, self._step)
+
+    def _after_train_start(self, trainer: Trainer) -> None:
+        loaded, self._loaded = self._loaded, {}
+        resume.put_back(trainer, loaded)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._session:
+            self._session.step_begins(batch)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -77,14 +108,14 @@ class CheckpaceCallback(Callback):
         self._owed |= session.pacer.should_save(self._step)
         if not trainer.is_last_batch:
             self._settle(trainer, session, done=self._step == trainer.max_steps)
-        elif session.pacer.should_stop and not _is_done(trainer):
+        elif session.pacer.should_stop and not _is_done(trainer, trainer.current_epoch + 1):
             # The save waits for the epoch's end, and there may be only seconds.
             trainer.limit_val_batches = 0
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def _after_epoch(self, trainer: Trainer) -> None:
         """From a save on its last batch, a stateful loader resumes into an empty epoch."""
         if self._session:
-            self._settle(trainer, self._session, done=_is_done(trainer))
+            self._settle(trainer, self._session, done=_is_done(trainer, trainer.current_epoch))
 
     def _settle(self, trainer: Trainer, session: Session, *, done: bool) -> None:
         if self._owed:
@@ -101,6 +132,10 @@ class CheckpaceCallback(Callback):
             session.finish()
         self._leave(trainer)
 
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A fit with no steps left never reaches on_train_end."""
+        self._leave(trainer)
+
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
@@ -114,18 +149,33 @@ class CheckpaceCallback(Callback):
     def _leave(self, trainer: Trainer) -> None:
         self._session, self._handlers = None, {}
         vars(trainer.strategy).pop("process_dataloader", None)
+        for name in ("on_run_start", "on_advance_end"):
+            vars(trainer.fit_loop).pop(name, None)
 
     def _save(self, trainer: Trainer, session: Session) -> None:
         with session.saving(trainer.global_step) as folder:
-            trainer.save_checkpoint(folder / _FILE, weights_only=False)
+            self._to_save = resume.capture(session.ranks, between_epochs=trainer.is_last_batch)
+            try:
+                trainer.save_checkpoint(folder / _FILE, weights_only=False)
+            finally:
+                self._to_save = {}
             _wait_for_async_io(trainer)
 
 
-def _is_done(trainer: Trainer) -> bool:
-    """At the end of an epoch."""
-    return (
-        trainer.global_step == trainer.max_steps or trainer.current_epoch + 1 == trainer.max_epochs
-    )
+def _is_done(trainer: Trainer, epochs: int) -> bool:
+    """At the end of that many epochs."""
+    return trainer.global_step == trainer.max_steps or epochs == trainer.max_epochs
+
+
+def _follow(trainer: Trainer, name: str, then: Callable[[Trainer], None]) -> None:
+    """Run `then` after a method of the fit loop."""
+    first = getattr(trainer.fit_loop, name)
+
+    def both() -> None:
+        first()
+        then(trainer)
+
+    vars(trainer.fit_loop)[name] = both
 
 
 def _wait_for_async_io(trainer: Trainer) -> None:
@@ -135,8 +185,9 @@ def _wait_for_async_io(trainer: Trainer) -> None:
         plugin.teardown()
 
 
-def _protected(process: Any, trainer: Trainer, numbers: Any, loader: Any) -> Any:
+def _prepared(process: Any, trainer: Trainer, numbers: Any, loader: Any) -> Any:
     loader = process(loader)
+    resume.set_epoch(trainer, loader)
     # Lightning seeds only the workers that have no function of their own, as ours would be.
     if os.environ.get("PL_SEED_WORKERS") == "1" and not getattr(loader, "worker_init_fn", True):
         loader.worker_init_fn = partial(pl_worker_init_function, rank=trainer.global_rank)

@@ -74,6 +74,9 @@ class CheckpaceCallback(TrainerCallback):
         self._running = Session(self._options, format_, state.global_step, self._limit)
         protect(parts.get("train_dataloader"), self._running.signals)
 
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._session.step_begins()
+
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
