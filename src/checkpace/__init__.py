@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from checkpace._api.bench import bench
     from checkpace._api.bench_serve import bench_serve
     from checkpace._api.checkpoints import checkpoints
+    from checkpace._api.drill import drill
     from checkpace._api.fit import fit
     from checkpace._api.plan import plan
     from checkpace._api.replay import replay
@@ -33,6 +34,7 @@ __all__ = [
     "bench",
     "bench_serve",
     "checkpoints",
+    "drill",
     "fit",
     "plan",
     "protect",
@@ -48,6 +50,7 @@ _HOMES = {
     "bench": "_api.bench",
     "bench_serve": "_api.bench_serve",
     "checkpoints": "_api.checkpoints",
+    "drill": "_api.drill",
     "fit": "_api.fit",
     "plan": "_api.plan",
     "protect": "_pacing.workers",

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from checkpace._bench import noise, samples
+from checkpace._bench import noise
+from checkpace._core import samples
 
 
 def test_a_summary_agrees_with_numpy():

@@ -6,6 +6,7 @@ import typer
 from checkpace._cli.bench import bench
 from checkpace._cli.bench_serve import bench_serve
 from checkpace._cli.checkpoints import checkpoints
+from checkpace._cli.drill import drill
 from checkpace._cli.fit import fit
 from checkpace._cli.plan import plan
 from checkpace._cli.replay import replay
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan, fit, replay, checkpoints, bench, bench_serve):
+for command in (plan, fit, replay, checkpoints, bench, bench_serve, drill):
     app.command(no_args_is_help=True)(command)
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from checkpace._core.documents.base import Document
 
 D = TypeVar("D", bound="Document")
-_INPUT_FLAGS = ("plan", "costs", "request", "system")
+_INPUT_FLAGS = ("plan", "costs", "request", "system", "log", "manifest")
 _INTERRUPTED = 130
 
 

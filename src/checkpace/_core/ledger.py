@@ -120,6 +120,7 @@ class Digests(_Record, frozen=True):
     step: int
     at: Literal["save", "restore"]
     parts: dict[str, str]
+    took_s: float = 0
 
 
 class End(_Record, frozen=True):

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -68,6 +69,12 @@ class Family:
                 self._known.update(each.children(recursive=True))
         return [each for each in self._known if _runs(each)]
 
+    def freeze(self) -> None:
+        """Stop those last seen by `members`, at once, so that none reacts to another's death."""
+        for each in self._known:
+            with suppress(psutil.Error):
+                each.suspend()
+
     def end(self, grace_s: float = 0) -> None:
         """Kill and reap, so that the ids are free again. More may be started afterwards.
 
@@ -129,12 +136,21 @@ def _reaping_orphans() -> Iterator[None]:
         prctl(_SET_SUBREAPER, ctypes.c_ulong(before.value))
 
 
-def last_lines(log: Path, count: int = 8) -> str:
-    """For a message, on one line."""
+def final_lines(log: Path, count: int = 8) -> tuple[str, ...]:
+    """Without colours, or the marks under a traceback's lines."""
     with log.open("rb") as file:
         file.seek(max(log.stat().st_size - 2**16, 0))
-        lines = file.read().decode(errors="replace").splitlines()
-    shown = [line.strip()[:300] for line in lines if line.strip()][-count:]
+        lines = without_colours(file.read().decode(errors="replace")).splitlines()
+    return tuple(line.strip()[:300] for line in lines if line.strip(" \t^~"))[-count:]
+
+
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
+
+
+def last_lines(log: Path, count: int = 8) -> str:
+    """For a message, on one line."""
+    shown = final_lines(log, count)
     return f"Its last output: {' | '.join(shown)}" if shown else "It printed nothing."
 
 

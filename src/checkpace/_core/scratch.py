@@ -23,7 +23,7 @@ def new_name() -> str:
 
 @contextmanager
 def scratch(
-    storage: str, name: str, left: list[str], flag: str = "--storage"
+    storage: str, name: str, left: list[str], flag: str = "--storage", *, keep: bool = False
 ) -> Iterator[Location]:
     """Removed afterwards, with any folders made to hold it. What could not be is put in `left`."""
     parent = open_location(storage, retry_s=RETRY_S)
@@ -44,7 +44,7 @@ def scratch(
     finally:
         with undisturbed():
             try:
-                if usable or isinstance(place, Folder):
+                if not keep and (usable or isinstance(place, Folder)):
                     remove(place)
             except OSError as error:
                 left.append(f"{place.url} ({described(error)})")

@@ -51,6 +51,10 @@ class Live:
                 for name, kind in kinds.items():
                     wanted = {each for each in types if kind in getattr(each, "__mro__", ())}
                     self._found[name] = [weakref.ref(e) for e in objects if type(e) in wanted]
+                del objects
+                if any(len(each) > 1 for each in self._found.values()):
+                    # One may have been discarded, as after a search for the learning rate.
+                    gc.collect()
         return self._found
 
 

@@ -177,8 +177,9 @@ class Pacer:
         """In a drill. The time that it takes is no step's, and no save's."""
         if self._progress.drill:
             began = perf_counter()
-            self._ledger.add_own(ledger.Digests(step, at, parts(self._live)))
-            self._last += perf_counter() - began
+            found, took_s = parts(self._live), perf_counter() - began
+            self._ledger.add_own(ledger.Digests(step, at, found, took_s))
+            self._last += took_s
 
     def _begin(self, step: int | None) -> None:
         self._launched = self._resumed = self._last = perf_counter()

@@ -22,6 +22,10 @@ class Vote(NamedTuple):
     interval_s: float = 0
 
 
+def steps_between(step_s: float) -> int:
+    return min(_MOST_STEPS, math.ceil(_ROUND_S / step_s)) if step_s else 1
+
+
 class Rounds:
     def __init__(self, agreement: Agreement) -> None:
         self.agreement = agreement
@@ -43,7 +47,7 @@ class Rounds:
                 "them all from one checkpoint, and call should_save on each rank at each step."
             )
         agreed = Vote(*fields)
-        self.every = min(_MOST_STEPS, math.ceil(_ROUND_S / agreed.step_s)) if agreed.step_s else 1
+        self.every = steps_between(agreed.step_s)
         self.next_call = call - 1 + self.every
         return agreed
 

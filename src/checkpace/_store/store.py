@@ -64,8 +64,9 @@ class Store:
         self._retention = Retention.read(keep, keep_every)
         retry_s = units.duration(retry_for, "retry_for", zero=True)
         place, fast = open_location(location, storage_options, retry_s), opening.local_folder(local)
-        for each in () if read_only else filter(None, (place, fast)):
-            drilling.keep_to_scratch(each.url)
+        if not read_only:
+            drilling.keep_to_scratch(place.url)
+            drilling.keep_to_scratch(str(fast or place.url))
         ranks = Ranks(distributed=distributed, timeout_s=units.duration(timeout, "timeout"))
         self._ranks, self._log = ranks, FindingLog(loud=ranks.rank == 0)
         self.findings = self._log.all

@@ -5,14 +5,14 @@ import shlex
 from collections import Counter
 from datetime import UTC, datetime
 
-from checkpace._bench import items, samples
+from checkpace._bench import items
 from checkpace._bench.serving import checks, results
 from checkpace._bench.serving.client import Client, read_request
 from checkpace._bench.serving.criu import criu
 from checkpace._bench.serving.disclosure import disclosure
 from checkpace._bench.serving.rounds import Rounds
 from checkpace._bench.serving.systems import read_system
-from checkpace._core import host
+from checkpace._core import host, samples
 from checkpace._core.documents.serve import BenchServe, ServeInputs
 from checkpace._core.errors import InputError
 from checkpace._core.stopping import Interrupted, stoppable

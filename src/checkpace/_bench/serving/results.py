@@ -3,10 +3,10 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from checkpace._bench import samples
 from checkpace._bench.serving import answers
 from checkpace._bench.serving.client import Served
 from checkpace._bench.serving.rounds import Case, Rounds
+from checkpace._core import samples
 from checkpace._core.documents.measured import Comparison, Overhead, Samples
 from checkpace._core.documents.serve import COLD_START, Baseline, ServeResult, Service
 from checkpace._core.wording import counted

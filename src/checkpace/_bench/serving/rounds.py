@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from checkpace._bench import samples
 from checkpace._bench.noise import Usage
 from checkpace._bench.serving import answers
 from checkpace._bench.serving.client import Client, Failure, Served
 from checkpace._bench.serving.server import Server
 from checkpace._bench.serving.systems import System
-from checkpace._core import host, processes, scratch
+from checkpace._core import host, processes, samples, scratch
 from checkpace._core.documents.measured import Storage
 from checkpace._core.documents.serve import COLD_START, ServeInputs
 from checkpace._core.errors import InputError

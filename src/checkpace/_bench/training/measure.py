@@ -5,14 +5,14 @@ from collections import Counter
 from datetime import UTC, datetime
 from importlib import metadata
 
-from checkpace._bench import items, samples
+from checkpace._bench import items
 from checkpace._bench.training import checks, results
 from checkpace._bench.training.disclosure import disclosure
 from checkpace._bench.training.engines import KNOWN, OURS
 from checkpace._bench.training.launching import Launchers
 from checkpace._bench.training.rounds import Rounds
 from checkpace._bench.training.shapes import SHAPES
-from checkpace._core import host
+from checkpace._core import host, samples
 from checkpace._core.documents.bench import MACHINE, Bench, BenchInputs, Workload
 from checkpace._core.stopping import Interrupted, stoppable
 from checkpace._core.vocabulary import Progress

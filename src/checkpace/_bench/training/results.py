@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from checkpace._bench import samples
 from checkpace._bench.training.engines import KNOWN, OURS
 from checkpace._bench.training.messages import Timed
 from checkpace._bench.training.rounds import Case, Rounds
+from checkpace._core import samples
 from checkpace._core.documents.bench import CLOCKS, MACHINE, Fresh, Limits, Result, WarmUp
 from checkpace._core.documents.measured import Comparison, Overhead, Samples
 from checkpace._core.locations.folder import Folder

@@ -10,13 +10,12 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from checkpace._bench import samples
 from checkpace._bench.noise import Usage
 from checkpace._bench.training import room
 from checkpace._bench.training.engines import KNOWN, OURS
 from checkpace._bench.training.launching import Launchers, failure, of_kind
 from checkpace._bench.training.messages import Facts, Job, Limit, Restored, Saved, Started
-from checkpace._core import host, scratch
+from checkpace._core import host, samples, scratch
 from checkpace._core.documents.bench import BenchInputs
 from checkpace._core.documents.measured import Storage
 from checkpace._core.errors import InputError

@@ -1,0 +1,1 @@
+"""Interrupt a real training command, relaunch it, and judge its recovery."""

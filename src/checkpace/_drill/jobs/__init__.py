@@ -1,0 +1,1 @@
+"""Start a command and interrupt it, here or through a scheduler."""

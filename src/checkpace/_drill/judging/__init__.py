@@ -1,0 +1,1 @@
+"""From what the trials showed to the checks of a receipt."""

@@ -1,0 +1,202 @@
+"""The uninterrupted runs: what the steps, the saves and the losses should be."""
+
+import os
+from bisect import bisect
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from checkpace._core import ledger
+from checkpace._core.errors import InputError, quote
+from checkpace._core.processes import ending
+from checkpace._core.wording import counted, span
+from checkpace._drill.launch import Launch, Setup, launched
+from checkpace._drill.watching.trace import Save, Trace
+
+FEWEST_STEPS = 4
+_ENOUGH_SAVES = 4
+_FORCED_SAVES = 8
+
+
+@dataclass
+class Reference:
+    runs: list[Trace] = field(default_factory=list)
+    grid: list[int] = field(default_factory=list)
+    """The steps that the script shows."""
+    commands: list[list[str]] = field(default_factory=list)
+    """Of its processes on this machine."""
+    slurm: dict[str, str] = field(default_factory=dict)
+    ranks: int | None = None
+    chatter: set[str] = field(default_factory=set)
+    """Small files that are rewritten all the time, and so are no sign of a save."""
+    only_copy: str | None = None
+    bytes: int | None = None
+
+    @property
+    def has_ledger(self) -> bool:
+        return bool(self.runs[0].records)
+
+    @property
+    def sees_saves(self) -> bool:
+        return self.has_ledger or bool(self.runs[0].saves)
+
+    @cached_property
+    def stride(self) -> int:
+        return int(median(later - step for step, later in pairwise(self.grid)))
+
+    @cached_property
+    def step_s(self) -> float:
+        """The mean, without the slowest and the fastest tenth, which hold saves and pauses."""
+        paces = sorted(
+            (run.steps.seen[later] - run.steps.seen[step]) / (later - step)
+            for run in self.runs
+            for step, later in pairwise(sorted(run.steps.seen))
+        )
+        usual = paces[len(paces) // 10 : len(paces) - len(paces) // 10]
+        # Steps that are faster than the drill looks come in bunches.
+        return sum(usual) / len(usual) or sum(paces) / len(paces)
+
+    @property
+    def every(self) -> int | None:
+        """How often a Pacer is made to save, if it would not by itself."""
+        rare = self.has_ledger and len(self.runs[0].saves) < _ENOUGH_SAVES
+        return max(self.grid[-1] // _FORCED_SAVES, 1) if rare else None
+
+    @cached_property
+    def fixed_saves(self) -> list[int]:
+        """The steps at which it always saves, if it goes by steps."""
+        first, *others = ([self.saved_step(each) for each in run.saves] for run in self.runs)
+        return first if all(each[: len(first)] == first[: len(each)] for each in others) else []
+
+    def saved_step(self, save: Save) -> int:
+        """A script that counts from 0 may name a save by the count of finished steps."""
+        return save.step - (self.grid[0] == 0 and save.step > save.shown)
+
+    def after(self, step: int) -> int | None:
+        """The first step that a run shows when it goes on from there."""
+        index = bisect(self.grid, step)
+        return self.grid[index] if index < len(self.grid) else None
+
+    def at(self, share: float) -> int:
+        return self.grid[min(int(share * len(self.grid)), len(self.grid) - 2)]
+
+    def writes(self, trace: Trace) -> list[tuple[int, float]]:
+        """When the script began a file of a save: the step shown, and the time."""
+        return [
+            (each.shown, each.at)
+            for each in trace.writes
+            if each.shown >= 0 and Path(each.path).name not in self.chatter
+        ]
+
+
+def run(setup: Setup, place: Path, reference: Reference) -> None:
+    """One more run. Raises InputError if the first cannot serve a drill."""
+    with launched(setup, place, "run") as launch:
+        if launch.until(lambda: launch.trace.steps.seen) and not reference.runs:
+            _note_processes(launch.job.processes(), reference)
+        launch.finish()
+    trace = launch.trace
+    _check_end(setup, trace, again=bool(reference.runs))
+    if reference.runs:
+        _check_same_start(setup, trace, reference.runs[0])
+    else:
+        _check_first(setup, launch)
+        _note_first(setup, launch, reference)
+    reference.runs.append(trace)
+
+
+def _note_processes(processes: Sequence[psutil.Process], reference: Reference) -> None:
+    for each in sorted(processes, key=lambda each: each.pid):
+        with suppress(psutil.Error, ValueError):
+            reference.commands.append(each.cmdline())
+            if size := int(each.environ().get("WORLD_SIZE", 0)):
+                reference.ranks = size
+
+
+def _note_first(setup: Setup, launch: Launch, reference: Reference) -> None:
+    trace, folder = launch.trace, launch.folder
+    setup.source = trace.source
+    reference.grid = sorted(s for s in trace.steps.seen if s <= (setup.inputs.steps or s))
+    if len(reference.grid) < FEWEST_STEPS:
+        raise InputError(
+            f"The run showed only {counted(len(reference.grid), 'step')}, and a drill needs at "
+            f"least {FEWEST_STEPS}. Run more steps, or print more of them."
+        )
+    last = trace.steps.last
+    small = set(folder.overwritten(last)) - set(folder.large(last))
+    reference.chatter = {Path(each).name for each in small}
+    reference.only_copy = folder.only_copy(last)
+    reference.bytes = _newest_bytes(launch)
+    reference.slurm = getattr(launch.job, "facts", {})
+    sizes = [each.world_size for each in trace.all(ledger.Launch)]
+    tasks = reference.slurm.get("NumTasks", "")
+    reference.ranks = next(
+        iter(sizes), reference.ranks or (int(tasks) if tasks.isdigit() else None)
+    )
+
+
+def _newest_bytes(launch: Launch) -> int | None:
+    """Of the files that were begun between the last two saves that were announced."""
+    times = sorted({each.step: each.at for each in launch.trace.saves}.values())
+    if len(times) < 2:
+        return None
+    files = launch.folder.files.values()
+    return sum(each.size for each in files if times[-2] < each.begun_at <= times[-1]) or None
+
+
+def _check_end(setup: Setup, trace: Trace, *, again: bool) -> None:
+    if trace.hung:
+        reached = f"It was at step {trace.steps.last:,}. " * bool(trace.steps.seen)
+        raise InputError(
+            f"The command did not end within {span(setup.inputs.timeout_s)}. {reached}End each run "
+            f"early with --steps N, or raise --timeout. {trace.output}"
+        )
+    if trace.status:
+        raise InputError(
+            f"The command {ending(trace.status)} by itself{' in a second run' * again}, with no "
+            f"interruption. Make it run first. {trace.output}"
+        )
+
+
+def _check_same_start(setup: Setup, trace: Trace, first: Trace) -> None:
+    if trace.steps.first != first.steps.first:
+        began = "showed no step" if trace.steps.first is None else f"began at {trace.steps.first}"
+        raise InputError(
+            f"A second run, in an empty folder, {began}, where the first began at step "
+            f"{first.steps.first}. So the script resumes from outside {{dir}}. Have it keep its "
+            f"checkpoints there. {trace.output}"
+        )
+
+
+def _check_first(setup: Setup, launch: Launch) -> None:
+    inputs, trace = setup.inputs, launch.trace
+    where = f"its output or {inputs.log}" if inputs.log else "its output"
+    if not trace.steps.seen:
+        tried = f"--progress {quote(inputs.progress, 200)}" if inputs.progress else "Every preset"
+        raise InputError(
+            f"{tried} matches nothing in {where}. Give a pattern for a step's line, like "
+            rf"--progress 'step (?P<step>\d+) loss (?P<loss>\S+)'. {trace.output}"
+        )
+    if trace.steps.started_over:
+        raise InputError(
+            f"The steps in {where} start again at {trace.steps.first}, as a count within an epoch "
+            "does. Make --progress match the step of the whole run."
+        )
+    if inputs.saved and not trace.saves and not trace.records:
+        raise InputError(
+            f"--saved {quote(inputs.saved, 200)} matches nothing in {where}. Mend it, or have the "
+            f"script save more often. {trace.output}"
+        )
+    elsewhere = inputs.interrupt_command or any("://" in w and "{dir}" in w for w in inputs.command)
+    log = inputs.log and os.fspath(inputs.log).replace("{dir}", str(launch.folder.path))
+    if not (elsewhere or trace.records or launch.folder.files.keys() - {log}):
+        raise InputError(
+            "The run left nothing in {dir}, so a kill could damage checkpoints that it keeps "
+            "elsewhere. Have it save there, several times within the run."
+        )
