@@ -8,6 +8,7 @@ import checkpace
 from checkpace import InputError
 from checkpace._core.documents.bench import Bench
 from checkpace._core.documents.checkpoints import Checkpoints
+from checkpace._core.documents.drill import Receipt
 from checkpace._core.documents.fit import Fit
 from checkpace._core.documents.plan import Plan, Replay
 from checkpace._core.documents.serve import BenchServe
@@ -23,7 +24,7 @@ def holds(whole, part):
     return whole == part
 
 
-@pytest.mark.parametrize("kind", [Bench, BenchServe, Checkpoints, Fit, Plan, Replay])
+@pytest.mark.parametrize("kind", [Bench, BenchServe, Checkpoints, Fit, Plan, Receipt, Replay])
 def test_version_1_opens_whole(kind):
     """These samples stand for what users have stored. Never write them again."""
     path = SAMPLES / f"{kind.model_fields['kind'].default}-v1.json"

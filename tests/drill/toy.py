@@ -23,6 +23,7 @@ parser.add_argument("--first", type=int, default=1)
 parser.add_argument("--noise", type=float, default=0)
 parser.add_argument("--write", type=float, default=0.02, help="Seconds for each file")
 parser.add_argument("--pace", type=float, default=0.005)
+parser.add_argument("--start", type=float, default=0)
 parser.add_argument("--line", default="step {step} loss {loss:.8f}")
 parser.add_argument("--saved", default="saved {step}")
 parser.add_argument("--log", type=Path)
@@ -92,6 +93,7 @@ if "from_zero" not in faults and (saved := newest()):
     if "hangs" in faults:
         time.sleep(600)
 
+time.sleep(flags.start)
 while state["step"] < flags.steps:
     time.sleep(flags.pace)
     x = DATA[state["data"] % len(DATA)]

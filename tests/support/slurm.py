@@ -49,10 +49,10 @@ class Slurm:
 
     def start(self, stack, *command):
         log = stack.enter_context((self.folder / f"{command[0]}.out").open("w"))
-        process = subprocess.Popen(
-            [*self._enter, *command], env=self._env, cwd=self.folder, stdout=log, stderr=log
-        )
-        stack.callback(_stop, process)
+        stack.callback(_stop, self.spawn(*command, stdout=log, stderr=log))
+
+    def spawn(self, *command, **streams):
+        return subprocess.Popen([*self._enter, *command], env=self._env, cwd=self.folder, **streams)
 
     def submit(self, script, *flags):
         """The job's id, once it has started."""

@@ -76,7 +76,9 @@ LOG = [
 ]
 BY = [flag("by", list[str], "COLUMN", "Also answer for each value of this column.")]
 COSTS = [
-    flag("costs", str, "FILE", "What checkpace bench measured. --size scales it by bytes."),
+    flag(
+        "costs", str, "FILE", "What checkpace bench or drill measured. --size scales it by bytes."
+    ),
     flag("engine", str, "NAME", "Which of its engines. Default: checkpace, or the only one."),
     flag("storage", str, "LOCATION", "Which of its storages, if it has several."),
     flag(

@@ -129,7 +129,7 @@ class Chain:
         if self._pod and self._pod.shell_in_the_way:
             yield (
                 "Kubernetes signals only a container's first process. That is a shell with no "
-                "trap, so the signal never reaches the workers. Put exec before the training command."
+                "trap, so the signal never reaches the workers. Put exec before the last command."
             )
         commands = self._reference.commands
         in_a_shell = len(commands) > 1 and commands[0] and Path(commands[0][0]).name in _SHELLS

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from checkpace._drill.launch import Launch
 from checkpace._drill.reference import Reference
+from checkpace._drill.watching.folder import large
 
 _PLACES, _BYTES = (0.3, 0.5, 0.7), 16
 
@@ -13,24 +14,22 @@ _PLACES, _BYTES = (0.3, 0.5, 0.7), 16
 def newest(launch: Launch, reference: Reference) -> tuple[list[str], int]:
     """The files that were damaged, and the step that they hold."""
     trace, folder = launch.trace, launch.folder
-    # A file with a name outside the folder may be one of the user's own.
+    # A file that also has a name outside the folder may be one of the user's own.
     names = Counter(each.stat.st_ino for each in folder.files.values())
     files = {
-        path: each
-        for path, each in folder.large(trace.steps.last).items()
-        if names[each.stat.st_ino] >= each.stat.st_nlink
+        each.stat.st_ino: (path, each)
+        for path, each in folder.without_logs(trace.steps.last).items()
+        if names[each.stat.st_ino] >= each.stat.st_nlink and each.begun >= 0
     }
     if reference.sees_saves:
         last = trace.saves[-1]
         since = max((each.at for each in trace.saves if each.step != last.step), default=0)
         step = reference.saved_step(last)
-        chosen = {
-            each.stat.st_ino: p for p, each in files.items() if since < each.begun_at <= last.at
-        }
+        saved = {path: each for path, each in files.values() if since < each.begun_at <= last.at}
     else:
-        step = max((each.begun for each in files.values()), default=-1)
-        chosen = {each.stat.st_ino: path for path, each in files.items() if each.begun == step}
-    return sorted(os.path.relpath(p, folder.path) for p in chosen.values() if _flip(Path(p))), step
+        step = max((each.begun for each in large(dict(files.values())).values()), default=-1)
+        saved = {path: each for path, each in files.values() if each.begun == step}
+    return sorted(os.path.relpath(p, folder.path) for p in large(saved) if _flip(Path(p))), step
 
 
 def _flip(path: Path) -> bool:

@@ -17,6 +17,7 @@ from checkpace._core.errors import InputError, quote
 from checkpace._core.processes import ending
 from checkpace._core.wording import counted, span
 from checkpace._drill.launch import Launch, Setup, launched
+from checkpace._drill.watching.folder import large
 from checkpace._drill.watching.trace import Save, Trace
 
 FEWEST_STEPS = 4
@@ -45,6 +46,17 @@ class Reference:
     @property
     def sees_saves(self) -> bool:
         return self.has_ledger or bool(self.runs[0].saves)
+
+    @cached_property
+    def is_sampled(self) -> bool:
+        """Whether it shows steps by the clock, so that each run shows other ones."""
+        shown = {frozenset(s for s in run.steps.seen if s < self.grid[-1]) for run in self.runs}
+        return len(shown) > 1
+
+    @cached_property
+    def start(self) -> int:
+        """A run whose first step is no later than this has started afresh."""
+        return self.at(0.1) if self.is_sampled else self.grid[0]
 
     @cached_property
     def stride(self) -> int:
@@ -104,7 +116,7 @@ def run(setup: Setup, place: Path, reference: Reference) -> None:
     trace = launch.trace
     _check_end(setup, trace, again=bool(reference.runs))
     if reference.runs:
-        _check_same_start(setup, trace, reference.runs[0])
+        _check_same_start(trace, reference)
     else:
         _check_first(setup, launch)
         _note_first(setup, launch, reference)
@@ -129,7 +141,7 @@ def _note_first(setup: Setup, launch: Launch, reference: Reference) -> None:
             f"least {FEWEST_STEPS}. Run more steps, or print more of them."
         )
     last = trace.steps.last
-    small = set(folder.overwritten(last)) - set(folder.large(last))
+    small = set(folder.overwritten(last)) - set(large(folder.without_logs(last)))
     reference.chatter = {Path(each).name for each in small}
     reference.only_copy = folder.only_copy(last)
     reference.bytes = _newest_bytes(launch)
@@ -164,13 +176,13 @@ def _check_end(setup: Setup, trace: Trace, *, again: bool) -> None:
         )
 
 
-def _check_same_start(setup: Setup, trace: Trace, first: Trace) -> None:
-    if trace.steps.first != first.steps.first:
-        began = "showed no step" if trace.steps.first is None else f"began at {trace.steps.first}"
+def _check_same_start(trace: Trace, reference: Reference) -> None:
+    first = trace.steps.first
+    if first is None or first > reference.at(0.25):
+        began = "showed no step" if first is None else f"began at step {first:,}"
         raise InputError(
-            f"A second run, in an empty folder, {began}, where the first began at step "
-            f"{first.steps.first}. So the script resumes from outside {{dir}}. Have it keep its "
-            f"checkpoints there. {trace.output}"
+            f"A second run, in an empty folder, {began}. So the script resumes from outside "
+            f"{{dir}}. Have it keep its checkpoints there. {trace.output}"
         )
 
 

@@ -17,7 +17,7 @@ from checkpace._drill.reference import Reference
 from checkpace._drill.watching.trace import Trace
 
 _HALF, _LATEST, _LAST_CHANCE = 0.5, 0.75, 0.9
-_OVERRUN_S = 10
+_OVERRUN_S, _QUIET_S = 10, 1
 
 
 @dataclass
@@ -89,11 +89,17 @@ class Trials:
 
     def notice(self, place: Path) -> Trial:
         reference, inputs, trial = self._reference, self._setup.inputs, Trial("notice")
+        pace_s = reference.stride * reference.step_s
         # Just after a regular save the next is far off, and cannot be taken for the notice's.
         busy = {shown for shown, _ in reference.writes(reference.runs[0])}
         steps = [s for s in reference.grid if reference.at(0.2) <= s <= reference.at(_HALF)]
         quiet = [s for s in steps if not busy & {s + n * reference.stride for n in range(4)}]
         target = self._dice.choice(quiet or steps)
+
+        def has_stopped(trace: Trace) -> bool:
+            """For a job whose exit cannot be seen, or takes long."""
+            saved = trace.saves and trace.saves[-1].step > max(trial.at_step, trace.steps.last - 1)
+            return bool(saved) and time.monotonic() > trace.saves[-1].at + _QUIET_S + 3 * pace_s
 
         def interrupt(launch: Launch) -> bool:
             trace = launch.trace
@@ -108,7 +114,9 @@ class Trials:
             # Past the grace period too, to learn how much would have been enough.
             patience_s = self._grace_s + max(self._grace_s, _OVERRUN_S)
             last = inputs.steps or float("inf")
-            launch.until(lambda: trace.steps.last >= last, within_s=patience_s)
+            launch.until(
+                lambda: trace.steps.last >= last or has_stopped(trace), within_s=patience_s
+            )
             trial.outlived = trace.status == -number and bool(launch.job.processes())
             return True
 

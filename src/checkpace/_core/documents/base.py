@@ -51,8 +51,16 @@ class Document(Record):
 
     @classmethod
     def _load(cls, path: str | os.PathLike[str]) -> Self:
+        return cls._parse(cls._read(path), path)
+
+    @classmethod
+    def _kind_and_remedy(cls) -> tuple[str, str]:
         kind = cls.model_fields["kind"].default
-        remedy = f"Make one with: checkpace {kind} ... -o FILE"
+        return kind, f"Make one with: checkpace {kind} ... -o FILE"
+
+    @classmethod
+    def _read(cls, path: str | os.PathLike[str]) -> str:
+        kind, remedy = cls._kind_and_remedy()
         try:
             with Path(path).open("rb") as file:
                 data = file.read(_LARGEST_BYTES + 1)
@@ -60,8 +68,13 @@ class Document(Record):
             raise InputError(f"{path}: cannot be read: {error.strerror}. {remedy}") from None
         if len(data) > _LARGEST_BYTES:
             raise InputError(f"{path}: is over the limit of 256 MiB for a {kind}. {remedy}")
+        return data.decode("utf-8-sig", errors="replace")
+
+    @classmethod
+    def _parse(cls, text: str, path: str | os.PathLike[str]) -> Self:
+        kind, remedy = cls._kind_and_remedy()
         try:
-            return cls.model_validate_json(data.decode("utf-8-sig", errors="replace"))
+            return cls.model_validate_json(text)
         except ValidationError as error:
             first = error.errors()[0]
             if first["loc"] == ("version",):

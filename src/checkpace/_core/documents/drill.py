@@ -119,6 +119,8 @@ class Receipt(Document):
     restore_s: float | None
     """The median, from launch through the first finished step."""
     restores_s: Samples | None
+    load_s: float | None
+    """The median time of a restore's reading, where a ledger tells it."""
     saves: SaveCosts | None
     notices: NoticeShare | None
     budget: Budget | None

@@ -23,11 +23,11 @@ class MeasuredCosts(Record):
     file: str
     source: str
     runs: int
-    bytes: int
+    bytes: int | None
     scale: float
     used: tuple[str, ...]
-    save_low_s: float
-    save_high_s: float
+    save_low_s: float | None
+    save_high_s: float | None
     """With `save_low_s`, the range of the runs, scaled."""
 
 

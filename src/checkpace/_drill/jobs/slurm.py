@@ -57,12 +57,12 @@ class _Slurm(Job):
     """The job's last record."""
 
     def _cancel(self, job: str) -> None:
-        """Slurm's own cancelling begins with SIGTERM, so SIGKILL goes to each step before it."""
+        """Slurm's own cancelling begins with SIGTERM, so each step is stopped and killed first."""
+        ask("scancel", "--signal=STOP", "--full", job)
         steps = (
             ask("squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%i") or ""
         ).split()
         if numbered := [each for each in steps if re.fullmatch(rf"{job}\.[0-9]+", each)]:
-            ask("scancel", "--signal=STOP", "--batch", job)
             ask("scancel", "--signal=KILL", *numbered)
         ask("scancel", "--signal=KILL", "--batch", job)
         deadline = time.monotonic() + _GONE_WITHIN_S

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from checkpace._core import ledger
 from checkpace._core.documents.drill import Check, Curve, DrillInputs, Recovery
 from checkpace._core.wording import counted, seconds, span
 from checkpace._drill.judging import fallback, losses, notice, parts, resume
@@ -57,7 +56,7 @@ class Judgement:
 
     def _went_on(self, trial: Trial) -> bool:
         first = trial.second.steps.first if trial.second else None
-        return first is not None and first > self._reference.grid[0]
+        return first is not None and first > self._reference.start
 
     def _resume(self, kills: Sequence[Trial]) -> Outcome:
         rows = [each for each in self.recoveries if each.kind == "kill"]
@@ -89,12 +88,10 @@ class Judgement:
         return worst(told, "relaunches", f"The losses that followed match the reference {how}.")
 
     def _parts(self, resumed: Sequence[Trial], compared: Sequence[Outcome]) -> Iterator[Check]:
-        launches = self._reference.runs[0].all(ledger.Launch)
-        has_run = any(each.format.startswith("checkpace") for each in launches)
         found: dict[str, list[Outcome]] = defaultdict(list)
         for trial, followed in zip(resumed, compared, strict=True):
             exact = followed.verdict == "passed" and not self.noise
-            for name, each in parts.judge(trial, matched_exactly=exact, has_run=has_run).items():
+            for name, each in parts.judge(trial, self._reference, matched_exactly=exact).items():
                 found[name].append(each)
         for name in sorted(found, key=parts.order):
             came_back = f"It came back bit for bit in {counted(len(found[name]), 'restore')}."

@@ -21,6 +21,12 @@ def save_costs(traces: Sequence[Trace], reference: Reference) -> SaveCosts | Non
     return SaveCosts(added_s=added, lag_s=None, bytes=reference.bytes) if added else None
 
 
+def load_s(traces: Sequence[Trace]) -> float | None:
+    restores = (each for trace in traces for each in trace.all(ledger.Restore))
+    found = samples.summary_if_any(each.load_s for each in restores if each.step and each.load_s)
+    return found.median if found else None
+
+
 def slowest_save_s(traces: Sequence[Trace], reference: Reference) -> float | None:
     """From its beginning until it is durable."""
     found = [each.durable_s for trace in traces for each in trace.all(ledger.Saved)]

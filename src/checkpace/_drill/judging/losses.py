@@ -6,6 +6,7 @@ from itertools import combinations
 from statistics import fmean
 
 from checkpace._drill.judging.outcome import Outcome
+from checkpace._drill.launch import LEDGER
 from checkpace._drill.reference import Reference
 from checkpace._drill.watching.trace import Trace
 
@@ -68,7 +69,10 @@ def _comparable(relaunch: Trace, resumed: int | None, reference: Reference) -> l
     expected = reference.runs[0].steps.losses
     steps = sorted(s for s in relaunch.steps.losses if s in expected and s <= reference.grid[-1])
     # A logged loss may be the mean since the last one, and a resume cuts that window short.
-    whole = resumed is not None and (resumed in expected or steps[:1] == [resumed + 1])
+    whole = resumed in expected
+    if relaunch.source == LEDGER:
+        # There, a trainer's logged loss stands one step late.
+        whole = whole and resumed is not None and resumed + 1 in expected
     return steps if whole else steps[1:]
 
 

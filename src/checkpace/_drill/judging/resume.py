@@ -25,7 +25,7 @@ def resumed_step(trial: Trial, reference: Reference) -> int | None:
         return None
     if restores := trial.second.all(ledger.Restore):
         return restores[-1].step or 0
-    if reference.stride == 1:
+    if reference.stride == 1 and not reference.is_sampled:
         return first - 1
     saved = saved_step(trial, reference)
     return saved if saved is not None and reference.after(saved) == first else None
@@ -65,7 +65,7 @@ def went_wrong(relaunch: Trace, reference: Reference) -> Outcome | None:
     """The end of a sentence, if the relaunch did not resume and train on to the end."""
     first = relaunch.steps.first
     when = "before its first step" if first is None else f"after step {relaunch.steps.last:,}"
-    if first is not None and first <= reference.grid[0]:
+    if first is not None and first <= reference.start:
         return Outcome("failed", "the relaunch started again from the first step.")
     if relaunch.hung:
         return Outcome("failed", f"the relaunch hung {when}.", relaunch.lines)
@@ -81,7 +81,7 @@ def judge(trial: Trial, reference: Reference) -> Outcome:
         return TOO_FAST
     where = " in mid-save" * was_in_save(trial, reference)
     after = f"After a kill{where} at step {trial.at_step:,},"
-    went_on = (trial.second.steps.first or 0) > reference.grid[0]
+    went_on = (trial.second.steps.first or 0) > reference.start
     if went_on and (wrong := _wrong_step(trial, trial.second, reference)):
         return Outcome("failed", f"{after} {wrong}")
     if problem := went_wrong(trial.second, reference):
@@ -117,6 +117,8 @@ def _wrong_step(trial: Trial, relaunch: Trace, reference: Reference) -> str | No
     if saved is None or (wanted := reference.after(saved)) in (first, None):
         return None
     assert wanted is not None
+    if reference.is_sampled and first > saved:
+        return None
     # A save can be complete a moment before it is announced.
     others = {reference.after(each) for each in reference.fixed_saves}
     if first > wanted and (reference.has_ledger or not others or first in others):

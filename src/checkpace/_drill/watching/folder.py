@@ -70,11 +70,8 @@ class Folder:
         self.files = files
         return begun
 
-    def large(self, last_step: int) -> dict[str, File]:
-        """A checkpoint's bulk: the files of at least half the largest size, logs apart."""
-        files = {path: each for path, each in self.files.items() if not _is_log(each, last_step)}
-        largest = max((each.size for each in files.values()), default=0)
-        return {path: each for path, each in files.items() if 2 * each.size >= largest > 0}
+    def without_logs(self, last_step: int) -> dict[str, File]:
+        return {path: each for path, each in self.files.items() if not _is_log(each, last_step)}
 
     def overwritten(self, last_step: int) -> list[str]:
         """The files that were written again and again in place."""
@@ -88,10 +85,16 @@ class Folder:
 
     def only_copy(self, last_step: int) -> str | None:
         """The largest file, if it is overwritten and no other of its size could stand in."""
-        files = sorted(self.large(last_step).items(), key=lambda each: -each[1].size)
+        files = sorted(self.without_logs(last_step).items(), key=lambda each: -each[1].size)
         spare = len(files) > 1 and files[1][1].size > 0.9 * files[0][1].size
         exposed = files and not spare and files[0][0] in self.overwritten(last_step)
         return os.path.relpath(files[0][0], self.path) if exposed else None
+
+
+def large(files: dict[str, File]) -> dict[str, File]:
+    """A checkpoint's bulk: the files of at least half the largest size."""
+    largest = max((each.size for each in files.values()), default=0)
+    return {path: each for path, each in files.items() if 2 * each.size >= largest > 0}
 
 
 def _differs(one: os.stat_result, other: os.stat_result) -> bool:

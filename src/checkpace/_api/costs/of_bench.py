@@ -1,4 +1,4 @@
-"""A plan's costs from a document that measured them."""
+"""Costs from a benchmark's document."""
 
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -11,20 +11,13 @@ from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, figure, listing, volume
 
-_CHOICES = ("costs", "engine", "storage")
 _ALIKE = 0.01
 _SCALED = {"save_s": "save", "lag_s": "lag", "restore_s": "load"}
 _FAR = 100
 
 
-def with_costs(given: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
-    """The inputs, with the document's medians wherever no flag gave a value."""
-    path, engine, storage = (given.get(key) for key in _CHOICES)
-    if path is None:
-        if engine or storage:
-            raise InputError("--engine and --storage choose a result in --costs FILE. Add that.")
-        return given, []
-    bench = Bench._load(path)
+def of_bench(bench: Bench, given: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
+    path, engine, storage = given["costs"], given.get("engine"), given.get("storage")
     result = _chosen(bench, path, engine, storage)
     added, lag, load, restore = result.added_s, result.lag_s, result.load_s, result.restore_s
     if not (added and lag and result.bytes) or result.identical is False or _never_restored(result):
@@ -50,9 +43,8 @@ def with_costs(given: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
         save_low_s=added.min * scale,
         save_high_s=added.max * scale,
     )
-    rest = {key: value for key, value in given.items() if key not in _CHOICES}
     findings = [*_of_size(bench, given, measured), *_doubts(bench, result, path)]
-    return found | rest | {"costs": measured}, findings
+    return found | {"costs": measured}, findings
 
 
 def _never_restored(result: Result) -> bool:
@@ -80,7 +72,7 @@ def _chosen(bench: Bench, path: str, engine: str | None, storage: str | None) ->
 
 def _of_size(bench: Bench, given: dict[str, Any], costs: MeasuredCosts) -> Iterator[Finding]:
     workload = bench.workload
-    where = f"{workload.name} ({volume(costs.bytes)}) on {counted(workload.ranks, 'rank')}"
+    where = f"{workload.name} ({volume(costs.bytes or 0)}) on {counted(workload.ranks, 'rank')}"
     sizes = {"gpus": workload.ranks, "nodes": bench.machine.nodes}
     resized = any(given.get(key, size) != size for key, size in sizes.items())
     if not (used := [word for key, word in _SCALED.items() if key in costs.used]):

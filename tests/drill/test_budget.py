@@ -1,0 +1,106 @@
+"""The grace periods between a notice and the workers, and a receipt in a plan."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+import checkpace
+from checkpace import InputError
+from checkpace._drill import manifests
+from tests.support import jobs
+from tests.support.drills import NOTICE, SAVED, codes, not_passed, script, toy
+
+RECEIPT = Path(__file__).parents[1] / "samples/drill-v1.json"
+POD = """
+    kind: Service
+    ---
+    kind: StatefulSet
+    spec:
+      template:
+        spec:
+          terminationGracePeriodSeconds: 20
+          containers:
+            - command: [bash, -c]
+              args: ["cd /app && torchrun train.py"]
+              env: [{name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "0"}]
+              lifecycle: {preStop: {exec: {command: [sh, -c, sleep 20]}}}
+"""
+
+
+def test_the_example_manifest():
+    receipt = toy(manifest=jobs.EXAMPLES / "job.yaml", cloud="GCP", grace="10m")
+    chain = [(each.source, each.grace_s) for each in receipt.budget.chain]
+    assert chain == [("gcp", 30), ("torchrun", 110), ("Kubernetes", 120), ("--grace", 600)]
+    assert receipt.passed
+    assert "notice_would_not_arrive" not in codes(receipt)
+
+
+def test_each_shortfall_gets_its_flag(write):
+    receipt = toy("--write 0.2 --steps 12 --every 4", manifest=write(POD), cloud="aws")
+    assert receipt.budget.needed_s == pytest.approx(0.5, abs=0.15)
+    detail = not_passed(receipt)["notice_budget"]
+    assert "--shutdown-timeout 1" in detail
+    assert "terminationGracePeriodSeconds: 21" in detail
+    assert "notice_would_not_arrive" in codes(receipt)
+
+
+def test_a_shell_in_the_way_is_foreseen_and_then_seen():
+    command = ["sh", "-c", shlex.join(script("toy", "--pace=0.02", "--steps=25")) + "; true"]
+    receipt = checkpace.drill(command, saved=SAVED, **NOTICE)
+    assert "never reached" in not_passed(receipt)["notice"]
+    assert "notice_would_not_arrive" in codes(receipt)
+
+
+@pytest.mark.slow
+def test_the_real_torchrun_cuts_a_save_off():
+    python, *words = script("toy", "slow_notice", "--write=0.05", "--steps=20", "--pace=0.02")
+    command = [*jobs.python(1), "--shutdown-timeout=1", "--no-python", python, *words]
+    failed = not_passed(checkpace.drill(command, saved=SAVED, **NOTICE))
+    assert "past the grace period of 1s" in failed["notice"]
+    assert "Give torchrun --shutdown-timeout" in failed["notice_budget"]
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("", "has no pod"),
+        ("a: [", "is not YAML"),
+        ("[" * 50_000, "is not YAML"),
+        ("a: !!python/object/apply:os.getpid []", "is not YAML"),
+        ("a: &a [*a]", "has no pod"),
+        ("#" * 2**21, "over the limit"),
+        ("{containers: [], terminationGracePeriodSeconds: 2m}", "is '2m'. Give whole seconds"),
+    ],
+    ids=range(7),
+)
+def test_bad_manifests(write, text, problem):
+    with pytest.raises(InputError, match=problem):
+        manifests.read(str(write(text)))
+
+
+def test_a_plan_takes_a_receipt():
+    stored = json.loads(RECEIPT.read_text())
+    saves = stored["saves"]
+    plan = checkpace.plan(mtbf="8h", costs=RECEIPT)
+    typed = checkpace.plan(
+        mtbf="8h",
+        save=saves["added_s"]["median"],
+        lag=saves["lag_s"]["median"],
+        restore=stored["restore_s"],
+        size=saves["bytes"],
+    )
+    assert (plan.candidates, codes(plan)) == (typed.candidates, codes(typed))
+    assert "small_drill" in codes(checkpace.plan(gpu_mtbf="999d", gpus=512, costs=RECEIPT))
+    large = checkpace.plan(mtbf="8h", costs=RECEIPT, size=100 * saves["bytes"])
+    assert {"small_drill", "costs_scaled"} <= codes(large)
+    assert large.inputs.restore_s == pytest.approx(stored["restore_s"] + 99 * stored["load_s"])
+
+
+def test_a_receipt_of_a_failed_drill():
+    toy("from_zero").save("none.json")
+    with pytest.raises(InputError, match="no relaunch resumed"):
+        checkpace.plan(mtbf="8h", costs="none.json")
+    toy("rng").save("wrong.json")
+    assert "costs_doubtful" in codes(checkpace.plan(mtbf="8h", costs="wrong.json"))
