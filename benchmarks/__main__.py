@@ -15,6 +15,7 @@ NAMES = (
     "soak",
     "pacing",
     "notices",
+    "drills",
 )
 
 

@@ -1,12 +1,7 @@
-"""The drill's false alarms on the examples, and its catches of planted faults.
-
-python -m benchmarks.drills [ROUNDS]
-"""
+"""The drill's false alarms on the examples, and its catches of planted faults."""
 
 import os
-import sys
 import tempfile
-from collections import Counter
 
 import checkpace
 from tests.support import jobs
@@ -19,10 +14,10 @@ EXAMPLES = {
     "with_lightning.py": None,
     "with_jax.py": None,
 }
-FAULT_ROUNDS = 3
+ROUNDS, FAULT_ROUNDS = 20, 3
 
 
-def passes(name: str, seed: int, scratch: str) -> bool:
+def passes(name, seed, scratch):
     command = [*jobs.python(EXAMPLES[name]), jobs.EXAMPLES / name, "{dir}"]
     steps = 60 if EXAMPLES[name] else None
     receipt = checkpace.drill(command, kills=2, seed=seed, steps=steps, scratch=scratch)
@@ -31,7 +26,7 @@ def passes(name: str, seed: int, scratch: str) -> bool:
     return receipt.passed
 
 
-def catches(name: str, seed: int, scratch: str) -> bool:
+def catches(name, seed, scratch):
     drill, words, options, check, said = FAULTS[name]
     found = not_passed(drill(words, seed=seed, scratch=scratch, **options))
     caught = said in found.get(check, "")
@@ -39,20 +34,12 @@ def catches(name: str, seed: int, scratch: str) -> bool:
     return caught
 
 
-def main(rounds: int = 20) -> bool:
+def run(results):
     os.environ.update(jobs.ENV)
-    passed, caught = Counter[str](), Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
-        for seed in range(rounds):
-            passed.update(name for name in EXAMPLES if passes(name, seed, scratch))
-        for seed in range(FAULT_ROUNDS):
-            caught.update(name for name in FAULTS if catches(name, seed, scratch))
-    for name in EXAMPLES:
-        print(f"{name}: passed {passed[name]} of {rounds}")
-    for name in FAULTS:
-        print(f"{name}: caught {caught[name]} of {FAULT_ROUNDS}")
-    return (passed.total(), caught.total()) == (rounds * len(EXAMPLES), FAULT_ROUNDS * len(FAULTS))
-
-
-if __name__ == "__main__":
-    sys.exit(not main(*map(int, sys.argv[1:])))
+        for name in EXAMPLES:
+            passed = sum(passes(name, seed, scratch) for seed in range(ROUNDS))
+            results.add(f"{name} passed, of {ROUNDS}", passed, at_least=ROUNDS)
+        for name in FAULTS:
+            caught = sum(catches(name, seed, scratch) for seed in range(FAULT_ROUNDS))
+            results.add(f"{name}: caught, of {FAULT_ROUNDS}", caught, at_least=FAULT_ROUNDS)

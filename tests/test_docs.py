@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,13 @@ def test_the_training_loops(scratch):
         exec(code, {})
     assert "A restore would take step 100." in run("checkpoints runs/demo/checkpoints")
     assert list(Path("runs/own/ledger").iterdir())
+
+
+@pytest.mark.slow
+def test_the_drill_and_its_plan(scratch):
+    drill, plan, _ = re.findall(r"(?m)^    checkpace (.*)", (ROOT / "docs/drill.md").read_text())
+    assert run(drill.replace(" python ", f" {sys.executable} ")).startswith("The drill passed")
+    assert "From receipt.json: a drill" in " ".join(run(plan).split())
 
 
 def test_every_finding_is_listed():

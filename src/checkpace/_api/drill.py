@@ -123,6 +123,10 @@ def _check(inputs: DrillInputs) -> None:
         raise InputError(
             "--notice needs {signal} in --interrupt-command, for KILL or its own name."
         )
-    several = r"(?m)(^sbatch.* |^\S*/sbatch.* |^#SBATCH +)(--array|--clusters|-a[ 0-9]|-M )"
-    if slurm.launcher(inputs.command) == "sbatch" and re.search(several, text(inputs.command)):
-        raise InputError("A drill follows one job on this cluster. Drop --array and --clusters.")
+    if slurm.launcher(inputs.command) == "sbatch":
+        lines = re.findall(r"(?m)^#SBATCH (.*)", text(inputs.command))
+        options = [*slurm.own_options(inputs.command), *" ".join(lines).split()]
+        if any(
+            each.startswith(("--array", "-a", "--cluster=", "--clusters", "-M")) for each in options
+        ):
+            raise InputError("A drill follows one job, on this cluster. Drop --array and -M.")

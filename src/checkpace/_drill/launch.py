@@ -120,7 +120,7 @@ class Launch:
         if found is not None:
             shown = trace.steps.last
             trace.writes += [
-                Write(each, now, shown) for each in self.folder.take(found, now, shown)
+                Write(Path(each).name, now, shown) for each in self.folder.take(found, now, shown)
             ]
             self._note_saved_files(now)
 

@@ -103,7 +103,7 @@ class Reference:
         return [
             (each.shown, each.at)
             for each in trace.writes
-            if each.shown >= 0 and Path(each.path).name not in self.chatter
+            if each.shown >= 0 and each.name not in self.chatter
         ]
 
 

@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -20,9 +21,8 @@ _ANSWER_WITHIN_S = 120
 _GONE_WITHIN_S = 600
 _WAITING = ("PENDING", "CONFIGURING")
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
-_OURS = re.compile(
-    r"(--output|--error|--open-mode|-o|-e)|(--output|--error|--open-mode)=.*|-[oe].+"
-)
+_OURS = ("--output", "--error", "--open-mode", "-o", "-e")
+_OURS_JOINED = re.compile(r"--(output|error|open-mode)=|-[oe].")
 _DROPPED = ("--wait", "-W", "--requeue", "--quiet", "-Q")
 
 
@@ -82,7 +82,7 @@ class Batch(_Slurm):
         self._status: int | None = None
         submitted = family.log.with_name(f"{family.log.stem}-sbatch.log")
         ours = [f"--{each}={str(family.log).replace('%', '%%')}" for each in ("output", "error")]
-        words = [command[0], "--parsable", "--no-requeue", *ours, *_without_ours(command[1:])]
+        words = [command[0], "--parsable", "--no-requeue", *ours, *_without_ours(command)]
         self._family, self._submitted, self.began = family, time.monotonic(), None
         try:
             self._process = family.start(words, log=submitted)
@@ -117,17 +117,20 @@ class Batch(_Slurm):
             self._cancel(str(self.id))
 
 
-def _without_ours(words: Sequence[str]) -> list[str]:
-    """Up to the script, whose own arguments follow it."""
-    kept, skip = list[str](), False
-    for number, word in enumerate(words):
-        if not skip and is_script(word):
-            return [*kept, *words[number:]]
-        if skip or (ours := _OURS.fullmatch(word)):
-            skip = not skip and bool(ours and ours[1])
-        elif word not in _DROPPED:
+def own_options(command: Sequence[str]) -> Sequence[str]:
+    """sbatch's, which end at the script. Its own arguments follow that."""
+    return list(takewhile(lambda word: not is_script(word), command[1:]))
+
+
+def _without_ours(command: Sequence[str]) -> list[str]:
+    options, kept = own_options(command), []
+    words = iter(options)
+    for word in words:
+        if word in _OURS:
+            next(words, None)
+        elif word not in _DROPPED and not _OURS_JOINED.match(word):
             kept.append(word)
-    return kept
+    return [*kept, *command[1 + len(options) :]]
 
 
 def is_script(word: str) -> bool:

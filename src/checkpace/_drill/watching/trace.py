@@ -43,7 +43,7 @@ class Save(NamedTuple):
 class Write(NamedTuple):
     """A file was begun, or begun again."""
 
-    path: str
+    name: str
     at: float
     shown: int
 
