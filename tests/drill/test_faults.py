@@ -39,7 +39,7 @@ def test_a_sound_script_passes(saved):
     for kill in (in_save, other):
         assert (kill.first_step % 7, kill.lost_steps) == (1, kill.at_step - kill.first_step + 1)
         assert kill.at_step >= 20
-    assert 7 <= damage.lost_steps < 14
+    assert 7 <= damage.lost_steps <= 14
     # Two files, of 0.02 s each.
     assert all(each.lost_steps == 0 and each.notice_s > 0.04 for each in notices)
     assert receipt.saves.added_s.median == pytest.approx(0.04, abs=0.03)
@@ -48,10 +48,19 @@ def test_a_sound_script_passes(saved):
 
 
 @pytest.mark.parametrize(
-    "words", ["--first 0", "--first 0 --show 3", "--show 4", "--every 1 --steps 12"]
+    ("words", "options"),
+    [
+        ("--first 0", {}),
+        ("--first 0 --show 3", {}),
+        ("saves_first --first 0 --saved saved:{index}", {"saved": r"saved:(?P<step>\d+)"}),
+        ("saves_first", {"saved": "saved"}),
+        ("shows_first banner history --show 4", {}),
+        ("--every 1 --steps 12", {}),
+        ("--show 4 --every 10", {"kills": 3, "saved": None}),
+    ],
 )
-def test_other_ways_of_counting_raise_no_alarm(words):
-    assert not_passed(toy(words)) == {}
+def test_other_ways_of_counting_raise_no_alarm(words, options):
+    assert not_passed(toy(words, **options)) == {}
 
 
 @pytest.mark.parametrize(
@@ -62,6 +71,9 @@ def test_other_ways_of_counting_raise_no_alarm(words):
         ("rng", {}, "losses", "the RNG and the data position"),
         ("data", {"saved": None}, "losses", "the RNG and the data position"),
         ("repeats", {}, "resume", "a step is done twice"),
+        ("skips", {"saved": None}, "losses", "their step is off by one"),
+        ("quits", {}, "resume", "short of 40"),
+        ("only_a_note --show 7", NOTICE | {"saved": None}, "notice", "no save"),
         ("older", {}, "resume", "an older checkpoint was used"),
         ("from_zero", {"saved": None}, "resume", "save in the run's first half"),
         ("in_place", {"saved": None}, "resume", "overwritten in place"),

@@ -68,7 +68,7 @@ def save():
         if final != draft and final.exists():
             final.rename(folder / f"replaced-{time.time_ns()}")
         draft.rename(final)
-    print(flags.saved.format(step=state["step"]), file=out)
+    print(flags.saved.format(step=state["step"], index=state["step"] - 1), file=out)
 
 
 def newest():
@@ -90,10 +90,14 @@ if "from_zero" not in faults and (saved := newest()):
         rng.setstate((version, tuple(number % 2**32 for number in numbers), spare))
     state |= {name: value for name, value in saved.items() if name not in faults}
     state["step"] += ("skips" in faults) - ("repeats" in faults)
+    flags.steps = state["step"] + 3 if "quits" in faults else flags.steps
+    if "banner" in faults:
+        print(f"Resumed from step {state['step']}, loss 1.5")
     if "hangs" in faults:
         time.sleep(600)
 
 time.sleep(flags.start)
+is_first = None
 while state["step"] < flags.steps:
     time.sleep(flags.pace)
     x = DATA[state["data"] % len(DATA)]
@@ -103,12 +107,19 @@ while state["step"] < flags.steps:
     state["scheduler"] *= 0.97
     state["data"] += 1
     state["step"] += 1
-    if (step := state["step"] - 1 + flags.first) % flags.show == 0:
+    if "saves_first" in faults and state["step"] % flags.every == 0:
+        save()
+    if "history" in faults:
+        (folder / "history").write_text("0" * (200_000 - state["step"]))
+    step, is_first = state["step"] - 1 + flags.first, is_first is None
+    if step % flags.show == 0 or (is_first and "shows_first" in faults):
         loss = error**2 + random.SystemRandom().gauss(0, flags.noise)
         print(flags.line.format(step=step, loss=loss), file=out)
+    if notices and "only_a_note" in faults:
+        sys.exit((folder / "note").write_text("preempted"))
     if notices and "ignores" not in faults:
         flags.write *= 30 if "slow_notice" in faults else 1
         save()
         os._exit(75)
-    if state["step"] % flags.every == 0:
+    if "saves_first" not in faults and state["step"] % flags.every == 0:
         save()

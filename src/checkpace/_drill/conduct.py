@@ -22,9 +22,8 @@ from checkpace._drill.chain import Chain
 from checkpace._drill.judging import losses, resume
 from checkpace._drill.launch import Setup
 from checkpace._drill.reference import Reference
-from checkpace._drill.trials import Trial, Trials
+from checkpace._drill.trials import ATTEMPTS, Trial, Trials
 
-_ATTEMPTS = 3
 _MORE_IF_NOISY = 2
 
 
@@ -100,7 +99,7 @@ class _Drill:
     def _tried(self, name: str, trial: Callable[[Path, int], Trial], reference: Reference) -> Trial:
         """Again if the run ended first, or a kill just missed its save and nothing went wrong."""
         best = None
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(ATTEMPTS):
             with self._place(name + f"-{attempt + 1}" * bool(attempt)) as place:
                 found = trial(place, attempt)
             best = found if found.second or best is None else best

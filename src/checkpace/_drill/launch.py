@@ -24,6 +24,7 @@ from checkpace._drill.watching.trace import Save, Trace, Write
 LEDGER, PATTERN = "ledger", "pattern"
 _LINES = 8
 _TORCHRUN_REPORT = re.compile(r"multiprocessing/api\.py:[0-9]+\] (Sending process|failed)")
+_WORKER_DIED = re.compile(r"DataLoader worker \(pid.{1,99}(signal: (?!Killed)|exited unexpectedly)")
 _SRUN_CHATTER = re.compile(r"srun: (?!error)")
 _PAUSE_S, _ALERT_PAUSE_S = 0.004, 0.0002
 
@@ -129,13 +130,15 @@ class Launch:
         self.job.kill()
         self.poll(last=True)
         trace.began, trace.job_id = self.job.began or self._submitted, self.job.id
+        files = self.folder.without_logs(trace.steps.last).values()
+        trace.files = [(each.begun_at, each.size) for each in files]
         trace.lines = _telling_lines(self._log)
         if trace.status is None:
             # The last line may have been cut short.
             trace.steps.losses.pop(trace.steps.last, None)
 
     def _read(self, line: str, at: float, candidates: dict[str, readers.Reader]) -> None:
-        self.trace.workers_died |= "DataLoader worker (pid" in line
+        self.trace.workers_died |= bool(_WORKER_DIED.search(line))
         reader = candidates.get(self.trace.source)
         pattern = self._saved or (reader and reader.saved)
         if match := pattern and pattern.search(line):
@@ -161,7 +164,9 @@ class Launch:
     def _note_save(self, step: int | None, at: float) -> None:
         shown = self.trace.steps.last
         if not self.trace.records:
-            self.trace.saves.append(Save(shown if step is None else step, at, shown))
+            self.trace.saves.append(
+                Save(shown if step is None else step, at, shown, step is not None)
+            )
 
     def _note_saved_files(self, now: float) -> None:
         for name, reader in self._streams[-1][1].items():

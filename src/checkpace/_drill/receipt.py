@@ -118,6 +118,12 @@ def _limits(
             message=f"The script shows every {reference.stride:,} steps, so the restore time may "
             "hold that many, and more work may have been lost. Show each step, or give --saved.",
         )
+    if reference.is_bunched:
+        yield Finding(
+            code="steps_in_bunches",
+            message="The steps' lines arrive many at a time, so the moments of the kills, the work "
+            "lost and the restore time are rough. Flush each line as it is written.",
+        )
     if storage.file_system in host.IN_MEMORY:
         yield Finding(
             code="storage_in_memory",

@@ -23,6 +23,7 @@ from checkpace._drill.watching.trace import Save, Trace
 FEWEST_STEPS = 4
 _ENOUGH_SAVES = 4
 _FORCED_SAVES = 8
+_BUNCHED_S = 0.025
 
 
 @dataclass
@@ -35,9 +36,11 @@ class Reference:
     slurm: dict[str, str] = field(default_factory=dict)
     ranks: int | None = None
     chatter: set[str] = field(default_factory=set)
-    """Small files that are rewritten all the time, and so are no sign of a save."""
+    """Files that are rewritten all the time, and so are no sign of a save."""
     only_copy: str | None = None
     bytes: int | None = None
+    bulk_bytes: int = 0
+    """Of a checkpoint's largest file."""
 
     @property
     def has_ledger(self) -> bool:
@@ -90,6 +93,27 @@ class Reference:
         """A script that counts from 0 may name a save by the count of finished steps."""
         return save.step - (self.grid[0] == 0 and save.step > save.shown)
 
+    def last_saved(self, trace: Trace) -> tuple[int, int] | None:
+        """The lowest and the highest step that the last finished save can be of."""
+        if not (saves := sorted({each.step: each for each in trace.saves}.values())):
+            return None
+        last = saves[-1]
+        if last.named:
+            return self.saved_step(last), last.step
+        # Its line may come before the step's own, or after a write in the background.
+        marks = {each.shown for each in self.runs[0].saves}
+        lags = any(shown not in marks for shown, _ in self.writes(self.runs[0]))
+        before = saves[-2].step + 1 if len(saves) > 1 else 0
+        return before if lags else last.step, last.step + self.stride
+
+    @property
+    def is_bunched(self) -> bool:
+        """Whether the steps arrive many at a time, though the drill looks more often."""
+        run = self.runs[0]
+        times = sorted(set(run.steps.seen.values()))
+        pause_s = (run.ended - times[0]) / len(times) if len(times) > 2 else run.ended - run.began
+        return len(run.steps.seen) >= 10 * len(times) and pause_s > _BUNCHED_S
+
     def after(self, step: int) -> int | None:
         """The first step that a run shows when it goes on from there."""
         index = bisect(self.grid, step)
@@ -141,9 +165,14 @@ def _note_first(setup: Setup, launch: Launch, reference: Reference) -> None:
             f"least {FEWEST_STEPS}. Run more steps, or print more of them."
         )
     last = trace.steps.last
-    small = set(folder.overwritten(last)) - set(large(folder.without_logs(last)))
-    reference.chatter = {Path(each).name for each in small}
-    reference.only_copy = folder.only_copy(last)
+    reference.chatter = {Path(each).name for each in _chatter(launch)}
+    if (only := folder.only_copy(last)) and Path(only).name not in reference.chatter:
+        reference.only_copy = only
+    files = folder.without_logs(last).items()
+    sizes_written = [
+        e.size for p, e in files if e.begun >= 0 and Path(p).name not in reference.chatter
+    ]
+    reference.bulk_bytes = max(sizes_written, default=0)
     reference.bytes = _newest_bytes(launch)
     reference.slurm = getattr(launch.job, "facts", {})
     sizes = [each.world_size for each in trace.all(ledger.Launch)]
@@ -151,6 +180,15 @@ def _note_first(setup: Setup, launch: Launch, reference: Reference) -> None:
     reference.ranks = next(
         iter(sizes), reference.ranks or (int(tasks) if tasks.isdigit() else None)
     )
+
+
+def _chatter(launch: Launch) -> set[str]:
+    """The files that change all through the run: more often than it saves, or else small."""
+    folder, last, saves = launch.folder, launch.trace.steps.last, len(launch.trace.saves)
+    lasting = {p: s for p, s in folder.changes.items() if max(s) - min(s) >= last / 4}
+    busy = {path for path, steps in lasting.items() if saves and len(steps) > 3 * saves + 2}
+    bulk = large({p: each for p, each in folder.without_logs(last).items() if p not in busy})
+    return busy | (set(folder.overwritten(last)) - set(bulk))
 
 
 def _newest_bytes(launch: Launch) -> int | None:
@@ -198,7 +236,7 @@ def _check_first(setup: Setup, launch: Launch) -> None:
     if trace.steps.started_over:
         raise InputError(
             f"The steps in {where} start again at {trace.steps.first}, as a count within an epoch "
-            "does. Make --progress match the step of the whole run."
+            "does. Make --progress match the step of the whole run. " + trace.output
         )
     if inputs.saved and not trace.saves and not trace.records:
         raise InputError(

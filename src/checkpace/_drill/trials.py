@@ -16,6 +16,7 @@ from checkpace._drill.launch import Launch, Setup, launched
 from checkpace._drill.reference import Reference
 from checkpace._drill.watching.trace import Trace
 
+ATTEMPTS = 4
 _HALF, _LATEST, _LAST_CHANCE = 0.5, 0.75, 0.9
 _OVERRUN_S, _QUIET_S = 10, 1
 
@@ -46,8 +47,11 @@ class Trials:
         reference, trial = self._reference, Trial("kill")
         target = reference.at(self._dice.uniform(_HALF, _LATEST) if attempt == 0 else _HALF)
         # The first goes for a save's first file, and the others for a later one.
-        files = self._dice.randint(2, self._files_per_save() + 1) if number else 1
-        start = self._save_near(target) if number % 2 == 0 else None
+        most = self._files_per_save()
+        files = self._dice.randint(min(2, most), most) if number and not attempt else 1
+        end = min(reference.at(_LAST_CHANCE), reference.grid[-3])
+        aims = number % 2 == 0 and attempt < ATTEMPTS - 1
+        start = self._save_near(target, end) if aims else None
 
         def interrupt(launch: Launch) -> bool:
             trace = launch.trace
@@ -57,7 +61,7 @@ class Trials:
             if start is None:
                 time.sleep(self._dice.uniform(0, reference.step_s))
                 return True
-            before, end = len(reference.writes(trace)), reference.at(_LAST_CHANCE)
+            before = len(reference.writes(trace))
 
             def is_writing() -> bool:
                 trial.aimed = len(reference.writes(trace)) >= before + files
@@ -69,6 +73,7 @@ class Trials:
 
     def damage(self, place: Path) -> Trial:
         reference, trial = self._reference, Trial("damage")
+        latest = reference.at(_LATEST)
 
         def is_ready(trace: Trace) -> bool:
             if trace.steps.last < reference.at(_HALF) or not self._has_saved(trace, 2):
@@ -76,25 +81,29 @@ class Trials:
             shown, at = (reference.writes(trace) or [(-1, 0)])[-1]
             begun = len(trace.all(ledger.Saving))
             if reference.has_ledger:
-                return begun <= len(trace.saves) or trace.steps.last > reference.at(_LATEST)
-            return at <= trace.saves[-1].at if reference.sees_saves else shown < trace.steps.last
+                return begun <= len(trace.saves) or trace.steps.last > latest
+            if reference.sees_saves:
+                return at <= trace.saves[-1].at
+            # Just after a save, the next is furthest off.
+            return trace.steps.last == reference.after(shown) or shown < trace.steps.last > latest
 
         def interrupt(launch: Launch) -> bool:
             return launch.until(lambda: is_ready(launch.trace))
 
-        def corrupt(launch: Launch) -> None:
+        def corrupt(launch: Launch) -> bool:
+            # An unseen save that began as the kill came may be whole, or may not.
+            shown, _ = (reference.writes(launch.trace) or [(-1, 0)])[-1]
+            if not reference.sees_saves and shown >= launch.trace.steps.last:
+                return False
             trial.damaged, trial.damaged_step = damage.newest(launch, reference)
+            return True
 
         return self._run(trial, place, interrupt, reference.every, corrupt)
 
     def notice(self, place: Path) -> Trial:
         reference, inputs, trial = self._reference, self._setup.inputs, Trial("notice")
         pace_s = reference.stride * reference.step_s
-        # Just after a regular save the next is far off, and cannot be taken for the notice's.
-        busy = {shown for shown, _ in reference.writes(reference.runs[0])}
-        steps = [s for s in reference.grid if reference.at(0.2) <= s <= reference.at(_HALF)]
-        quiet = [s for s in steps if not busy & {s + n * reference.stride for n in range(4)}]
-        target = self._dice.choice(quiet or steps)
+        target = reference.at(self._dice.uniform(0.2, _HALF))
 
         def has_stopped(trace: Trace) -> bool:
             """For a job whose exit cannot be seen, or takes long."""
@@ -108,7 +117,8 @@ class Trials:
             # Kubernetes signals the first process alone.
             workers = [] if inputs.manifest else launch.job.loader_workers()
             number = signal.Signals[f"SIG{inputs.notice}"]
-            launch.poll()
+            if not self._wait_for_quiet(launch):
+                return False
             trial.at_step, trial.notified_at = trace.steps.last, time.monotonic()
             launch.job.notify(number, workers)
             # Past the grace period too, to learn how much would have been enough.
@@ -122,13 +132,30 @@ class Trials:
 
         return self._run(trial, place, interrupt, None)
 
+    def _wait_for_quiet(self, launch: Launch) -> bool:
+        """Until no regular save is near, which could be taken for the notice's."""
+        reference, steps, run = self._reference, launch.trace.steps, self._reference.runs[0]
+        events = [*reference.writes(run), *((each.shown, each.at) for each in run.saves)]
+        busy = {shown - n * reference.stride for shown, _ in events for n in range(3)}
+        launch.poll()
+        ahead = [each for each in reference.grid if steps.last < each <= reference.at(_LATEST)]
+        step = next((each for each in ahead if each not in busy), ahead[0] if ahead else steps.last)
+        if not launch.until(lambda: steps.last >= step):
+            return False
+        times = [at for shown, at in events if shown == step]
+        if times and (later := reference.after(step)) and not reference.has_ledger:
+            # Halfway from that save's last sign to the next step that is shown.
+            wait_s = (max(times) + run.steps.seen[later]) / 2 - run.steps.seen[step]
+            launch.until(lambda: steps.last > step, within_s=wait_s)
+        return launch.trace.status is None
+
     def _run(
         self,
         trial: Trial,
         place: Path,
         interrupt: Callable[[Launch], bool],
         every: int | None,
-        between: Callable[[Launch], None] = lambda _: None,
+        between: Callable[[Launch], bool] = lambda _: True,
     ) -> Trial:
         with launched(self._setup, place, "interrupted", every) as launch:
             if launch.until(lambda: launch.trace.steps.seen or launch.trace.records):
@@ -142,9 +169,8 @@ class Trials:
                 f"Make it run reliably. {trace.output}"
             )
         too_late = trace.steps.last >= self._reference.grid[-1] and trial.kind != "notice"
-        if interrupted and not too_late:
+        if interrupted and not too_late and between(launch):
             trial.at_step = trial.at_step if trial.notified_at else trace.steps.last
-            between(launch)
             trial.second = self._relaunch(place, every)
         return trial
 
@@ -164,13 +190,12 @@ class Trials:
             return len(shown) >= count
         return count == 1 or len({shown for shown, _ in reference.writes(trace)}) >= count
 
-    def _save_near(self, target: int) -> int | None:
+    def _save_near(self, target: int, end: int) -> int | None:
         """A step from which to wait for a save that is neither the run's first nor its last."""
         reference = self._reference
         if reference.every:
             return min(target, reference.at(_HALF))
         steps = sorted({shown for shown, _ in reference.writes(reference.runs[0])})
-        end = reference.at(_LAST_CHANCE) if not reference.fixed_saves else reference.grid[-2]
         earliest = reference.grid[0] if reference.sees_saves else reference.at(_HALF)
         later = [each for each in steps[1:] if earliest <= each <= end and each > steps[0] + 1]
         if not later:
@@ -182,4 +207,4 @@ class Trials:
     def _files_per_save(self) -> int:
         writes = self._reference.writes(run := self._reference.runs[0])
         saves = len(run.saves) or len({shown for shown, _ in writes})
-        return max(round(len(writes) / max(saves, 1)) - 1, 1)
+        return max(len(writes) // max(saves, 1), 1)

@@ -29,7 +29,7 @@ class Judgement:
         self.recoveries = [self._recovery(each) for each in trials if each.second]
 
     def checks(self) -> Iterator[Check]:
-        kills = self._of("kill")
+        kills = [each for each in self._of("kill") if each.second] or self._of("kill")
         if kills:
             yield check("resume", self._resume(kills))
         resumed = [each for each in (*kills, *self._of("notice")) if self._went_on(each)]

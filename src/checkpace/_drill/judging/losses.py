@@ -82,7 +82,9 @@ def _exactly(losses: Losses, expected: Losses, steps: list[int], resumed: int | 
         return Outcome("passed", "")
     mine, theirs = next(p for p in zip(losses[wrong], expected[wrong], strict=True) if p[0] != p[1])
     hint = ""
-    if resumed is not None and wrong == resumed + 1:
+    if any(all(losses[s] == expected.get(s + by) for s in steps[:3]) for by in (-1, 1)):
+        hint = " The losses are the reference's, but their step is off by one."
+    elif resumed is not None and wrong == resumed + 1:
         hint = " That is its first step: look at the model, the RNG and the data position."
     elif resumed is not None and steps[0] == resumed + 1:
         hint = " Its first step matched: look at the optimizer and the scheduler."

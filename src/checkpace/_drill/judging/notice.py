@@ -26,17 +26,21 @@ def durable_s(trial: Trial, reference: Reference) -> float | None:
         ends = [each.at for each in trace.saves if steps and each.step >= steps[0]]
     else:
         ends = (_announced if reference.sees_saves else _written)(trial, reference)
-    return trace.between(trial.notified_at, min(ends)) if ends else None
+    first = trial.second.steps.first if trial.second else None
+    unused = first is not None and first <= trial.at_step - (reference.grid[0] == 0)
+    return trace.between(trial.notified_at, min(ends)) if ends and not unused else None
 
 
 def _announced(trial: Trial, reference: Reference) -> list[float]:
-    return [
+    ends = [
         each.at
         for each in trial.first.saves
         if each.at > trial.notified_at
         and (step := reference.saved_step(each)) >= trial.at_step
         and not _is_routine(trial, step, reference.fixed_saves, reference)
     ]
+    # A regular save may have been under way, ahead of the one with which it stopped.
+    return ends if _trained_on(trial, reference) else ends[-1:]
 
 
 def _written(trial: Trial, reference: Reference) -> list[float]:
@@ -47,6 +51,11 @@ def _written(trial: Trial, reference: Reference) -> list[float]:
         for shown, at in reference.writes(trace)
         if at > trial.notified_at and not _is_routine(trial, shown, usual, reference)
     ]
+    # A note that says "preempted" is no checkpoint.
+    if not any(
+        at > trial.notified_at and 2 * size >= reference.bulk_bytes for at, size in trace.files
+    ):
+        return []
     if begun and _trained_on(trial, reference):
         return [at for at in trace.steps.seen.values() if at > begun[0]]
     return [trace.ended] if begun and trace.status is not None and trace.status != -9 else []
@@ -77,7 +86,7 @@ def judge(trial: Trial, reference: Reference, signal: str, grace_s: float) -> Ou
     after = f"After SIG{signal} at step {trial.at_step:,},"
     took_s = durable_s(trial, reference)
     first = trial.second.steps.first
-    if took_s is None or (first is not None and first <= trial.at_step - (reference.grid[0] == 0)):
+    if took_s is None or trial.first.workers_died:
         lines = trial.first.lines if (trial.first.status or 0) > 0 else ()
         return Outcome("failed", f"{after} {_why_not(trial, reference, grace_s)}", lines)
     if took_s > grace_s:
@@ -104,7 +113,7 @@ def _why_not(trial: Trial, reference: Reference, grace_s: float) -> str:
         )
     if trace.workers_died:
         return (
-            "the loader's workers died of the signal, and no save finished. Shield them: "
+            "the loader's workers died of the signal, which breaks off a save. Shield them: "
             "checkpace.protect(loader)"
         )
     if _trained_on(trial, reference):

@@ -1,6 +1,7 @@
 """Did the relaunch go on from the last finished save, and what did that cost?"""
 
 from checkpace._core import ledger
+from checkpace._core.errors import quote
 from checkpace._core.processes import ending
 from checkpace._drill.judging.outcome import Outcome
 from checkpace._drill.launch import LEDGER
@@ -10,13 +11,20 @@ from checkpace._drill.watching.trace import Trace
 
 TOO_FAST = Outcome(
     "inconclusive",
-    "The run was over before it could be interrupted after a save. Run more steps, or save more "
-    "often.",
+    "The run was over before it could be interrupted after a save. Run more steps, save more "
+    "often, and flush each step's line.",
 )
 
 
 def saved_step(trial: Trial, reference: Reference) -> int | None:
-    return max(map(reference.saved_step, trial.first.saves), default=None)
+    """Where the script's words leave a choice, the relaunch decides."""
+    if not (saved := reference.last_saved(trial.first)):
+        return None
+    told = max(each.step for each in trial.first.saves)
+    first = trial.second.steps.first if trial.second else None
+    if first is None or not saved[0] < first <= (reference.after(saved[1]) or first):
+        return told
+    return first - 1 if reference.stride == 1 else min(told, first - 1)
 
 
 def resumed_step(trial: Trial, reference: Reference) -> int | None:
@@ -28,7 +36,7 @@ def resumed_step(trial: Trial, reference: Reference) -> int | None:
     if reference.stride == 1 and not reference.is_sampled:
         return first - 1
     saved = saved_step(trial, reference)
-    return saved if saved is not None and reference.after(saved) == first else None
+    return saved if saved is not None and saved < first <= (reference.after(saved) or 0) else None
 
 
 def restore_s(trial: Trial, reference: Reference) -> float | None:
@@ -73,6 +81,9 @@ def went_wrong(relaunch: Trace, reference: Reference) -> Outcome | None:
         return Outcome("failed", f"the relaunch {ending(relaunch.status)} {when}.", relaunch.lines)
     if first is None:
         return Outcome("failed", "the relaunch ended without a step.", relaunch.lines)
+    end = min(reference.grid[-1], *(run.steps.last for run in reference.runs))
+    if relaunch.steps.last < end - reference.stride and not reference.is_sampled:
+        return Outcome("failed", f"the relaunch ended {when}, short of {end:,}.", relaunch.lines)
     return None
 
 
@@ -109,25 +120,39 @@ def _advice(trial: Trial, relaunch: Trace, reference: Reference) -> str:
 
 
 def _wrong_step(trial: Trial, relaunch: Trace, reference: Reference) -> str | None:
-    first, saved = relaunch.steps.first or 0, saved_step(trial, reference)
+    first = relaunch.steps.first or 0
     restored = next((each.step for each in reversed(relaunch.all(ledger.Restore))), None)
     if restored and relaunch.source == LEDGER and first != restored + 1:
         off = _off(first - restored - 1)
         return f"it restored step {restored:,} and went on with step {first:,}: {off}."
-    if saved is None or (wanted := reference.after(saved)) in (first, None):
+    if not (saved := reference.last_saved(trial.first)):
         return None
-    assert wanted is not None
-    if reference.is_sampled and first > saved:
-        return None
+    lowest, highest = saved
+    latest = reference.after(highest) or first
+    others = _after_other_saves(reference)
     # A save can be complete a moment before it is announced.
-    others = {reference.after(each) for each in reference.fixed_saves}
-    if first > wanted and (reference.has_ledger or not others or first in others):
+    unannounced = reference.has_ledger or reference.is_sampled or not others or first in others
+    if first > lowest and (first <= latest or unannounced):
         return None
-    why = "an older checkpoint was used" if first in others else _off(first - wanted)
+    wanted = latest if first > lowest else reference.after(lowest) or latest
+    older = first in others and first < lowest
+    line = relaunch.steps.first_line
     return (
-        f"the last finished save was of step {saved:,}, and the relaunch began at step {first:,}, "
-        f"not {wanted:,}: {why}."
+        f"the last finished save was of step {saved_step(trial, reference):,}, and the relaunch "
+        f"began at step {first:,}, not {wanted:,}: "
+        f"{'an older checkpoint was used' if older else _off(first - wanted)}."
+        + f" Its line: {quote(line, 100)}"
+        * bool(line)
     )
+
+
+def _after_other_saves(reference: Reference) -> set[int]:
+    """The steps with which a relaunch can begin, if the script saves at fixed ones."""
+    exact = all(
+        each.named and each.step == reference.saved_step(each) for each in reference.runs[0].saves
+    )
+    steps = {step + more for step in reference.fixed_saves for more in ((0,) if exact else (0, 1))}
+    return {each for step in steps for each in (step + 1, reference.after(step)) if each}
 
 
 def _off(by: int) -> str:

@@ -1,6 +1,7 @@
 """The files that a script writes in its scratch folder, as they change."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,16 +10,18 @@ from pathlib import Path
 from checkpace._core.errors import InputError
 
 MOST_FILES = 200_000
+_SURE_AFTER = 3
+"""Two renames between two looks can pass for one rewrite, as an inode is used again."""
 
 
 @dataclass
 class File:
     stat: os.stat_result
     born: int
-    """The step shown when it appeared. The next two are steps as well."""
+    """The step shown when it appeared. The next is a step as well."""
     changed: int
-    rewritten: int | None = None
-    """When it was last written again, in place."""
+    rewrites: int = 0
+    """In place."""
     begun_at: float = 0.0
     begun: int = -1
     """With `begun_at`, when its present content was begun."""
@@ -33,6 +36,8 @@ class Folder:
         self.path = path
         self.files: dict[str, File] = {}
         self._replaced: set[str] = set()
+        self.changes: dict[str, set[int]] = defaultdict(set)
+        """The steps at which each path changed."""
         self.take(self.look(), 0, -1)
 
     def look(self) -> dict[str, os.stat_result]:
@@ -59,13 +64,15 @@ class Folder:
             if file is None:
                 file = moved.get(stat.st_ino)
                 if file is None or not _is_moved(file, stat, shown):
-                    file = File(stat, shown, shown, None, now, shown)
+                    file = File(stat, shown, shown, 0, now, shown)
                     begun.append(path)
             elif _differs(stat, file.stat) and stat.st_size <= file.size and shown != file.changed:
-                file.rewritten, file.begun, file.begun_at = shown, shown, now
+                file.rewrites, file.begun, file.begun_at = file.rewrites + 1, shown, now
                 begun.append(path)
             if _differs(stat, file.stat):
                 file.stat, file.changed = stat, shown
+            if file.changed == shown:
+                self.changes[path].add(shown)
             files[path] = file
         self.files = files
         return begun
@@ -78,8 +85,8 @@ class Folder:
         return [
             path
             for path, each in self.files.items()
-            if each.rewritten is not None
-            and each.rewritten - each.born >= last_step / 4
+            if each.rewrites >= _SURE_AFTER
+            and each.begun - each.born >= last_step / 4
             and path not in self._replaced
         ]
 
@@ -108,7 +115,7 @@ def _is_moved(file: File, stat: os.stat_result, shown: int) -> bool:
 
 
 def _is_log(file: File, last_step: int) -> bool:
-    return file.rewritten is None and file.changed - max(file.born, 0) > last_step / 2
+    return not file.rewrites and file.changed - max(file.born, 0) > last_step / 2
 
 
 def _walk(root: str) -> Iterator[os.DirEntry[str]]:

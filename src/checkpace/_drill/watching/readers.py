@@ -40,6 +40,9 @@ class Reader:
 
 
 class Pattern(Reader):
+    unless: re.Pattern[str] | None = None
+    """Before a match, it marks a line that only speaks of a step."""
+
     def __init__(self, progress: str, saved: str | None, memory: Memory) -> None:
         super().__init__(memory)
         self._progress = re.compile(progress)
@@ -48,8 +51,22 @@ class Pattern(Reader):
     def feed(self, line: str, at: float) -> None:
         # Ranks that share a stream can print two steps on one line.
         for match in self._progress.finditer(line):
+            if self.unless and self.unless.search(line, 0, match.start()):
+                return
             if (step := step_of(match, "--progress")) is not None:
+                self.steps.first_line = self.steps.first_line or line
                 self.steps.add(step, at, _loss(match))
+
+
+class Plain(Pattern):
+    unless = re.compile(r"(?i)\b(resum|restor|load|sav(ed|ing)|best|final|eval|val\b|valid|test\b)")
+
+    def __init__(self, memory: Memory) -> None:
+        progress = (
+            rf"(?i)\b(?:step|iter|iteration)[ :=]+(?P<step>[0-9]+)(?:/[0-9]+)?[ \t,:|]+"
+            rf"(?:train[_ ])?loss[ :=]+(?P<loss>{_NUMBER})"
+        )
+        super().__init__(progress, None, memory)
 
 
 def step_of(match: re.Match[str], flag: str) -> int | None:
@@ -171,12 +188,7 @@ PRESETS: dict[str, Callable[[Memory], Reader]] = {
     ),
     "lightning": Lightning,
     "trainer": Trainer,
-    "plain": lambda memory: Pattern(
-        rf"(?i)\b(?:step|iter|iteration)[ :=]+(?P<step>[0-9]+)(?:/[0-9]+)?[ \t,:|]+"
-        rf"(?:train[_ ])?loss[ :=]+(?P<loss>{_NUMBER})",
-        None,
-        memory,
-    ),
+    "plain": Plain,
 }
 """In the order in which they are tried when none is named."""
 

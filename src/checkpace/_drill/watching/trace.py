@@ -14,16 +14,25 @@ class Steps:
     losses: dict[int, list[float]] = field(default_factory=dict)
     """Several for a step, if every rank prints its own."""
     last: int = -1
-    started_over: bool = False
+    first_line: str = ""
+    _repeats: int = 0
+    """Of earlier steps, since the first came again and no later one did."""
 
     @property
     def first(self) -> int | None:
         return next(iter(self.seen), None)
 
+    @property
+    def started_over(self) -> bool:
+        return self._repeats > 3
+
     def add(
         self, step: int, at: float, loss: float | None = None, *, redrawn: bool = False
     ) -> None:
-        self.started_over |= step == self.first and len(self.seen) > 3
+        if step > self.last:
+            self._repeats = 0
+        elif self._repeats or (step == self.first and len(self.seen) > 3):
+            self._repeats += 1
         self.seen.setdefault(step, at)
         self.last = max(self.last, step)
         if loss is not None:
@@ -38,6 +47,8 @@ class Save(NamedTuple):
     at: float
     shown: int
     """The last step that had been shown by then."""
+    named: bool = True
+    """False if its step was not told, and is taken to be `shown`."""
 
 
 class Write(NamedTuple):
@@ -54,6 +65,8 @@ class Trace:
     steps: Steps = field(default_factory=Steps)
     saves: list[Save] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
+    files: list[tuple[float, int]] = field(default_factory=list)
+    """When each that was left at the end was begun, and its size."""
     records: list[ledger.Record] = field(default_factory=list)
     """Rank 0's, without the steps and the digests."""
     digests: dict[tuple[str, int, int], dict[str, str]] = field(default_factory=dict)
