@@ -4,8 +4,9 @@ import os
 import tempfile
 
 import checkpace
+from checkpace._report.drill import render
 from tests.support import jobs
-from tests.support.drills import FAULTS, not_passed
+from tests.support.drills import FAULTS, not_passed, script
 
 EXAMPLES = {
     "plain_loop.py": None,
@@ -34,6 +35,12 @@ def catches(name, seed, scratch):
     return caught
 
 
+def trainer(words, scratch):
+    receipt = checkpace.drill(script("stock", *words), damage=True, notice="TERM", scratch=scratch)
+    print(render(receipt))
+    return receipt.passed
+
+
 def run(results):
     os.environ.update(jobs.ENV)
     with tempfile.TemporaryDirectory() as scratch:
@@ -43,3 +50,5 @@ def run(results):
         for name in FAULTS:
             caught = sum(catches(name, seed, scratch) for seed in range(FAULT_ROUNDS))
             results.add(f"{name}: caught, of {FAULT_ROUNDS}", caught, at_least=FAULT_ROUNDS)
+        results.add("a stock Trainer passed", int(trainer([], scratch)))
+        results.add("and with the callback", int(trainer(["callback"], scratch)), at_least=1)

@@ -1,4 +1,4 @@
-"""The examples' models under a stock Trainer or Lightning, with nothing of checkpace."""
+"""The examples' models under a stock Trainer or Lightning, with our callback only if asked."""
 
 import sys
 from pathlib import Path
@@ -22,13 +22,20 @@ def with_transformers():
         folder,
         max_steps=150,
         learning_rate=0.01,
+        save_strategy="no" if "callback" in choices else "steps",
         save_steps=15,
         logging_steps=10,
         disable_tqdm="no_bar" in choices,
         use_cpu=True,
     )
     data = [{"input_ids": each, "labels": each} for each in tiny.sentences()]
-    Trainer(model, arguments, train_dataset=data).train(get_last_checkpoint(folder))
+    trainer, latest = Trainer(model, arguments, train_dataset=data), get_last_checkpoint(folder)
+    if "callback" in choices:
+        from checkpace.integrations.transformers import CheckpaceCallback
+
+        trainer.add_callback(callback := CheckpaceCallback(folder, every="15 steps"))
+        latest = callback.latest()
+    trainer.train(latest)
 
 
 def with_lightning():

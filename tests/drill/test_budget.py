@@ -59,7 +59,7 @@ def test_the_real_torchrun_cuts_a_save_off():
     command = [*jobs.python(1), "--shutdown-timeout=1", "--no-python", python, *words]
     failed = not_passed(checkpace.drill(command, saved=SAVED, **NOTICE))
     assert "past the grace period of 1s" in failed["notice"]
-    assert "Give torchrun --shutdown-timeout" in failed["notice_budget"]
+    assert "give torchrun --shutdown-timeout" in failed["notice_budget"]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ USUAL_S = 30
 """The default of torchrun, Slurm and Kubernetes alike."""
 _TORCHRUN = re.compile(r"(?<![\w.-])(?:torchrun|torch\.distributed\.(?:run|launch))\s")
 _SHELLS = ("sh", "bash", "dash", "zsh", "ash")
-_FASTER = "Save faster, such as to a local disk, or count on no notice."
+_FASTER = "save faster, as a cloud's warning cannot be made longer"
 
 
 class Link(NamedTuple):
@@ -48,20 +48,20 @@ class Chain:
         inputs = self._inputs
         if inputs.grace_s is not None:
             yield Link(
-                "--grace", inputs.grace_s, lambda s: f"Get a grace period of {s}s: --grace {s}s"
+                "--grace", inputs.grace_s, lambda s: f"get a grace period of {s}s: --grace {s}s"
             )
         if _TORCHRUN.search(self._all):
             given = self._torchrun("shutdown.timeout", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or ""
             grace_s = int(given) if given.isdecimal() else USUAL_S
-            yield Link("torchrun", grace_s, lambda s: f"Give torchrun --shutdown-timeout {s}")
+            yield Link("torchrun", grace_s, lambda s: f"give torchrun --shutdown-timeout {s}")
         if pod := self._pod:
             yield Link(
                 "Kubernetes",
                 max(pod.grace_s - pod.pre_stop_s, 0),
-                lambda s: f"Set terminationGracePeriodSeconds: {s + pod.pre_stop_s}",
+                lambda s: f"set terminationGracePeriodSeconds: {s + pod.pre_stop_s}",
             )
         if inputs.cloud:
-            yield Link(inputs.cloud, CLOUDS[inputs.cloud], lambda _: f"It is fixed. {_FASTER}")
+            yield Link(inputs.cloud, CLOUDS[inputs.cloud], lambda _: _FASTER)
         if self._reference.slurm:
             yield from self._slurm_links()
 
@@ -87,7 +87,7 @@ class Chain:
             yield Link(
                 "Slurm's preemption",
                 _seconds(grace, 0) + kill_wait_s,
-                lambda s: f"Ask for GraceTime={s} on the {'QOS' if by_qos else 'partition'}.",
+                lambda s: f"ask for GraceTime={s} on the {'QOS' if by_qos else 'partition'}",
             )
         asked = scripts.slurm_signal(self._script)
         if not any(each.deadline_s for each in self._reference.runs[0].all(ledger.Launch)):
@@ -95,11 +95,11 @@ class Chain:
             yield Link(
                 "Slurm's time limit",
                 (asked.lead_s if asked else 0) + kill_wait_s,
-                lambda s: f"Submit with --signal={name or 'TERM'}@{s}",
+                lambda s: f"submit with --signal={name or 'TERM'}@{s}",
             )
         elif not preemptible:
             # The Pacer saves ahead of the time limit, which leaves a cancellation.
-            yield Link("Slurm's KillWait", kill_wait_s, lambda s: f"Ask for KillWait={s}.")
+            yield Link("Slurm's KillWait", kill_wait_s, lambda s: f"ask for KillWait={s}")
 
     def blocked(self) -> Iterator[Finding]:
         for why in self._blocks():

@@ -16,8 +16,7 @@ from checkpace._core.locations import open_location
 from checkpace._core.locations.folder import Folder
 from checkpace._core.stopping import stoppable
 from checkpace._core.vocabulary import Progress
-from checkpace._drill import manifests, receipt
-from checkpace._drill import reference as references
+from checkpace._drill import manifests, receipt, uninterrupted
 from checkpace._drill.chain import Chain
 from checkpace._drill.judging import losses, resume
 from checkpace._drill.launch import Setup
@@ -81,7 +80,7 @@ class _Drill:
                 self._total += _MORE_IF_NOISY
             self._report(f"Reference run {number}")
             with self._place(f"reference-{number}") as place:
-                references.run(self._setup, place, found)
+                uninterrupted.run(self._setup, place, found)
         return found
 
     def trials(self, reference: Reference, grace_s: float) -> Iterator[Trial]:

@@ -50,7 +50,6 @@ def judge(budget: Budget) -> Outcome:
     timed = budget.needed_s > sum(filter(None, parts.values())) * (1 + 1e-9)
     needs = f"A notice needs {seconds(budget.needed_s)} ({'as timed; ' * timed}{summed})."
     remedies = [each.remedy for each in budget.chain if each.remedy]
-    fixes = " ".join(each if each.endswith(".") else f"{each} ." for each in remedies)
-    return Outcome(
-        "failed" if remedies else "passed", f"{has} {needs} {fixes.removesuffix(' .')}".strip()
-    )
+    if remedies:
+        return Outcome("failed", f"{has} {needs} To fix it: {'; '.join(remedies)}")
+    return Outcome("passed", f"{has} {needs}")

@@ -128,6 +128,9 @@ def _wrong_step(trial: Trial, relaunch: Trace, reference: Reference) -> str | No
     if not (saved := reference.last_saved(trial.first)):
         return None
     lowest, highest = saved
+    if restored and restored >= highest:
+        # What the script prints may be counted otherwise than what it tells its ledger.
+        return None
     latest = reference.after(highest) or first
     others = _after_other_saves(reference)
     # A save can be complete a moment before it is announced.
