@@ -90,8 +90,9 @@ def test_faults_in_a_script_without_a_ledger(words, options, check, said):
     assert said in not_passed(toy(words, **options))[check]
 
 
-def test_an_overwrite_too_quick_to_hit_does_not_pass():
-    (detail,) = list(not_passed(toy("in_place --write 0")).values())[:1]
+@pytest.mark.parametrize("words", ["", "grows"])
+def test_an_overwrite_too_quick_to_hit_does_not_pass(words):
+    detail, *_ = not_passed(toy(f"in_place {words} --write 0 --pace 0.01")).values()
     assert "overwritten in place" in detail
 
 

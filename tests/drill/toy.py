@@ -58,6 +58,7 @@ def read(path):
 
 def save():
     whole = {**state, "rng": rng.getstate(), "padding": "0" * 50_000}
+    whole["history"] = [0.5] * state["step"] * 50 * ("grows" in faults)
     if "in_place" in faults:
         write(folder / "last", whole)
     else:

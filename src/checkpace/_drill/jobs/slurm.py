@@ -52,19 +52,23 @@ def settings(*what: str) -> dict[str, str]:
     return dict(reversed(re.findall(r"(?<!\S)(\w+) *= ?(\S*)", text)))
 
 
+def _kill_steps(job: str) -> None:
+    """Slurm's own cancelling begins with SIGTERM, which would be a notice."""
+    ask("scancel", "--signal=STOP", "--full", job)
+    steps = (ask("squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%i") or "").split()
+    if numbered := [each for each in steps if re.fullmatch(rf"{job}\.[0-9]+", each)]:
+        ask("scancel", "--signal=KILL", *numbered)
+    ask("scancel", "--signal=KILL", "--batch", job)
+
+
 class _Slurm(Job):
     facts: dict[str, str]
     """The job's last record."""
 
     def _cancel(self, job: str) -> None:
-        """Slurm's own cancelling begins with SIGTERM, so each step is stopped and killed first."""
-        ask("scancel", "--signal=STOP", "--full", job)
-        steps = (
-            ask("squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%i") or ""
-        ).split()
-        if numbered := [each for each in steps if re.fullmatch(rf"{job}\.[0-9]+", each)]:
-            ask("scancel", "--signal=KILL", *numbered)
-        ask("scancel", "--signal=KILL", "--batch", job)
+        # scancel retries a signal to a job that has not started for a minute and a half.
+        if settings("job", job).get("JobState") not in _WAITING:
+            _kill_steps(job)
         deadline = time.monotonic() + _GONE_WITHIN_S
         while ask("squeue", "--noheader", f"--jobs={job}", "--format=%i") != "":
             # Slurm forgets a job some minutes after its end, and then calls its id invalid.

@@ -10,6 +10,7 @@ from pathlib import Path
 from checkpace._core.errors import InputError
 
 MOST_FILES = 200_000
+_END_BYTES = 256
 _SURE_AFTER = 3
 """Two renames between two looks can pass for one rewrite, as an inode is used again."""
 
@@ -25,6 +26,8 @@ class File:
     begun_at: float = 0.0
     begun: int = -1
     """With `begun_at`, when its present content was begun."""
+    end: bytes | None = None
+    """Its last bytes, once it has been at rest for a step."""
 
     @property
     def size(self) -> int:
@@ -66,11 +69,13 @@ class Folder:
                 if file is None or not _is_moved(file, stat, shown):
                     file = File(stat, shown, shown, 0, now, shown)
                     begun.append(path)
-            elif _differs(stat, file.stat) and stat.st_size <= file.size and shown != file.changed:
+            elif shown != file.changed and _is_rewritten(path, file, stat):
                 file.rewrites, file.begun, file.begun_at = file.rewrites + 1, shown, now
                 begun.append(path)
             if _differs(stat, file.stat):
-                file.stat, file.changed = stat, shown
+                file.stat, file.changed, file.end = stat, shown, None
+            elif file.end is None and file.changed != shown:
+                file.end = _bytes_before(path, file.size)
             if file.changed == shown:
                 self.changes[path].add(shown)
             files[path] = file
@@ -106,6 +111,19 @@ def large(files: dict[str, File]) -> dict[str, File]:
 
 def _differs(one: os.stat_result, other: os.stat_result) -> bool:
     return (one.st_size, one.st_mtime_ns) != (other.st_size, other.st_mtime_ns)
+
+
+def _is_rewritten(path: str, file: File, stat: os.stat_result) -> bool:
+    """A checkpoint can grow as a log does, but only a log keeps what it ended with."""
+    if stat.st_size <= file.size:
+        return _differs(stat, file.stat)
+    return bool(file.end) and _bytes_before(path, file.size) not in (file.end, b"")
+
+
+def _bytes_before(path: str, end: int) -> bytes:
+    with suppress(OSError), Path(path).open("rb", buffering=0) as file:
+        return os.pread(file.fileno(), min(end, _END_BYTES), max(end - _END_BYTES, 0))
+    return b""
 
 
 def _is_moved(file: File, stat: os.stat_result, shown: int) -> bool:
