@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# These tests aim kills at moments or time planted delays, so they have the machine to themselves.
+ALONE = drill or planted_costs
 
 .PHONY: demo test quick lint bench
 
@@ -7,7 +9,8 @@ demo: .venv/base
 		--save 90s --restore 5m --current 15m --size 800GB --keep 2
 
 test: .venv/dev
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses 2 --dist loadfile -k "not ($(ALONE))"
+	.venv/bin/pytest -k "$(ALONE)"
 
 quick: .venv/dev
 	.venv/bin/pytest -m "not slow"
