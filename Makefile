@@ -1,16 +1,19 @@
 PYTHON ?= python3
 # These tests aim kills at moments or time planted delays, so they have the machine to themselves.
-ALONE = drill or planted_costs
+ALONE = (drill and not planted_fault and not test_docs) or planted_costs
 
-.PHONY: demo test quick lint bench
+.PHONY: demo test test-all quick lint bench
 
 demo: .venv/base
 	.venv/bin/checkpace plan examples/generated-sacct.txt --gpus 256 \
 		--save 90s --restore 5m --current 15m --size 800GB --keep 2
 
 test: .venv/dev
-	.venv/bin/pytest --numprocesses 2 --dist loadfile -k "not ($(ALONE))"
-	.venv/bin/pytest -k "$(ALONE)"
+	.venv/bin/pytest --numprocesses 2 --dist loadfile -m "not long" -k "not ($(ALONE))"
+	.venv/bin/pytest -m "not long" -k "$(ALONE)"
+
+test-all: test
+	.venv/bin/pytest -m long
 
 quick: .venv/dev
 	.venv/bin/pytest -m "not slow"

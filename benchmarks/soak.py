@@ -71,8 +71,9 @@ def trainer(folder, launch, rank, ranks, started):
             note(folder, step)
 
 
-def kill_once(folder, launch, ranks, dice):
+def kill_once(folder, launch, ranks, dice, after_a_save):
     started = PROCESSES.Event()
+    notes = (folder / "notes").stat().st_size
     processes = [
         PROCESSES.Process(target=trainer, args=(folder, launch, rank, ranks, started))
         for rank in range(ranks)
@@ -81,6 +82,10 @@ def kill_once(folder, launch, ranks, dice):
         for process in processes:
             process.start()
         assert started.wait(120), (folder / "log").read_text()
+        deadline = time.monotonic() + 120
+        while after_a_save and (folder / "notes").stat().st_size == notes:
+            assert time.monotonic() < deadline, (folder / "log").read_text()
+            time.sleep(0.005)
         time.sleep(dice.uniform(0, 0.15 * ranks))
         assert all(each.is_alive() for each in processes), (folder / "log").read_text()
     finally:
@@ -91,14 +96,17 @@ def kill_once(folder, launch, ranks, dice):
             process.join()
 
 
-def soak(folder, ranks, kills, seed=0):
-    """Counts of what went wrong, and of how much was put to the test."""
+def soak(folder, ranks, kills, seed=0, late=0):
+    """Counts of what went wrong, and of how much was put to the test.
+
+    The first `late` kills wait for a save. On a slow machine the others all fall in the restore.
+    """
     dice, counts = random.Random(seed), Counter()
     location = folder / "checkpoints"
     location.mkdir()
     note(folder, 0)
     for launch in range(kills):
-        kill_once(folder, launch, ranks, dice)
+        kill_once(folder, launch, ranks, dice, after_a_save=launch < late)
         notes = (folder / "notes").read_text().split()
         acknowledged = max(int(each) for each in notes if each != "torn")
         listed = Counter(each.status for each in checkpace.checkpoints(location).checkpoints)

@@ -84,7 +84,10 @@ def test_the_clocks_find_planted_costs(storage):
     assert all(str(SUBJECTS) in line or str(storage) in line for line in wide), wide
 
 
-@pytest.mark.parametrize(("workload", "ranks"), [(own("varied")[0], None), ("tiny", 2)])
+@pytest.mark.parametrize(
+    ("workload", "ranks"),
+    [(own("varied")[0], None), pytest.param("tiny", 2, marks=pytest.mark.long)],
+)
 def test_every_engine_gives_the_state_back(storage, workload, ranks):
     found, done = launched(*command(workload, "all", ranks=ranks), "--storage", storage)
     assert [(each["engine"], each["error"], each["identical"]) for each in found["results"]] == [

@@ -125,6 +125,7 @@ def test_the_restore_time_runs_through_the_first_step():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_example_on_two_ranks_passes_and_feeds_a_plan(tmp_path):
     command = [jobs.EXAMPLES / "launch.sh", *jobs.python(2), jobs.EXAMPLES / "plain_loop.py"]
     receipt = checkpace.drill(

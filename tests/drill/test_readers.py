@@ -69,6 +69,7 @@ def test_lightning_counts_over_epochs_and_through_a_resume(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_stock_trainer():
     receipt = checkpace.drill(script("stock"), kills=1)
     assert (receipt.reference.progress, receipt.reference.last_step) == ("trainer", 150)

@@ -23,7 +23,11 @@ def after_a_new_save(job, ledger):
 
 @pytest.mark.parametrize(
     ("name", "ranks", "steps"),
-    [("plain_loop.py", None, 400), ("plain_loop.py", 2, 200), ("fsdp2.py", 2, 90)],
+    [
+        ("plain_loop.py", None, 400),
+        pytest.param("plain_loop.py", 2, 200, marks=pytest.mark.long),
+        ("fsdp2.py", 2, 90),
+    ],
 )
 def test_killed_at_random_it_ends_with_the_same_weights(tmp_path, name, ranks, steps):
     flags, dice = [f"--steps={steps}", "--every=7 steps"], random.Random(0)
