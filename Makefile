@@ -8,8 +8,10 @@ demo: .venv/base
 	.venv/bin/checkpace plan examples/generated-sacct.txt --gpus 256 \
 		--save 90s --restore 5m --current 15m --size 800GB --keep 2
 
+# By default the files with few tests go last. They are the slow ones, and would leave a core idle.
 test: .venv/dev
-	.venv/bin/pytest --numprocesses 2 --dist loadfile -m "not long" -k "not ($(ALONE))"
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+		-m "not long" -k "not ($(ALONE))"
 	.venv/bin/pytest -m "not long" -k "$(ALONE)"
 
 test-all: test
