@@ -163,7 +163,7 @@ def test_a_full_disk_and_one_without_direct_io(own_mounts, tmp_path, scenario):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_kills_at_random_moments(tmp_path, ranks):
-    counts = soak(tmp_path, ranks, kills=24, late=16)
+    counts = soak(tmp_path, ranks, kills=30, late=16)
     assert (counts["torn"], counts["lost"], counts["damaged"]) == (0, 0, 0)
     assert counts["kills in mid-save"] > 0
     assert counts["saves"] >= 16
