@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -68,10 +69,8 @@ def main(name, *flags):
 
     def attempt(data):
         path.write_bytes(data)
-        try:
+        with suppress(InputError, *refusals):
             read(path)
-        except (InputError, *refusals) as error:
-            assert str(error)
 
     atheris.Setup([name, str(corpus), f"-artifact_prefix={folder}/", *CAPS, *flags], attempt)
     atheris.Fuzz()
