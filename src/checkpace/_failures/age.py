@@ -31,6 +31,7 @@ def fit_age(
     """
     ages = np.sort(sample.exit[events.rows])
     longest_s = float(sample.exit.max())
+    exposure_s = (sample.sizes / size) ** exponent.value @ sample.total_past(events.from_age_s)
     fit = AgeFit(
         best="constant",
         p_value=None,
@@ -39,6 +40,7 @@ def fit_age(
         size=size,
         from_s=events.from_age_s,
         longest_s=longest_s,
+        constant_hazard_per_s=len(events) / exposure_s if exposure_s else None,
     )
     if in_full:
         fit = fit.model_copy(

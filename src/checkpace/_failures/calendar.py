@@ -31,8 +31,7 @@ def fit_calendar(
     times = start[events.rows] + sample.exit[events.rows]
     if events.incidents < FEWEST_INCIDENTS or np.isnan(times).any():
         return None
-    ends = (np.fmax.reduce(start[p] + sample.exit[p], initial=-np.inf) for p in sample.parts())
-    first, last = float(np.nanmin(start)), float(max(ends))
+    first, last = float(np.nanmin(start)), sample.last_end(start)
     origin = first - (first - _FIRST_MONDAY_S) % (7 * DAY)
     hours = (int((last - origin) / HOUR) // _WEEK_HOURS + 1) * _WEEK_HOURS
     split = math.ceil(min(20 * len(events), 20_000) / hours)

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from checkpace._core.documents.fit import AgeFit, BadNode, CalendarFit, CauseFit, Rate
+from checkpace._core.documents.fit import AgeFit, BadNode, CalendarFit, CauseFit, Period, Rate
 from checkpace._core.vocabulary import Cause, SizeUnit
 from checkpace._failures import age, calendar, size
 from checkpace._failures.bad_nodes import find_bad_nodes
 from checkpace._failures.events import Events, find_events
 from checkpace._failures.expected import Expected
 from checkpace._failures.fleet_jobs import as_jobs
+from checkpace._failures.periods import fit_periods
 from checkpace._failures.pieces import Pieces, fit_pieces
 from checkpace._failures.rates import job_mtbf, rate
 from checkpace._failures.sample import Sample
@@ -22,6 +23,7 @@ class _Patterns:
     age: AgeFit | None = None
     calendar: CalendarFit | None = None
     bad_nodes: tuple[BadNode, ...] = ()
+    periods: tuple[Period, ...] = ()
     widening: float = 1.0
     """Beyond what the incidents account for."""
 
@@ -69,6 +71,7 @@ def fit_cause(
         age=patterns.age,
         calendar=patterns.calendar,
         bad_nodes=patterns.bad_nodes,
+        periods=patterns.periods,
     )
     return fit, exposure
 
@@ -106,7 +109,8 @@ def _patterns(
             widening = 1.0
         widening *= max(_spread_of_lives(steady, events), 1.0)
     bad_nodes = find_bad_nodes(expected, events) if cause == "hardware" and in_full else ()
-    return _Patterns(by_age, by_date, bad_nodes, widening)
+    periods = fit_periods(expected, subject.start, events) if in_full else ()
+    return _Patterns(by_age, by_date, bad_nodes, periods, widening)
 
 
 def _spread_of_lives(steady: Expected, events: Events) -> float:

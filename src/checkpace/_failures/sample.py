@@ -29,6 +29,11 @@ class Sample:
         """Runs of attempts whose working arrays fit the cache, and not a copy of a large table."""
         return [slice(first, first + _PART) for first in range(0, len(self.exit), _PART)]
 
+    def last_end(self, start: Floats) -> float:
+        return float(
+            max(np.fmax.reduce(start[p] + self.exit[p], initial=-np.inf) for p in self.parts())
+        )
+
     def sized(self, rows: Indices) -> NDArray[np.bool_]:
         return self.code[rows] < len(self.sizes)
 

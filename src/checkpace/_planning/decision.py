@@ -26,9 +26,8 @@ def decide(
     mtbf: Mtbf, estimate: Estimate | None, inputs: PlanInputs, *, in_full: bool = True
 ) -> Decision:
     """Unless `in_full`, leave out the ranges that take a search."""
-    costs = risks.effective_costs(inputs, inputs, estimate.downtime_s if estimate else None)
-    constraints = Constraints(inputs, costs)
-    model, findings = _model(mtbf, estimate, inputs, constraints)
+    model, findings = loss_model(mtbf, estimate, inputs)
+    constraints = Constraints(inputs, model.costs)
     choice = choose(model, constraints, inputs)
     optimum_s, save_s = model.optimum_s, inputs.save_s
     listed = choice.candidates_s
@@ -115,9 +114,10 @@ def _planning_mtbf(mtbf: Mtbf) -> float:
     return mtbf_s
 
 
-def _model(
-    mtbf: Mtbf, estimate: Estimate | None, inputs: PlanInputs, constraints: Constraints
+def loss_model(
+    mtbf: Mtbf, estimate: Estimate | None, inputs: PlanInputs
 ) -> tuple[LossModel, list[Finding]]:
+    costs = risks.effective_costs(inputs, inputs, estimate.downtime_s if estimate else None)
     mtbf_s = _planning_mtbf(mtbf)
     causes = list(estimate.causes.values()) if estimate else []
     ages = [cause.age for cause in causes if cause.age]
@@ -134,7 +134,7 @@ def _model(
             )
         )
     by_age = Survival.of_causes(causes, force=not rejected) if name == "empirical" else None
-    return LossModel(name, constraints.costs, mtbf_s, by_age or Survival.constant(mtbf_s)), findings
+    return LossModel(name, costs, mtbf_s, by_age or Survival.constant(mtbf_s)), findings
 
 
 def _without_crashes(model: LossModel, estimate: Estimate | None) -> LossModel | None:

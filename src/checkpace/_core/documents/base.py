@@ -1,5 +1,6 @@
 """What all documents share, and their files."""
 
+import json
 import os
 from pathlib import Path
 from typing import Literal, Self
@@ -12,6 +13,20 @@ from checkpace._core.findings import Finding
 from checkpace._core.version import __version__
 
 _LARGEST_BYTES = 256 * 2**20
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    try:
+        if Path(path).exists() and not Path(path).is_file():
+            # Renaming onto a pipe or a device would replace it.
+            Path(path).write_text(text, encoding="utf-8")
+        else:
+            with replacing(Path(path).resolve()) as file:
+                file.write(text.encode())
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot be written: {error.strerror}. Choose another file."
+        ) from None
 
 
 class Record(BaseModel):
@@ -36,18 +51,7 @@ class Document(Record):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the document. A failure leaves an earlier file at `path` as it was."""
-        text = self.to_json() + "\n"
-        try:
-            if Path(path).exists() and not Path(path).is_file():
-                # Renaming onto a pipe or a device would replace it.
-                Path(path).write_text(text, encoding="utf-8")
-            else:
-                with replacing(Path(path).resolve()) as file:
-                    file.write(text.encode())
-        except OSError as error:
-            raise InputError(
-                f"{path}: cannot be written: {error.strerror}. Choose another file."
-            ) from None
+        write_text(path, self.to_json() + "\n")
 
     @classmethod
     def _load(cls, path: str | os.PathLike[str]) -> Self:
@@ -68,7 +72,7 @@ class Document(Record):
             raise InputError(f"{path}: cannot be read: {error.strerror}. {remedy}") from None
         if len(data) > _LARGEST_BYTES:
             raise InputError(f"{path}: is over the limit of 256 MiB for a {kind}. {remedy}")
-        return data.decode("utf-8-sig", errors="replace")
+        return data.decode(json.detect_encoding(data), errors="replace")
 
     @classmethod
     def _parse(cls, text: str, path: str | os.PathLike[str]) -> Self:

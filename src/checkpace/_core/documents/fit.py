@@ -54,6 +54,7 @@ class AgeFit(Record):
     from_s: float
     longest_s: float
     kaplan_meier: tuple[SurvivalPoint, ...] = ()
+    constant_hazard_per_s: float | None = None
     weibull: Weibull | None = None
     piecewise: tuple[Piece, ...] = ()
 
@@ -71,6 +72,15 @@ class Window(Record):
     length_s: float
     events: int
     expected: float
+
+
+class Period(Window):
+    """One stretch of calendar time. `from_s` is a Unix time, and `expected` counts the events
+    that the whole log's rate would give the attempts that ran then."""
+
+    ratio_low: float
+    ratio_high: float
+    """With `ratio_low`, the 95% interval of `events` over `expected`."""
 
 
 class CalendarFit(Record):
@@ -105,6 +115,8 @@ class CauseFit(Record):
     age: AgeFit | None
     calendar: CalendarFit | None
     bad_nodes: tuple[BadNode, ...]
+    periods: tuple[Period, ...] = ()
+    """The rate over time. Empty for a segment, and for a log without dates."""
 
 
 class Estimate(Record):

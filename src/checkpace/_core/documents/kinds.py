@@ -1,0 +1,44 @@
+"""Every kind of document, and a reader for a file of any of them."""
+
+import os
+
+from checkpace._core.documents.audit import Audit, AuditComparison
+from checkpace._core.documents.base import Document
+from checkpace._core.documents.bench import Bench
+from checkpace._core.documents.checkpoints import Checkpoints
+from checkpace._core.documents.drill import Receipt
+from checkpace._core.documents.fit import Fit
+from checkpace._core.documents.plan import Plan, Replay
+from checkpace._core.documents.review import Review
+from checkpace._core.documents.serve import BenchServe
+from checkpace._core.errors import InputError, quote
+from checkpace._core.wording import listing
+
+_MODELS: tuple[type[Document], ...] = (
+    Plan,
+    Review,
+    Receipt,
+    Fit,
+    Replay,
+    Bench,
+    BenchServe,
+    Audit,
+    AuditComparison,
+    Checkpoints,
+)
+KINDS: dict[str, type[Document]] = {each.model_fields["kind"].default: each for each in _MODELS}
+
+
+class _Heading(Document):
+    @classmethod
+    def _kind_and_remedy(cls) -> tuple[str, str]:
+        return "document", "A command saves one with -o, like: checkpace plan ... -o plan.json"
+
+
+def load(path: str | os.PathLike[str]) -> Document:
+    text = _Heading._read(path)
+    kind = _Heading._parse(text, path).kind
+    if kind not in KINDS:
+        known = listing(KINDS, len(KINDS), "or")
+        raise InputError(f"{path}: its kind is {quote(kind)}. Give a document of {known}.")
+    return KINDS[kind]._parse(text, path)
