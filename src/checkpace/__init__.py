@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from checkpace._api.fit import fit
     from checkpace._api.plan import plan
     from checkpace._api.replay import replay
+    from checkpace._api.report import report
     from checkpace._api.review import review
     from checkpace._pacing.pacer import Pacer
     from checkpace._pacing.workers import protect
@@ -42,6 +43,7 @@ __all__ = [
     "plan",
     "protect",
     "replay",
+    "report",
     "review",
 ]
 
@@ -60,6 +62,7 @@ _HOMES = {
     "plan": "_api.plan",
     "protect": "_pacing.workers",
     "replay": "_api.replay",
+    "report": "_api.report",
     "review": "_api.review",
 }
 

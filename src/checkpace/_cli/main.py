@@ -11,6 +11,7 @@ from checkpace._cli.drill import drill
 from checkpace._cli.fit import fit
 from checkpace._cli.plan import plan
 from checkpace._cli.replay import replay
+from checkpace._cli.report import report
 from checkpace._cli.review import review
 from checkpace._core.version import __version__
 
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan, fit, replay, checkpoints, bench, bench_serve, drill, review, audit):
+for command in (plan, fit, replay, checkpoints, bench, bench_serve, drill, review, audit, report):
     app.command(no_args_is_help=True)(command)
 
 

@@ -1,7 +1,7 @@
 """Run a command's function, and send its answer, findings and progress where they belong."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import typer
@@ -30,18 +30,14 @@ def answer(
     from checkpace._report import layout
 
     as_json, output, interrupted = flags.pop("json"), flags.pop("output", None), False
-    try:
+    with refusing():
         if output:
-            named = filter(None, [logs, *map(flags.get, _INPUT_FLAGS)])
-            check_output(output, [name for each in named for name in _listed(each)], "-o")
-        with shown() as report:
-            document = function(*(logs or ()), on_progress=report, **flags)
-    except (InputError, ModuleNotFoundError) as error:
-        _refuse(error)
-    except Interrupted as stop:
-        document, interrupted = cast(D, stop.document), True
-    except KeyboardInterrupt:
-        raise typer.Exit(_INTERRUPTED) from None
+            _check_output(output, [logs, *map(flags.get, _INPUT_FLAGS)])
+        try:
+            with shown() as report:
+                document = function(*(logs or ()), on_progress=report, **flags)
+        except Interrupted as stop:
+            document, interrupted = cast(D, stop.document), True
     try:
         if output:
             document.save(output)
@@ -58,8 +54,31 @@ def answer(
     return document
 
 
-def _listed(value: str | list[str]) -> list[str]:
-    return [value] if isinstance(value, str) else value
+def _check_output(output: str, inputs: list[str | list[str] | None]) -> None:
+    listed = ([each] if isinstance(each, str) else each for each in inputs if each)
+    check_output(output, [name for each in listed for name in each], "-o")
+    if output.lower().endswith((".html", ".htm", ".pdf")):
+        raise InputError(
+            "-o saves a document in JSON. Name it like out.json, and for a page run: "
+            "checkpace report out.json -o report.html"
+        )
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Bad input and Ctrl-C end the command with their exit status, and no traceback."""
+    try:
+        yield
+    except (InputError, ModuleNotFoundError) as error:
+        _refuse(error)
+    except KeyboardInterrupt:
+        raise typer.Exit(_INTERRUPTED) from None
+
+
+def say(text: str) -> None:
+    from checkpace._report.layout import paragraph
+
+    typer.echo(paragraph(text))
 
 
 def in_silence(function: Callable[..., object], flags: dict[str, Any]) -> None:

@@ -23,7 +23,7 @@ _MOST_RATIOS = 20
 _MOST_ROWS = 10
 _MOST_WORSE = 5
 _LONGEST_QUOTE = 200
-_VERDICTS = {
+VERDICTS = {
     "does_not_reproduce": "DOES NOT reproduce",
     "no_operands": "no pair of numbers",
     "within_rounding": "within rounding",
@@ -42,17 +42,19 @@ def render(audit: Audit | AuditComparison) -> str:
         return audit_comparison.render(audit)
     if not audit.inputs.files:
         return paragraph(f"Wrote {audit.inputs.write_claim}. Fill it in, and then audit it.")
+    target = audit.inputs.write_claim
+    wrote = [f"Wrote {target}. Correct it, and then audit it."] if target else []
     return page(
-        "\n".join(map(paragraph, _headline(audit))),
+        "\n".join(map(paragraph, [*headline(audit), *wrote])),
         "\n".join(_item(key, item) for key, item in audit.items),
         _timings(audit.rows),
         _ratios(audit.ratios),
-        notes(_remarks(audit) if audit.has_benchmark else []),
-        paragraph(_rebuilding(audit)) + "\nQuestions to send:\n" + numbered(audit.questions),
+        notes(remarks(audit) if audit.has_benchmark else []),
+        paragraph(rebuilding(audit)) + "\nQuestions to send:\n" + numbered(audit.questions),
     )
 
 
-def _headline(audit: Audit) -> Iterator[str]:
+def headline(audit: Audited) -> Iterator[str]:
     if not audit.has_benchmark:
         yield f"No benchmark was found in {audit.name}."
     else:
@@ -69,8 +71,6 @@ def _headline(audit: Audit) -> Iterator[str]:
         yield f"Of its {total}, {listing(said)}." if said else "It claims no ratio."
     if audit.machine_read:
         yield "Machine-read: rules found all this, so check it against the quoted lines."
-    if target := audit.inputs.write_claim:
-        yield f"Wrote {target}. Correct it, and then audit it."
 
 
 def _item(key: str, item: Item) -> str:
@@ -84,25 +84,30 @@ def _item(key: str, item: Item) -> str:
     return "\n".join([paragraph(key + gap, item.status.ljust(len(indent)), indent), *quotes])
 
 
+def timing_row(row: Row, width: int) -> dict[str, str]:
+    return {
+        "Line": str(row.line),
+        "Timed": clipped(", ".join(filter(None, (row.model, row.system))), width),
+        "Size": volume(row.bytes) if row.bytes else "",
+        "Clock": row.clock,
+        "Time": seconds(row.time_s),
+        "Baseline": seconds(row.baseline_s) if row.baseline_s else "",
+    }
+
+
 def _timings(rows: tuple[Row, ...]) -> str:
-    shown = [
-        {
-            "Line": str(each.line),
-            "Timed": clipped(", ".join(filter(None, (each.model, each.system))), 34),
-            "Size": volume(each.bytes) if each.bytes else "",
-            "Clock": each.clock,
-            "Time": seconds(each.time_s),
-            "Baseline": seconds(each.baseline_s) if each.baseline_s else "",
-        }
-        for each in rows[:_MOST_ROWS]
-    ]
+    shown = [timing_row(each, 34) for each in rows[:_MOST_ROWS]]
     more = len(rows) - _MOST_ROWS
     return table(shown, left=["Timed", "Clock"]) + f"\n{more:,} more are in --json." * (more > 0)
 
 
+def worst_ratios(ratios: tuple[Ratio, ...], most: int) -> list[Ratio]:
+    worst = sorted(ratios, key=lambda each: list(VERDICTS).index(each.verdict))[:most]
+    return sorted(worst, key=lambda each: each.line)
+
+
 def _ratios(ratios: tuple[Ratio, ...]) -> str:
-    worst = sorted(ratios, key=lambda each: list(_VERDICTS).index(each.verdict))[:_MOST_RATIOS]
-    shown = sorted(worst, key=lambda each: each.line)
+    shown = worst_ratios(ratios, _MOST_RATIOS)
     rows = [row for each in shown for row in _ratio_rows(each)]
     legend = ['~ from a rounded or "about" figure.'] * any(each.rounded for each in shown)
     legend += ["* the pair was looked for elsewhere on the page."] * any(e.searched for e in shown)
@@ -118,7 +123,7 @@ def _ratio_rows(ratio: Ratio) -> Iterator[dict[str, str]]:
         "Claimed": clipped(_short(ratio.claimed), 14),
         "Computed": "",
         "From": "",
-        "Verdict": _VERDICTS[ratio.verdict] + " " + "~" * ratio.rounded + "*" * ratio.searched,
+        "Verdict": VERDICTS[ratio.verdict] + " " + "~" * ratio.rounded + "*" * ratio.searched,
     }
     if not ratio.operands:
         yield first
@@ -126,10 +131,13 @@ def _ratio_rows(ratio: Ratio) -> Iterator[dict[str, str]]:
     if ratio.form == "mean":
         pairs = [f"the mean of {counted(len(pairs), 'pair')}"] * len(ratio.computed)
     for pair, value in zip(pairs, ratio.computed, strict=True):
-        percent = ratio.form in ("change", "share")
-        shown = f"{figure(value * 100)}%" if percent else f"{figure(value)}x"
-        yield first | {"Computed": shown, "From": clipped(pair.replace("about ", "~"), 23)}
+        source = clipped(pair.replace("about ", "~"), 23)
+        yield first | {"Computed": computed(ratio, value), "From": source}
         first = dict.fromkeys(first, "")
+
+
+def computed(ratio: Ratio, value: float) -> str:
+    return f"{figure(value * 100)}%" if ratio.form in ("change", "share") else f"{figure(value)}x"
 
 
 def _short(claimed: str) -> str:
@@ -143,7 +151,7 @@ def _names(names: Names) -> Iterator[str]:
             yield f"{kind.capitalize()}: {listing(found)}."
 
 
-def _remarks(audit: Audited) -> list[tuple[str, Iterator[str] | list[str]]]:
+def remarks(audit: Audited) -> list[tuple[str, Iterator[str] | list[str]]]:
     setup = audit.setup
     timed = Names(hardware=setup.hardware, engines=setup.engines, models=setup.models)
     scope = [
@@ -192,7 +200,7 @@ def _scaling(audit: Audited) -> Iterator[str]:
         yield f"The rows imply {' to '.join(ends)}."
 
 
-def _rebuilding(audit: Audited) -> str:
+def rebuilding(audit: Audited) -> str:
     if audit.rebuildable:
         return "The run can be rebuilt from what is stated."
     gaps = [key for key, item in audit.items if item.status != "disclosed"]

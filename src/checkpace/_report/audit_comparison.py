@@ -7,9 +7,9 @@ from itertools import zip_longest
 from checkpace._core.documents.audit import AuditComparison, Audited
 from checkpace._core.wording import seconds
 from checkpace._report.audit_common import clipped, numbered, tally
-from checkpace._report.layout import WIDTH, page, paragraph, table
+from checkpace._report.layout import WIDTH, Row, page, paragraph, table
 
-_HEADLINES = {
+HEADLINES = {
     "comparable": "Comparable.",
     "comparable_with_caveats": "Comparable, with these caveats:",
     "not_comparable": "Not comparable, so they are not ranked:",
@@ -19,6 +19,8 @@ _MARKS = {"same": "", "differs": " !", "unknown": " ?"}
 _LABEL_WIDTH = 14
 _ABREAST = 3
 _MOST_RANKED = 30
+WORDS = ("Model", "Clock", "Fastest first", "System")
+"""The columns of a ranking that hold no number."""
 
 
 def render(found: AuditComparison) -> str:
@@ -29,7 +31,7 @@ def render(found: AuditComparison) -> str:
             for each in found.aspects
         ),
         ("disclosed", list(map(tally, found.claims))),
-        ("ratios", list(map(_ratios, found.claims))),
+        ("ratios", list(map(ratios_held, found.claims))),
         ("read", ["machine-read" if e.machine_read else "as given" for e in found.claims]),
     ]
     blocks = (
@@ -41,7 +43,7 @@ def render(found: AuditComparison) -> str:
     why = (paragraph(each, "- ", "  ") for each in found.reasons or found.caveats)
     read_by_rules = any(each.machine_read for each in found.claims)
     return page(
-        "\n".join([_HEADLINES[found.verdict], *why, *[_MACHINE_READ] * read_by_rules]),
+        "\n".join([HEADLINES[found.verdict], *why, *[_MACHINE_READ] * read_by_rules]),
         "\n\n".join(blocks) + "\n! differs, ? not stated by all",
         _ranking(found),
         _commands(found.commands),
@@ -59,28 +61,32 @@ def _lines(label: str, cells: Sequence[str]) -> Iterator[str]:
         yield "  ".join([first.ljust(_LABEL_WIDTH), *(e.ljust(width) for e in parts)]).rstrip()
 
 
-def _ratios(claim: Audited) -> str:
+def ratios_held(claim: Audited) -> str:
     held = sum(each.verdict in ("reproduces", "within_rounding") for each in claim.ratios)
     return f"{held} of {len(claim.ratios)} hold" if claim.ratios else "none"
 
 
-def _ranking(found: AuditComparison) -> str:
+def ranking_rows(found: AuditComparison, width: int) -> list[Row]:
     names = {each.file: each.name for each in found.claims}
-    rows = [
+    return [
         {
-            "Model": clipped(ranking.model, 20) * (not place),
+            "Model": clipped(ranking.model, width) * (not place),
             "Clock": ranking.clock * (not place),
-            "Fastest first": clipped(names[each.file], 20),
-            "System": clipped(each.system or "", 16),
+            "Fastest first": clipped(names[each.file], width),
+            "System": clipped(each.system or "", width - 4),
             "Time": seconds(each.time_s),
         }
         for ranking in found.rankings
         for place, each in enumerate(ranking.fastest_first)
     ]
+
+
+def _ranking(found: AuditComparison) -> str:
+    rows = ranking_rows(found, 20)
     more = f"\n... and {len(rows) - _MOST_RANKED:,} more, which --json lists." * (
         len(rows) > _MOST_RANKED
     )
-    return table(rows[:_MOST_RANKED], left=["Model", "Clock", "Fastest first", "System"]) + more
+    return table(rows[:_MOST_RANKED], left=WORDS) + more
 
 
 def _commands(commands: Sequence[str]) -> str:

@@ -26,13 +26,18 @@ def render(bench: Bench) -> str:
     )
 
 
+def leading(bench: Bench) -> list[Result]:
+    """checkpace's results, or else the first that can be used."""
+    sound = [each for each in bench.results if each.added_s and each.identical is not False]
+    return [each for each in sound if each.engine == "checkpace"] or sound[:1]
+
+
 def headline(bench: Bench) -> Iterator[str]:
     if failed := [_name(bench, e) for e in bench.results if e.error or e.identical is False]:
         yield f"Failed: {listing(failed)}."
-    sound = [each for each in bench.results if each.added_s and each.identical is not False]
-    if not sound:
+    if not (results := leading(bench)):
         yield "No save was measured that can be used."
-    for each in [each for each in sound if each.engine == "checkpace"] or sound[:1]:
+    for each in results:
         assert each.added_s
         assert each.durable_s
         restores = (
@@ -64,12 +69,12 @@ def comparison(bench: Bench, result: Result, against: str | None, clock: str) ->
 
 def blocks(bench: Bench, storage: str) -> Iterator[list[dict[str, str]]]:
     for clock in CLOCKS:
-        if found := list(_timed(bench, storage, clock)):
+        if found := list(series(bench, storage, clock)):
             rows = measured.block(measured.clock_name(clock).capitalize(), [f[:2] for f in found])
             yield [row | {"Speed-up": each[2]} for row, each in zip(rows, found, strict=True)]
 
 
-def _timed(bench: Bench, storage: str, clock: str) -> Iterator[tuple[str, Samples, str]]:
+def series(bench: Bench, storage: str, clock: str) -> Iterator[tuple[str, Samples, str]]:
     for each in bench.results:
         if each.storage == storage and (timed := getattr(each, clock)):
             found = comparison(bench, each, bench.inputs.baseline, clock)

@@ -4,11 +4,16 @@ from collections.abc import Iterator
 
 from checkpace._core.documents.checkpoints import Checkpoints
 from checkpace._core.wording import counted, volume
-from checkpace._report.layout import page, paragraph, table
+from checkpace._report.layout import Row, page, paragraph, table
 
 
 def render(document: Checkpoints) -> str:
-    rows = [
+    listed = table(rows(document), left=["Status", "Folder"])
+    return page(paragraph(" ".join(headline(document))), listed)
+
+
+def rows(document: Checkpoints) -> list[Row]:
+    return [
         {
             "Step": f"{each.step:,}",
             "Saved (UTC)": f"{each.saved_at:%Y-%m-%d %H:%M}" if each.saved_at else "",
@@ -19,10 +24,9 @@ def render(document: Checkpoints) -> str:
         }
         for each in document.checkpoints
     ]
-    return page(paragraph(" ".join(_headline(document))), table(rows, left=["Status", "Folder"]))
 
 
-def _headline(document: Checkpoints) -> Iterator[str]:
+def headline(document: Checkpoints) -> Iterator[str]:
     if made := document.exported:
         yield (
             f"Exported {made.part} at step {made.step:,} to {made.file}: "

@@ -1,13 +1,16 @@
 """The parts that several views share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
-from checkpace._core.documents.fit import Mtbf
+from checkpace._core.documents.fit import FitSegment, Mtbf
 from checkpace._core.documents.logs import Rows
-from checkpace._core.documents.plan import Costs, Outcome
+from checkpace._core.documents.plan import Costs, Outcome, PlanSegment
 from checkpace._core.wording import counted, figure, listing, span, volume
+from checkpace._report.layout import Row, table
 
-MOST_SEGMENTS = 50
+Segment = TypeVar("Segment", FitSegment, PlanSegment)
+_MOST_SEGMENTS = 50
 
 
 def percent(share: float, digits: int = 1) -> str:
@@ -110,11 +113,19 @@ def row_sentences(rows: Rows) -> Iterator[str]:
             yield f"Columns: {', '.join(renamed)}."
 
 
-def label_cells(labels: dict[str, str]) -> dict[str, str]:
-    text = ", ".join(value or "(empty)" for value in labels.values())
-    return {"Segment": text if len(text) <= 24 else f"{text[:10]}...{text[-11:]}"}
+def segment_name(segment: FitSegment | PlanSegment) -> str:
+    return ", ".join(value or "(empty)" for value in segment.labels.values())
 
 
-def more_segments(segments: Sequence[object]) -> str:
-    extra = len(segments) - MOST_SEGMENTS
-    return f"\n... and {extra:,} more, which --json lists." if extra > 0 else ""
+def shortened(text: str, most: int = 24) -> str:
+    """Both ends, as names often differ only at one."""
+    return text if len(text) <= most else f"{text[: most // 2 - 2]}...{text[1 - most // 2 :]}"
+
+
+def segment_table(row: Callable[[Segment], Row], segments: Sequence[Segment]) -> str:
+    shown = segments[:_MOST_SEGMENTS]
+    rows = [{"Segment": shortened(segment_name(each))} | row(each) for each in shown]
+    more = len(segments) - len(shown)
+    return table(rows, left=["Segment", ""]) + (
+        f"\n... and {more:,} more, which --json lists." if more else ""
+    )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from checkpace._core.documents.drill import Check, Receipt, Recovery
 from checkpace._core.wording import counted, listing, seconds, span, volume
-from checkpace._report.layout import notes, page, paragraph, table
+from checkpace._report.layout import Notes, notes, page, paragraph, table
 
 _MARKS = {"passed": "passed", "failed": "FAILED", "inconclusive": "inconclusive"}
 _SOURCES = {"ledger": "its ledger", "pattern": "--progress"}
@@ -12,23 +12,25 @@ _SOURCES = {"ledger": "its ledger", "pattern": "--progress"}
 
 def render(receipt: Receipt) -> str:
     return page(
-        "\n".join(map(paragraph, _headline(receipt))),
+        "\n".join(map(paragraph, headline(receipt))),
         "\n".join(map(_check, receipt.checks)),
-        table(list(map(_row, receipt.recoveries)), left=["Interruption"]),
-        notes(
-            [
-                ("Reference", _reference(receipt)),
-                ("Saves", _saves(receipt)),
-                ("Notices", _notices(receipt)),
-                ("Command", [receipt.command]),
-                ("Machine", _machine(receipt)),
-                ("Scratch", filter(None, [receipt.kept_scratch])),
-            ]
-        ),
+        table(list(map(recovery_row, receipt.recoveries)), left=["Interruption"]),
+        notes(remarks(receipt)),
     )
 
 
-def _headline(receipt: Receipt) -> Iterator[str]:
+def remarks(receipt: Receipt) -> Notes:
+    return [
+        ("Reference", _reference(receipt)),
+        ("Saves", _saves(receipt)),
+        ("Notices", _notices(receipt)),
+        ("Command", [receipt.command]),
+        ("Machine", _machine(receipt)),
+        ("Scratch", filter(None, [receipt.kept_scratch])),
+    ]
+
+
+def headline(receipt: Receipt) -> Iterator[str]:
     names = listing(each.name for each in receipt.checks if each.verdict == receipt.verdict)
     if receipt.passed:
         count = counted(len(receipt.recoveries), "interruption")
@@ -48,7 +50,7 @@ def _check(check: Check) -> str:
     return "\n".join([text, *(paragraph(each, "  | ", "  |   ") for each in check.output)])
 
 
-def _row(row: Recovery) -> dict[str, str]:
+def recovery_row(row: Recovery) -> dict[str, str]:
     def step(value: int | None) -> str:
         return "" if value is None else f"{value:,}"
 

@@ -1,21 +1,30 @@
 """A fit, for the terminal."""
 
 from collections.abc import Iterator
+from functools import partial
 
-from checkpace._core.documents.fit import AgeFit, CauseFit, Fit, Rate
+from checkpace._core.documents.fit import AgeFit, CauseFit, Fit, FitSegment, Rate
 from checkpace._core.vocabulary import DAY, HOUR
 from checkpace._core.wording import counted, figure, job_size, span
 from checkpace._report import common
-from checkpace._report.layout import notes, page, paragraph, table
+from checkpace._report.layout import Notes, Row, notes, page, paragraph, table
 
 
 def render(fit: Fit) -> str:
-    entries = [(cause.capitalize(), _cause(each)) for cause, each in fit.causes.items()]
-    entries += [("Downtime", _downtime(fit)), ("Log", common.row_sentences(fit.rows))]
-    return page(paragraph(_headline(fit)), _rates(fit), notes(entries), _segments(fit))
+    return page(
+        paragraph(headline(fit)),
+        *(table(rows, left=list(rows[0])[:1]) for rows in rate_tables(fit)),
+        notes([*remarks(fit), ("Log", common.row_sentences(fit.rows))]),
+        common.segment_table(partial(segment_row, fit), fit.segments),
+    )
 
 
-def _headline(fit: Fit) -> str:
+def remarks(fit: Fit) -> Notes:
+    causes = [(cause.capitalize(), _cause(each)) for cause, each in fit.causes.items()]
+    return [*causes, ("Downtime", _downtime(fit))]
+
+
+def headline(fit: Fit) -> str:
     seen = counted(fit.events, "interruption")
     if fit.incidents < fit.events:
         seen += f" ({counted(fit.incidents, 'incident')})"
@@ -31,8 +40,7 @@ def _headline(fit: Fit) -> str:
     return f"The log has {seen} {among}.{hint}"
 
 
-def _rates(fit: Fit) -> str:
-    tables = []
+def rate_tables(fit: Fit) -> Iterator[list[Row]]:
     # A fault log cannot bound a cause that it does not record.
     shown = {
         cause: each
@@ -48,9 +56,8 @@ def _rates(fit: Fit) -> str:
         units = (("days", DAY), ("hours", HOUR), ("seconds", 1.0))
         name, unit_s = next((each for each in units if most_s >= 10 * each[1]), units[-1])
         title = f"In {noun}-{name}"
-        rows = [{title: cause} | _rate_cells(rate, unit_s) for cause, rate in known.items()]
-        tables += [table(rows, left=[title])] if rows else []
-    return page(*tables)
+        if known:
+            yield [{title: cause} | _rate_cells(rate, unit_s) for cause, rate in known.items()]
 
 
 def _rate_cells(rate: Rate, unit_s: float) -> dict[str, str]:
@@ -105,18 +112,14 @@ def _downtime(fit: Fit) -> Iterator[str]:
         )
 
 
-def _segments(fit: Fit) -> str:
-    rows = []
-    for segment in fit.segments[: common.MOST_SEGMENTS]:
-        row = common.label_cells(segment.labels)
-        row |= {"Attempts": f"{segment.attempts:,}", "Events": f"{segment.events:,}"}
-        if fit.inputs.job:
-            row["Mean between"] = common.mean_time(segment.mtbf)
-            row["95% interval"] = common.mean_time_range(segment.mtbf)
-        else:
-            for cause, each in segment.causes.items():
-                row[cause.capitalize()] = f"{each.events:,}"
-            rate = next(iter(segment.causes.values())).per_node
-            row["Node-days"] = figure(rate.exposure_s / DAY) if rate else ""
-        rows.append(row)
-    return table(rows, left=["Segment"]) + common.more_segments(fit.segments) if rows else ""
+def segment_row(fit: Fit, segment: FitSegment) -> Row:
+    row = {"Attempts": f"{segment.attempts:,}", "Events": f"{segment.events:,}"}
+    if fit.inputs.job:
+        row["Mean between"] = common.mean_time(segment.mtbf)
+        row["95% interval"] = common.mean_time_range(segment.mtbf)
+    else:
+        for cause, each in segment.causes.items():
+            row[cause.capitalize()] = f"{each.events:,}"
+        rate = next(iter(segment.causes.values())).per_node
+        row["Node-days"] = figure(rate.exposure_s / DAY) if rate else ""
+    return row

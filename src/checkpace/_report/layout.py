@@ -8,6 +8,11 @@ from rich.cells import cell_len
 
 from checkpace._core.findings import Finding
 
+Row = dict[str, str]
+"""A table's cells, by their column's name."""
+Notes = Iterable[tuple[str, Iterable[str]]]
+"""Labels, each with its sentences."""
+
 WIDTH = 80
 _LABEL_WIDTH = 12
 _TOGETHER = re.compile(r"(\d[dhm](?= \d+[hms])|--[a-z-]+(?= [\d'A-Z])) ")
@@ -30,7 +35,7 @@ def paragraph(text: str, first: str = "", rest: str = "") -> str:
     ).replace("\0", " ")
 
 
-def notes(entries: Iterable[tuple[str, Iterable[str]]]) -> str:
+def notes(entries: Notes) -> str:
     """Labelled paragraphs. One with no sentences is left out."""
     texts = ((label, " ".join(sentences)) for label, sentences in entries)
     return "\n".join(
@@ -40,7 +45,7 @@ def notes(entries: Iterable[tuple[str, Iterable[str]]]) -> str:
     )
 
 
-def table(rows: Sequence[dict[str, str]], left: Iterable[str] = ()) -> str:
+def table(rows: Sequence[Row], left: Iterable[str] = ()) -> str:
     """Columns in the first row's order, without those that are empty throughout."""
     names = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
     columns = []

@@ -111,11 +111,14 @@ def worse_sentences(document: Measurement) -> Iterator[str]:
         unsure *= clear
 
 
+def capture_note(document: Measurement) -> tuple[str, list[str]]:
+    return "Capture", [f"{document.capture.capitalize()}: {_CAPTURES[document.capture]}."]
+
+
 def disclosure_notes(document: Measurement) -> list[tuple[str, list[str]]]:
-    capture = f"{document.capture.capitalize()}: {_CAPTURES[document.capture]}."
     stated = {label: getattr(document.disclosure, name) for name, label in ITEMS.items()}
     return [
-        ("Capture", [capture]),
+        capture_note(document),
         *(
             (label, [f"{item.status.upper()}. " * (item.status != "disclosed") + item.text])
             for label, item in stated.items()

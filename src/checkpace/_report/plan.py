@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from checkpace._core.documents.plan import Candidate, Outcome, Plan
+from checkpace._core.documents.plan import Candidate, Outcome, Plan, PlanSegment
 from checkpace._core.wording import counted, exact_span, span
 from checkpace._report import common
-from checkpace._report.layout import notes, page, paragraph, table
+from checkpace._report.layout import Row, notes, page, paragraph, table
 from checkpace._report.plan_notes import plan_notes
 
 _MOST_CANDIDATES = 6
@@ -15,15 +15,15 @@ _MOST_STAGES = 8
 
 def render(plan: Plan) -> str:
     return page(
-        "\n".join(map(paragraph, _headline(plan))),
-        _schedule(plan),
-        _candidates(plan),
+        "\n".join(map(paragraph, headline(plan))),
+        table(schedule_rows(plan), left=["After launch"]),
+        table(candidate_rows(plan), left=[""]),
         notes(plan_notes(plan)),
-        _segments(plan),
+        common.segment_table(segment_row, plan.segments),
     )
 
 
-def _goodput(outcome: Outcome) -> str:
+def goodput(outcome: Outcome) -> str:
     return common.percent(max(1 - outcome.total_loss, 0))
 
 
@@ -31,8 +31,12 @@ def _limit(outcome: Outcome) -> str:
     return outcome.rejected_by[0].replace("_", " ")
 
 
-def _headline(plan: Plan) -> Iterator[str]:
-    if plan.fit and any(each.code in ("few_events", "no_events") for each in plan.findings):
+def is_provisional(plan: Plan) -> bool:
+    return any(each.code in ("few_events", "no_events") for each in plan.findings)
+
+
+def headline(plan: Plan) -> Iterator[str]:
+    if plan.fit and is_provisional(plan):
         incidents = counted(plan.fit.incidents, "incident")
         yield f"Provisional: the log has {incidents}, too few to rely on."
     adopted, current = plan.candidate(plan.interval_s), plan.candidate(plan.inputs.current_s)
@@ -45,17 +49,17 @@ def _headline(plan: Plan) -> Iterator[str]:
     spelled = exact_span if on_an_edge else span
     every = spelled(adopted.interval_s)
     every += f" ({counted(plan.interval_steps, 'step')})" if plan.interval_steps else ""
-    goodput = f"Expected goodput {_goodput(plan.expected)}"
+    expected = f"Expected goodput {goodput(plan.expected)}"
     if current and not plan.keeps_current:
-        goodput += f"; your current {span(current.interval_s)} gives {_goodput(current)}"
-        goodput += f" but breaks the {_limit(current)} limit" if current.rejected_by else ""
+        expected += f"; your current {span(current.interval_s)} gives {goodput(current)}"
+        expected += f" but breaks the {_limit(current)} limit" if current.rejected_by else ""
     if plan.schedule_s:
-        yield f"Checkpoint on the schedule below. {goodput}."
-        yield f"For one fixed interval, use {every}, which gives {_goodput(adopted)}."
+        yield f"Checkpoint on the schedule below. {expected}."
+        yield f"For one fixed interval, use {every}, which gives {goodput(adopted)}."
     elif plan.keeps_current:
-        yield f"Keep your interval of {every}. {goodput}."
+        yield f"Keep your interval of {every}. {expected}."
     else:
-        yield f"Checkpoint every {every}. {goodput}."
+        yield f"Checkpoint every {every}. {expected}."
     best = f"The best {'fixed ' * bool(plan.schedule_s)}interval is {spelled(plan.optimum_s or 0)}"
     if plan.optimum and plan.optimum.rejected_by:
         yield f"{best}, but the {_limit(plan.optimum)} limit rules it out."
@@ -69,14 +73,14 @@ def _headline(plan: Plan) -> Iterator[str]:
         yield f"To be safe at both ends of the failure rate's 95% interval, use {span(robust_s)}."
 
 
-def _schedule(plan: Plan) -> str:
+def schedule_rows(plan: Plan) -> list[Row]:
     """Runs of similar intervals. Each run ends when the document's does, so it can be followed."""
     if not plan.schedule_s:
-        return ""
+        return []
     alike = 1.2
     while len(stages := _stages(plan.schedule_s[:-1], alike)) >= _MOST_STAGES:
         alike *= 1.1
-    rows: list[dict[str, str]] = []
+    rows: list[Row] = []
     age_s = plan.inputs.restore_s
     for stage in [*stages, last := [plan.schedule_s[-1]]]:
         if age_s >= (plan.inputs.time_limit_s or math.inf):
@@ -91,7 +95,7 @@ def _schedule(plan: Plan) -> str:
             }
         )
         age_s += sum(stage) + len(stage) * plan.inputs.save_s
-    return table(rows, left=["After launch"])
+    return rows
 
 
 def _stages(schedule_s: tuple[float, ...], alike: float) -> list[list[float]]:
@@ -103,7 +107,7 @@ def _stages(schedule_s: tuple[float, ...], alike: float) -> list[list[float]]:
     return stages
 
 
-def _candidates(plan: Plan) -> str:
+def candidate_rows(plan: Plan) -> list[Row]:
     names = {plan.optimum_s: "best", plan.inputs.current_s: "current"}
     names[plan.interval_s] = "fixed" if plan.schedule_s else "adopted"
     shown: list[Candidate] = list(plan.candidates)
@@ -123,22 +127,16 @@ def _candidates(plan: Plan) -> str:
     rows = [common.outcome_row(span(c.interval_s), c, names.get(c.interval_s, "")) for c in shown]
     if plan.schedule_s and plan.expected:
         rows.append(common.outcome_row("schedule", plan.expected, "adopted"))
-    return table(rows, left=[""])
+    return rows
 
 
-def _segments(plan: Plan) -> str:
-    rows = []
-    for segment in plan.segments[: common.MOST_SEGMENTS]:
-        adopted = segment.candidate(segment.interval_s)
-        why_not = "infeasible" if segment.candidates else "too little exposure"
-        rows.append(
-            common.label_cells(segment.labels)
-            | {
-                "Events": f"{segment.events:,}",
-                "Mean between": common.mean_time(segment.mtbf) if segment.candidates else "",
-                "Interval": span(adopted.interval_s) if adopted else "",
-                "Goodput": _goodput(adopted) if adopted else "",
-                "": ("has a schedule" if segment.schedule_s else "") if adopted else why_not,
-            }
-        )
-    return table(rows, left=["Segment", ""]) + common.more_segments(plan.segments) if rows else ""
+def segment_row(segment: PlanSegment) -> Row:
+    adopted = segment.candidate(segment.interval_s)
+    why_not = "infeasible" if segment.candidates else "too little exposure"
+    return {
+        "Events": f"{segment.events:,}",
+        "Mean between": common.mean_time(segment.mtbf) if segment.candidates else "",
+        "Interval": span(adopted.interval_s) if adopted else "",
+        "Goodput": goodput(adopted) if adopted else "",
+        "": ("has a schedule" if segment.schedule_s else "") if adopted else why_not,
+    }

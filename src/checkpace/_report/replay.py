@@ -5,26 +5,42 @@ from collections.abc import Iterator
 from checkpace._core.documents.plan import Replay, Replayed
 from checkpace._core.wording import counted, listing, span
 from checkpace._report import common
-from checkpace._report.layout import notes, page, paragraph, table
+from checkpace._report.layout import Notes, Row, notes, page, paragraph, table
 
 
 def render(replay: Replay) -> str:
-    planned = next(
-        (
-            c
-            for c in replay.candidates[::-1]
-            if c.schedule_s or c.interval_s == replay.planned_interval_s
-        ),
-        None,
+    return page(
+        paragraph(" ".join(headline(replay))),
+        table(candidate_rows(replay), left=[""]),
+        table(spread_rows(replay)),
+        notes(remarks(replay)),
     )
-    lowest = min(replay.candidates, key=lambda each: (bool(each.rejected_by), each.total_loss))
-    rows = [
+
+
+def _planned(replay: Replay) -> Replayed | None:
+    planned_s = replay.planned_interval_s
+    return next(
+        (c for c in replay.candidates[::-1] if c.schedule_s or c.interval_s == planned_s), None
+    )
+
+
+def _lowest(replay: Replay) -> Replayed:
+    return min(replay.candidates, key=lambda each: (bool(each.rejected_by), each.total_loss))
+
+
+def candidate_rows(replay: Replay) -> list[Row]:
+    planned, lowest = _planned(replay), _lowest(replay)
+    return [
         common.outcome_row(
             _name(each), each, "plan" if each is planned else "lowest" * (each is lowest)
         )
         for each in replay.candidates
     ]
-    spreads = [
+
+
+def spread_rows(replay: Replay) -> list[Row]:
+    lowest = _lowest(replay)
+    return [
         {
             "Interval": _name(each),
             "Total, 95% range": _range(each),
@@ -35,17 +51,13 @@ def render(replay: Replay) -> str:
         for each in replay.candidates
         if each.total_loss_low is not None
     ]
-    return page(
-        paragraph(" ".join(_headline(replay, lowest, planned))),
-        table(rows, left=[""]),
-        table(spreads),
-        notes(
-            [
-                ("Costs", common.cost_sentences(replay.inputs, replay.downtime_s)),
-                ("Log", common.row_sentences(replay.rows)),
-            ]
-        ),
-    )
+
+
+def remarks(replay: Replay) -> Notes:
+    return [
+        ("Costs", common.cost_sentences(replay.inputs, replay.downtime_s)),
+        ("Log", common.row_sentences(replay.rows)),
+    ]
 
 
 def _name(each: Replayed) -> str:
@@ -60,7 +72,8 @@ def _loss(each: Replayed) -> str:
     return f"{each.total_loss:.2%}" + (f" (95%: {_range(each)})" if each.total_loss_high else "")
 
 
-def _headline(replay: Replay, lowest: Replayed, planned: Replayed | None) -> Iterator[str]:
+def headline(replay: Replay) -> Iterator[str]:
+    planned, lowest = _planned(replay), _lowest(replay)
     if planned and replay.planned_loss is not None:
         yield f"The plan would have lost {_loss(planned)}; it expected {replay.planned_loss:.2%}."
     yield (

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from checkpace._core.documents.review import Check, Loss, Measured, Review
 from checkpace._core.wording import clock_time, counted, figure, listing, span
 from checkpace._report.common import percent
-from checkpace._report.layout import WIDTH, notes, page, paragraph, table
+from checkpace._report.layout import WIDTH, Notes, notes, page, paragraph, table
 
-_PARTS: dict[Loss, str] = {
+PARTS: dict[Loss, str] = {
     "save_blocked": "saves, blocked",
     "save_slowdown": "saves, slowdown",
     "rework": "rework",
@@ -17,7 +17,7 @@ _PARTS: dict[Loss, str] = {
     "downtime": "downtime",
     "unaccounted": "unaccounted",
 }
-_LOSSES: dict[Loss, str] = _PARTS | {
+_LOSSES: dict[Loss, str] = PARTS | {
     "save_blocked": "time blocked by saves",
     "save_slowdown": "the slowdown from saves",
     "unaccounted": "unaccounted time",
@@ -33,25 +33,27 @@ _VERDICTS = {"holds": "Holds.", "too_early": "Too early.", "replan": "Plan again
 
 def render(review: Review) -> str:
     return page(
-        paragraph(" ".join(_headline(review))),
-        paragraph(" ".join(_verdict(review))),
+        paragraph(" ".join(headline(review))),
+        paragraph(" ".join(verdict(review))),
         _command(review.proposal.command) if review.proposal else "",
         paragraph(_afterwards(review)) if review.proposal and review.replan else "",
-        table(list(_rows(review)), left=["Part"]),
-        table(list(_against_the_plan(review)), left=[""]),
-        notes(
-            [
-                *((_CHECKS[each.name][0], _check(each, review)) for each in review.checks),
-                ("At risk", _at_risk(review)),
-                ("Goodput", _goodput(review)),
-                ("Costs", _costs(review)),
-                ("Run", _run(review)),
-            ]
-        ),
+        table(list(part_rows(review)), left=["Part"]),
+        table(list(against_the_plan(review)), left=[""]),
+        notes(remarks(review)),
     )
 
 
-def _headline(review: Review) -> Iterator[str]:
+def remarks(review: Review) -> Notes:
+    return [
+        *((_CHECKS[each.name][0], _check(each, review)) for each in review.checks),
+        ("At risk", _at_risk(review)),
+        ("Goodput", _goodput(review)),
+        ("Costs", _costs(review)),
+        ("Run", _run(review)),
+    ]
+
+
+def headline(review: Review) -> Iterator[str]:
     largest = review.largest_loss
     if review.losses_s[largest]:
         hours = review.gpu_hours_lost
@@ -65,7 +67,7 @@ def _headline(review: Review) -> Iterator[str]:
     yield f"Goodput is {percent(review.goodput)}{expected or ''}."
 
 
-def _verdict(review: Review) -> Iterator[str]:
+def verdict(review: Review) -> Iterator[str]:
     proposal, more_s = review.proposal, review.evidence.more_exposure_s
     if review.verdict == "holds":
         yield "The plan holds."
@@ -113,7 +115,7 @@ def _command(command: str) -> str:
     return " \\\n".join(lines)
 
 
-def _rows(review: Review) -> Iterator[dict[str, str]]:
+def part_rows(review: Review) -> Iterator[dict[str, str]]:
     hours = review.gpu_hours_lost
 
     def row(name: str, time_s: float, lost: float | None) -> dict[str, str]:
@@ -125,7 +127,7 @@ def _rows(review: Review) -> Iterator[dict[str, str]]:
         }
 
     yield row("productive", review.productive_s, None)
-    for loss, name in _PARTS.items():
+    for loss, name in PARTS.items():
         yield row(name, review.losses_s[loss], hours[loss] if hours else None)
 
 
@@ -133,7 +135,7 @@ def _hours(hours: float) -> str:
     return figure(round(hours, 3))
 
 
-def _against_the_plan(review: Review) -> Iterator[dict[str, str]]:
+def against_the_plan(review: Review) -> Iterator[dict[str, str]]:
     if not (expected := review.predicted):
         return
     seen = review.losses

@@ -38,9 +38,13 @@ def headline(bench: BenchServe) -> Iterator[str]:
 
 
 def blocks(bench: BenchServe) -> Iterator[list[dict[str, str]]]:
+    return (measured.block(title, timed) for title, timed in series(bench))
+
+
+def series(bench: BenchServe) -> Iterator[tuple[str, list[tuple[str, Samples]]]]:
     base = bench.baseline
     named = [(_name(bench, each), each) for each in bench.results]
-    series: dict[str, list[tuple[str, Samples | None]]] = {
+    by_title: dict[str, list[tuple[str, Samples | None]]] = {
         "To an answer": [
             ("cold start", base.cold_start_s),
             *((f"restore by {name}", each.restore_s) for name, each in named),
@@ -56,9 +60,9 @@ def blocks(bench: BenchServe) -> Iterator[list[dict[str, str]]]:
             ]
         ],
     }
-    for title, rows in series.items():
+    for title, rows in by_title.items():
         if timed := [(name, each) for name, each in rows if each]:
-            yield measured.block(title, timed)
+            yield title, timed
 
 
 def remarks(bench: BenchServe) -> list[tuple[str, Iterator[str]]]:

@@ -1,0 +1,35 @@
+from typing import Annotated, Any
+
+import typer
+
+import checkpace
+from checkpace._cli import flags, progress
+from checkpace._cli.output import refusing, say
+from checkpace._core.wording import counted, volume
+
+_FLAGS = [flags.flag("title", str, "TEXT", "The page's heading. Default: Checkpoint report.")]
+_DOCUMENTS = typer.Argument(
+    metavar="DOCUMENT...", help="What other commands saved with -o.", show_default=False
+)
+_OUTPUT = typer.Option("-o", "--output", metavar="FILE", help="Save the page.", show_default=False)
+
+
+@flags.with_flags(_FLAGS)
+def report(
+    documents: Annotated[list[str], _DOCUMENTS], output: Annotated[str, _OUTPUT], **given: Any
+) -> None:
+    """Make one HTML page from saved documents.
+
+    It works offline and prints well. The decision comes first, then the pictures, then the inputs
+    and the method.
+
+    \b
+    checkpace report plan.json -o report.html
+    checkpace report plan.json receipt.json review.json -o report.html
+    """
+    with refusing(), progress.reading() as shown:
+        page = checkpace.report(documents, output=output, on_progress=shown, **flags.given(given))
+    size = volume(len(page.encode()))
+    say(
+        f"Wrote {output} ({size}) from {counted(len(documents), 'document')}. Open it in a browser."
+    )

@@ -1,0 +1,1 @@
+"""Documents as one self-contained HTML page."""

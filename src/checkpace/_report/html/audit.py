@@ -1,0 +1,143 @@
+"""An audit and a comparison of claims, for the page."""
+
+from collections.abc import Iterator, Sequence
+
+from checkpace._core.documents.audit import Audit, AuditComparison, Audited, Item, Ratio, Status
+from checkpace._report import audit as worded
+from checkpace._report import audit_comparison as compared
+from checkpace._report.audit_common import tally
+from checkpace._report.html.parts import (
+    MOST_ROWS,
+    Block,
+    Cell,
+    Listing,
+    Table,
+    Tile,
+    Tone,
+    View,
+    figures,
+    some_of,
+)
+
+ITEM_NAMES = {
+    "model": "Model",
+    "checkpoint_size": "Checkpoint size",
+    "hardware": "Hardware",
+    "engine": "Engine",
+    "clocks": "Clocks",
+    "baseline": "Baseline",
+    "storage": "Storage",
+    "runs": "Runs",
+    "after_restore": "After the restore",
+}
+_TONES: dict[str, Tone] = {
+    **dict.fromkeys(["disclosed", "reproduces", "within_rounding", "same", "comparable"], "good"),
+    **dict.fromkeys(["partial", "no_operands", "unknown", "comparable_with_caveats"], "unsure"),
+    **dict.fromkeys(["missing", "does_not_reproduce", "differs", "not_comparable"], "bad"),
+}
+_ABREAST = 3
+_LONGEST_NAME = 80
+_METHOD = (
+    "A checkpoint benchmark can be rebuilt only if it states nine things. An audit says which of "
+    "them a claim states, with the lines that do, and works out each ratio again from the claim's "
+    "own numbers. It measures nothing, so it cannot say that the numbers are true."
+)
+
+
+def status_mark(status: Status) -> tuple[str, Tone]:
+    return status, _TONES[status]
+
+
+def of_audit(audit: Audit) -> View:
+    wrong = any(each.verdict == "does_not_reproduce" for each in audit.ratios)
+    return View(
+        title="What the claim discloses",
+        decision=[*worded.headline(audit), worded.rebuilding(audit)],
+        tone="bad" if wrong else "good" if audit.rebuildable else "unsure",
+        pictures=[_items([audit])],
+        details=list(_details(audit)),
+        notes=worded.remarks(audit) if audit.has_benchmark else (),
+        method=[_METHOD],
+    )
+
+
+def of_comparison(found: AuditComparison) -> View:
+    groups = [slice(at, at + _ABREAST) for at in range(0, len(found.claims), _ABREAST)]
+    read_by_rules = any(each.machine_read for each in found.claims)
+    return View(
+        title="Whether the claims can be compared",
+        decision=[
+            compared.HEADLINES[found.verdict],
+            *(found.reasons or found.caveats),
+            *["Rules read the pages, so check what they found against the quoted lines."]
+            * read_by_rules,
+        ],
+        tone=_TONES[found.verdict],
+        tiles=[
+            Tile(each.name, tally(each), f"ratios: {compared.ratios_held(each)}")
+            for each in found.claims
+        ],
+        pictures=[
+            figures("Fastest first", compared.ranking_rows(found, _LONGEST_NAME), compared.WORDS),
+            *(_aspects(found, each) for each in groups),
+            *(_items(found.claims[each]) for each in groups),
+        ],
+        details=[
+            *(block for each in found.claims for block in _details(each)),
+            Listing(
+                "To settle it on your own hardware, fill in the capitals", found.commands, True
+            ),
+        ],
+        method=[_METHOD, "Claims are ranked only where they timed the same thing in the same way."],
+    )
+
+
+def _aspects(found: AuditComparison, group: slice) -> Table:
+    rows = [
+        [
+            Cell(each.name.capitalize(), (each.agreement, _TONES[each.agreement])),
+            *(Cell(value or "not stated") for value in each.values[group]),
+        ]
+        for each in found.aspects
+    ]
+    return Table("What each measured", ["", *(each.name for each in found.claims[group])], rows)
+
+
+def _items(claims: Sequence[Audited]) -> Table:
+    rows = [
+        [Cell(name), *(_item(getattr(each.items, key)) for each in claims)]
+        for key, name in ITEM_NAMES.items()
+    ]
+    columns = ["", *(each.name for each in claims)]
+    return Table("The nine items", columns, rows, caption="Each quote has its line's number.")
+
+
+def _item(item: Item) -> Cell:
+    text = f"Lacks {item.lacks}. " * bool(item.lacks) + (item.hides or "")
+    return Cell(text, status_mark(item.status), item.evidence)
+
+
+def _details(claim: Audited) -> Iterator[Block | None]:
+    worst = worded.worst_ratios(claim.ratios, MOST_ROWS)
+    yield Table(
+        f"Ratios in {claim.name}",
+        ["Line", "Claimed", "Computed", "From", "Verdict"],
+        list(map(_ratio, worst)),
+        caption=some_of(len(worst), len(claim.ratios)),
+    )
+    rows = [worded.timing_row(each, _LONGEST_NAME) for each in claim.rows[:MOST_ROWS]]
+    yield figures(f"Timings in {claim.name}", rows, ["Timed", "Clock"], of=len(claim.rows))
+    yield Listing(f"Questions to send about {claim.name}", claim.questions)
+
+
+def _ratio(ratio: Ratio) -> list[Cell]:
+    doubts = ["from a rounded figure"] * ratio.rounded + [
+        "found elsewhere on the page"
+    ] * ratio.searched
+    return [
+        Cell(str(ratio.line)),
+        Cell(ratio.claimed),
+        Cell(", ".join(worded.computed(ratio, each) for each in ratio.computed)),
+        Cell("; ".join([*(" / ".join(pair) for pair in ratio.operands), *doubts])),
+        Cell(mark=(worded.VERDICTS[ratio.verdict].lower(), _TONES[ratio.verdict])),
+    ]
