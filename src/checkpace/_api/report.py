@@ -35,7 +35,7 @@ def report(
     for done, (name, each) in enumerate(zip(names, given, strict=True)):
         if on_progress:
             on_progress(name, done, len(names))
-        read.append((name, each if isinstance(each, Document) else kinds.load(each)))
+        read.append((name, each if isinstance(each, Document) else _load(name)))
 
     # Here, so that a mistyped name does not wait for Matplotlib.
     from checkpace._report.html.page import render
@@ -44,6 +44,10 @@ def report(
     if output is not None:
         write_text(output, page)
     return page
+
+
+def _load(name: str) -> Document:
+    return kinds.load("/dev/stdin" if name == "-" else name)
 
 
 def _check(names: list[str], output: str | None) -> None:

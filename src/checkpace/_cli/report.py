@@ -9,7 +9,7 @@ from checkpace._core.wording import counted, volume
 
 _FLAGS = [flags.flag("title", str, "TEXT", "The page's heading. Default: Checkpoint report.")]
 _DOCUMENTS = typer.Argument(
-    metavar="DOCUMENT...", help="What other commands saved with -o.", show_default=False
+    metavar="DOCUMENT...", help="What other commands saved with -o; - is stdin.", show_default=False
 )
 _OUTPUT = typer.Option("-o", "--output", metavar="FILE", help="Save the page.", show_default=False)
 

@@ -48,13 +48,14 @@ def status_mark(status: Status) -> tuple[str, Tone]:
     return status, _TONES[status]
 
 
-def of_audit(audit: Audit) -> View:
+def of_audit(audit: Audit, among: Sequence[Audit]) -> View:
+    """The items of all the page's audits stand side by side, under the first."""
     wrong = any(each.verdict == "does_not_reproduce" for each in audit.ratios)
     return View(
         title="What the claim discloses",
-        decision=[*worded.headline(audit), worded.rebuilding(audit)],
+        decision=[*worded.headline(audit), worded.rebuilding(audit).replace("_", " ")],
         tone="bad" if wrong else "good" if audit.rebuildable else "unsure",
-        pictures=[_items([audit])],
+        pictures=[_items(among[each]) for each in _groups(among) if audit is among[0]],
         details=list(_details(audit)),
         notes=worded.remarks(audit) if audit.has_benchmark else (),
         method=[_METHOD],
@@ -62,7 +63,7 @@ def of_audit(audit: Audit) -> View:
 
 
 def of_comparison(found: AuditComparison) -> View:
-    groups = [slice(at, at + _ABREAST) for at in range(0, len(found.claims), _ABREAST)]
+    groups = _groups(found.claims)
     read_by_rules = any(each.machine_read for each in found.claims)
     return View(
         title="Whether the claims can be compared",
@@ -92,6 +93,10 @@ def of_comparison(found: AuditComparison) -> View:
     )
 
 
+def _groups(claims: Sequence[Audited]) -> list[slice]:
+    return [slice(at, at + _ABREAST) for at in range(0, len(claims), _ABREAST)]
+
+
 def _aspects(found: AuditComparison, group: slice) -> Table:
     rows = [
         [
@@ -109,7 +114,7 @@ def _items(claims: Sequence[Audited]) -> Table:
         for key, name in ITEM_NAMES.items()
     ]
     columns = ["", *(each.name for each in claims)]
-    return Table("The nine items", columns, rows, caption="Each quote has its line's number.")
+    return Table("The nine items", columns, rows)
 
 
 def _item(item: Item) -> Cell:

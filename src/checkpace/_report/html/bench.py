@@ -1,6 +1,6 @@
 """The two benchmarks, for the page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def of_bench(bench: Bench) -> View:
         pictures.append(_samples(f"Every sample, on {storage}", [e for e in series if e[1]]))
     return View(
         title="What a checkpoint costs",
-        decision=[*training.headline(bench), *training.worse(bench)],
+        decision=[" ".join(training.headline(bench)), _behind(measured.worse_sentences(bench))],
         tone="bad" if any(e.error or e.identical is False for e in bench.results) else None,
         tiles=list(_tiles(bench)),
         pictures=[*pictures, _items(bench)],
@@ -50,6 +50,10 @@ def of_bench(bench: Bench) -> View:
         notes=[*training.remarks(bench), measured.capture_note(bench)],
         method=[_METHOD],
     )
+
+
+def _behind(sentences: Iterable[str]) -> str:
+    return f"Where it came out worse: {text}" if (text := " ".join(sentences)) else ""
 
 
 def _tiles(bench: Bench) -> Iterator[Tile]:
@@ -74,7 +78,7 @@ def of_serve(bench: BenchServe) -> View:
     failed = any(each.error or each.equal_answers is False for each in bench.results)
     return View(
         title="A server's restore against its cold start",
-        decision=[*serving.headline(bench), *measured.worse_sentences(bench)],
+        decision=[" ".join(serving.headline(bench)), _behind(measured.worse_sentences(bench))],
         tone="bad" if failed or bench.baseline.error else None,
         pictures=[_samples("Every sample", list(serving.series(bench))), _items(bench)],
         details=[*(figures("", rows) for rows in serving.blocks(bench)), _repeat(bench)],

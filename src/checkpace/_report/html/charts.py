@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from checkpace._core.vocabulary import DAY, HOUR, MINUTE
-from checkpace._core.wording import figure, span
+from checkpace._core.wording import span
 from checkpace._report.common import shortened
 from checkpace._report.html.parts import Chart
 from checkpace._report.layout import printable
@@ -110,19 +110,16 @@ def name_rows(axes: Axes, names: Sequence[str]) -> None:
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="y", visible=False)
+    for row in range(1, len(names), 2):
+        axes.axhspan(row - 0.5, row + 0.5, color="#f6f7f9", linewidth=0, zorder=0)
 
 
 def in_percent(axis: Axis) -> None:
     axis.set_major_formatter(lambda share, _: f"{share * 100:.6g}%")
 
 
-def in_figures(axis: Axis) -> None:
-    axis.set_major_formatter(lambda value, _: figure(value) if value > 0 else "0")
-    axis.set_minor_formatter(ticker.NullFormatter())
-
-
 def in_counts(axis: Axis) -> None:
-    axis.set_major_locator(ticker.MaxNLocator("auto", integer=True))
+    axis.set_major_locator(ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     axis.set_major_formatter(lambda count, _: f"{count:,.0f}")
 
 

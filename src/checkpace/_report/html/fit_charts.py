@@ -31,16 +31,18 @@ def survival(fit: Fit) -> Chart | None:
         _survival(axes, age)
     panels[-1].set_xlabel("Time since the launch")
     caption = (
-        "The chance that an attempt is still running, were this its only cause of interruption. A "
-        "model fits where its line stays inside the band."
+        "The chance that an attempt is still running, were this its only cause of interruption. "
+        "Each curve ends at its last event. A model fits if it stays mostly inside the band."
     )
     return charts.finished(panels, "Survival against the fitted models", caption, 5)
 
 
 def _survival(axes: Axes, age: AgeFit) -> None:
     points = [(each.age_s, each.survival, each.low, each.high) for each in age.kaplan_meier]
-    ages, seen, low, high = np.transpose([(0, 1, 1, 1), *points, (age.longest_s, *points[-1][1:])])
-    last_s = 1.02 * min(ages[high < _NEARLY_NONE].min(initial=np.inf), ages[-1])
+    # Past the last event the curve is flat for want of attempts, and its band does not widen.
+    points.append((1.03 * points[-1][0] or age.longest_s, *points[-1][1:]))
+    ages, seen, low, high = np.transpose([(0, 1, 1, 1), *points])
+    last_s = min(1.03 * ages[high < _NEARLY_NONE].min(initial=np.inf) or np.inf, ages[-1])
     axes.step(ages, seen, where="post", color=INK, linewidth=1.6, label="Kaplan-Meier")
     axes.fill_between(ages, low, high, step="post", color=INK, alpha=0.13, lw=0, label="95% band")
     edges = [each.from_s for each in age.piecewise]

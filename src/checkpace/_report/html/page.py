@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from checkpace._core.documents.audit import Audit
 from checkpace._core.documents.base import Document
 from checkpace._core.documents.kinds import KINDS
 from checkpace._core.documents.plan import Plan
@@ -38,7 +39,6 @@ _VIEWS: dict[str, Callable[[Any], View]] = {
     "replay": plan.of_replay,
     "bench": bench.of_bench,
     "bench-serve": bench.of_serve,
-    "audit": audit.of_audit,
     "audit-comparison": audit.of_comparison,
     "checkpoints": checkpoints.of_checkpoints,
 }
@@ -48,6 +48,8 @@ _VIEWS: dict[str, Callable[[Any], View]] = {
 class _Section:
     source: str
     view: View
+    pictures: list[Block]
+    details: list[Block]
     written_by: str
     notes: list[tuple[str, str]]
     inputs: list[tuple[str, str]]
@@ -57,12 +59,8 @@ class _Section:
 def render(documents: Sequence[tuple[str, Document]], title: str) -> str:
     """Each document comes with the name of its file, or with none."""
     ordered = sorted(_with_their_fits(documents), key=lambda each: list(KINDS).index(each[1].kind))
-    told = {found for _, each in documents if isinstance(each, Plan) for found in each.findings}
     with charts.styled():
-        sections = [
-            _section(source, each, set() if each.kind != "fit" else told)
-            for source, each in ordered
-        ]
+        sections = [_section(*each, [other for _, other in ordered]) for each in ordered]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -72,7 +70,7 @@ def render(documents: Sequence[tuple[str, Document]], title: str) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"base64": _base64, "filled": _filled}
+    environment.filters["base64"] = _base64
     return environment.get_template("page.html").render(
         title=title, sections=sections, today=date.today(), version=__version__
     )
@@ -88,9 +86,15 @@ def _with_their_fits(documents: Sequence[tuple[str, Document]]) -> Iterator[tupl
             yield source, each.fit
 
 
-def _section(source: str, document: Document, told: set[Finding]) -> _Section:
+def _section(source: str, document: Document, among: list[Document]) -> _Section:
+    # A plan repeats its fit's findings.
+    plans = (each for each in among if isinstance(each, Plan) and each.fit == document)
+    told = {finding for each in plans for finding in each.findings}
     try:
-        view = _VIEWS[document.kind](document)
+        if isinstance(document, Audit):
+            view = audit.of_audit(document, [each for each in among if isinstance(each, Audit)])
+        else:
+            view = _VIEWS[document.kind](document)
         notes = [(label, " ".join(sentences)) for label, sentences in view.notes]
         given = inputs.given(dict(document)["inputs"])
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, ValueError) as error:
@@ -102,6 +106,8 @@ def _section(source: str, document: Document, told: set[Finding]) -> _Section:
     return _Section(
         source,
         view,
+        _filled(view.pictures),
+        _filled(view.details),
         document.written_by,
         [(label, text) for label, text in notes if text],
         given,

@@ -1,9 +1,11 @@
 """A plan and a replay, for the page."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from checkpace._core.documents.plan import Plan, Replay
+from checkpace._core.documents.plan import Plan, Replay, Scenario
 from checkpace._core.wording import figure, span
+from checkpace._planning.decision import loss_model
+from checkpace._planning.losses import LossModel
 from checkpace._report import common
 from checkpace._report import plan as worded
 from checkpace._report import replay as replayed
@@ -11,6 +13,7 @@ from checkpace._report.html import charts, plan_charts, segments
 from checkpace._report.html.parts import Chart, Tile, Tone, View, figures
 from checkpace._report.plan_notes import plan_notes
 
+_MOST_NAMED = 12
 _TERMS = (
     "A loss is a share of wall time that is not productive, and goodput is what is left. The "
     "interval is the productive time between two checkpoints."
@@ -23,13 +26,15 @@ _MODELS = {
 
 
 def of_plan(plan: Plan) -> View:
+    assert plan.mtbf
+    model, _ = loss_model(plan.mtbf, plan.fit, plan.inputs)
     tolerance = f"{plan.inputs.tolerance * 100:g} points"
     return View(
         title="How often to checkpoint",
-        decision=[*worded.headline(plan), *_gain(plan)],
+        decision=[*worded.headline(plan), *_for_the_payer(plan, model)],
         tone=_tone(plan),
         tiles=list(_tiles(plan)),
-        pictures=list(plan_charts.pictures(plan)),
+        pictures=list(plan_charts.pictures(plan, model)),
         details=[
             figures("The schedule", worded.schedule_rows(plan)),
             figures("Candidates", worded.candidate_rows(plan), left=[""]),
@@ -53,29 +58,57 @@ def _tone(plan: Plan) -> Tone:
     return "unsure" if unsure or worded.is_provisional(plan) else "good"
 
 
-def _gain(plan: Plan) -> Iterator[str]:
-    hours = plan.bill and plan.bill.gained_gpu_hours_per_day
-    if hours and hours > 0:
+def _ends(plan: Plan) -> tuple[str, list[Scenario]]:
+    """The plan at a higher and a lower failure rate, where both are known."""
+    found = {each.name: each for each in plan.sensitivity.scenarios} if plan.sensitivity else {}
+    if "high" in found:
+        return "95%", [found["low"], found["high"]]
+    if "half" in found:
+        return "at twice or half the failure rate", [found["half"], found["double"]]
+    return "", []
+
+
+def _between(why: str, ends: Iterable[float], spelled: Callable[[float], str]) -> str:
+    return f"{why}: {' to '.join(map(spelled, sorted(ends)))}" if why else ""
+
+
+def _for_the_payer(plan: Plan, model: LossModel) -> Iterator[str]:
+    if not (plan.expected and plan.interval_s):
+        return
+    meaning = "Goodput is the share of the job's wall time that moves training forward."
+    longer = plan.interval_s > 1.05 * (plan.optimum_s or 0) and not plan.schedule_s
+    if longer and not (plan.keeps_current or (plan.optimum and plan.optimum.rejected_by)):
+        meaning += " A longer interval than the best was chosen, as it is easier on storage."
+    yield meaning
+    hours, current_s = plan.bill and plan.bill.gained_gpu_hours_per_day, plan.inputs.current_s
+    if hours and hours > 0 and current_s and plan.gain:
+        why, ends = _ends(plan)
+        gains = (model.at_mtbf(each.mtbf_s).total(current_s) - each.total_loss for each in ends)
+        spread = _between(why, (hours * each / plan.gain for each in gains), _signed)
         price = plan.inputs.gpu_price
-        worth = f", worth {hours * price:,.2f} at your price" if price else ""
-        yield f"The change gains {figure(hours)} GPU-hours a day{worth}."
+        yield (
+            f"The change gains about {figure(hours)} GPU-hours a day{f' ({spread})' * bool(spread)}"
+            + (f", worth {figure(hours * price)} a day at your price." if price else ".")
+        )
+
+
+def _signed(hours: float) -> str:
+    return "-" * (hours < 0) + figure(abs(hours))
 
 
 def _tiles(plan: Plan) -> Iterator[Tile]:
-    if plan.expected and plan.interval_s:
+    if (expected := plan.expected) and plan.interval_s:
         current_s = plan.inputs.current_s
         now = f"now {span(current_s)}" if current_s else ""
         yield Tile("Interval", "a schedule" if plan.schedule_s else span(plan.interval_s), now)
-        ends = {each.name: each for each in plan.sensitivity.scenarios} if plan.sensitivity else {}
-        losses = [ends[e].total_loss for e in ("low", "high", "half", "double") if e in ends]
-        why = "95%" if "high" in ends else "at twice and half the rate"
-        goodputs = [common.percent(max(1 - each, 0)) for each in losses]
-        sure = f"{why}: {' to '.join(goodputs)}" if len(losses) == 2 else "or better"
-        yield Tile("Expected goodput", worded.goodput(plan.expected), sure)
+        why, ends = _ends(plan)
+        spread = _between(why, (max(1 - each.total_loss, 0) for each in ends), common.percent)
+        yield Tile("Expected goodput", worded.goodput(expected), spread or "or better")
         if plan.bill and (hours := plan.bill.gpu_hours_lost_per_day):
-            ends_h = (figure(hours * e / plan.expected.total_loss) for e in reversed(losses))
-            sure = f"{why}: {' to '.join(ends_h)}" if len(losses) == 2 else "or fewer"
-            yield Tile("GPU-hours lost a day", figure(hours), sure)
+            spread = _between(
+                why, (hours * e.total_loss / expected.total_loss for e in ends), figure
+            )
+            yield Tile("GPU-hours lost a day", figure(hours), spread or "or fewer")
     spread = common.mean_time_range(plan.mtbf)
     sure = f"95%: {spread}" if spread else "none in the log" if plan.fit else "as given"
     yield Tile("Time between interruptions", common.mean_time(plan.mtbf), sure)
@@ -113,6 +146,9 @@ def _replayed(replay: Replay) -> Chart:
             highs = [each.total_loss_high or each.total_loss for each in shown]
             axes.vlines(at, lows, highs, color=colour, linewidth=1)
     at = [each.interval_s for each in replay.candidates]
+    for each in replay.candidates if len(at) <= _MOST_NAMED else ():
+        point = (each.interval_s, each.total_loss)
+        axes.annotate(span(each.interval_s), point, (6, 4), textcoords="offset points", fontsize=9)
     axes.set(xscale="log", xlim=(min(at) / 1.5, max(at) * 1.5), ylim=(0, None))
     axes.set(xlabel="Interval between checkpoints", ylabel="Share of wall time lost")
     charts.in_durations(axes.xaxis)

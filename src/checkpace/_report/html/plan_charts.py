@@ -8,25 +8,22 @@ from matplotlib.axes import Axes
 
 from checkpace._core.documents.plan import Plan
 from checkpace._core.vocabulary import DAY
-from checkpace._core.wording import span, volume
+from checkpace._core.wording import figure, span, volume
 from checkpace._planning.constraints import Constraints
-from checkpace._planning.decision import loss_model
 from checkpace._planning.losses import LossModel
 from checkpace._planning.survival import Floats
 from checkpace._report.common import percent
 from checkpace._report.html import charts
-from checkpace._report.html.charts import BLUE, GREEN, GREY, INK, ORANGE, PALE, PURPLE, RED
+from checkpace._report.html.charts import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED
 from checkpace._report.html.parts import Chart
 
-_POINTS = 400
+_POINTS = 800
 _REACH = 8
 _NEVER = 1e6
 """Times the mean time's lower bound, which stands for a job that is never interrupted."""
 
 
-def pictures(plan: Plan) -> Iterator[Chart]:
-    assert plan.mtbf
-    model, _ = loss_model(plan.mtbf, plan.fit, plan.inputs)
+def pictures(plan: Plan, model: LossModel) -> Iterator[Chart]:
     constraints = Constraints(plan.inputs, model.costs)
     grid = _intervals(plan, model, constraints)
     yield _loss(plan, model, constraints, grid)
@@ -80,16 +77,24 @@ def _loss(plan: Plan, model: LossModel, constraints: Constraints, grid: Floats) 
     for name, interval_s, colour in _marks(plan):
         if found := plan.candidate(interval_s):
             axes.plot(interval_s, found.total_loss, "o", color=colour, zorder=6)
-            _label(
-                axes,
+            axes.annotate(
                 f"{name} {span(interval_s)}\n{percent(found.total_loss)} lost",
-                interval_s,
-                plan,
+                (interval_s, 1),
+                xycoords=("data", "axes fraction"),
+                xytext=(-4 * (side := _side(plan, interval_s)), 4),
+                textcoords="offset points",
+                ha=("center", "left", "right")[side],
+                fontweight="bold",
             )
     caption = (
-        "Saving often costs time in saves; saving seldom costs work that must be done again. The "
-        "three thin lines add up to the total."
+        "A short interval loses time to saving, and a long one to rework: training that an "
+        "interruption throws away. The three thin lines add up to the total."
     )
+    if (np.diff(np.sign(np.diff(losses.total))) > 0).sum() > 2:
+        caption += (
+            " It is jagged because many attempts end at about the same age, so it matters whether "
+            "a save falls just before that."
+        )
     if plan.optimum and not math.isclose(
         now := model.total(plan.optimum.interval_s), plan.optimum.total_loss, rel_tol=1e-3
     ):
@@ -109,19 +114,9 @@ def _marks(plan: Plan) -> Iterator[tuple[str, float, str]]:
         yield "Current", current_s, ORANGE
 
 
-def _label(axes: Axes, text: str, interval_s: float, plan: Plan) -> None:
-    """Above its line. Two labels turn away from each other, as their lines may be close."""
-    others = [each for _, each, _ in _marks(plan) if each != interval_s]
-    side = "center" if not others else "right" if interval_s < others[0] else "left"
-    axes.annotate(
-        text,
-        (interval_s, 1),
-        xycoords=("data", "axes fraction"),
-        xytext=({"center": 0, "right": 4, "left": -4}[side], 4),
-        textcoords="offset points",
-        ha=side,
-        fontweight="bold",
-    )
+def _side(plan: Plan, interval_s: float) -> int:
+    """Where a mark's label goes. Two turn away from each other, as their lines may be close."""
+    return sum(int(np.sign(interval_s - other_s)) for _, other_s, _ in _marks(plan))
 
 
 def _interval_axis(axes: Axes, plan: Plan, constraints: Constraints, grid: Floats) -> None:
@@ -131,12 +126,14 @@ def _interval_axis(axes: Axes, plan: Plan, constraints: Constraints, grid: Float
         axes.axvline(interval_s, color=colour, linewidth=1.4)
     floors = constraints.floors
     for from_s, to_s, limit, hatch in (
-        (grid[0], constraints.shortest_s, max(floors, key=floors.__getitem__), "////"),
-        (constraints.longest_s, grid[-1], "rpo", "\\\\\\\\"),
+        (grid[0], constraints.shortest_s, max(floors, key=floors.__getitem__), "///"),
+        (constraints.longest_s, grid[-1], "rpo", "\\" * 3),
     ):
         if (ends := np.clip([from_s, to_s], grid[0], grid[-1]))[0] < ends[1]:
             label = f"Ruled out by the {limit.replace('_', ' ').replace('rpo', 'RPO')} limit"
-            axes.axvspan(*ends, fill=False, hatch=hatch, color=PALE, lw=0, label=label, zorder=0.8)
+            axes.axvspan(
+                *ends, fill=False, hatch=hatch, color="#b4bbc6", lw=0, label=label, zorder=0.8
+            )
 
 
 def _schedule(plan: Plan, schedule_s: tuple[float, ...]) -> Chart:
@@ -161,21 +158,23 @@ def _storage(plan: Plan, constraints: Constraints, grid: Floats) -> Chart:
     if constraints.retained(grid[0]):
         held = np.array([constraints.retained(each) for each in grid])
         shown.append(("Held", held, limits.capacity_bytes, 1))
+    spelled = volume if size else figure
     panels = charts.panels(3.0, columns=len(shown))
     for axes, (title, values, limit, scale) in zip(panels, shown, strict=True):
         axes.plot(grid, values, color=INK, linewidth=1.8)
         if limit:
             axes.axhline(limit * scale, color=GREY, linestyle="--", label="Your limit")
-        axes.set(title=title, yscale="log")
+        axes.set_title(title)
         _interval_axis(axes, plan, constraints, grid)
+        levels = [np.median(values), *filter(None, [limit and limit * scale])]
         for name, interval_s, colour in _marks(plan):
-            value = np.interp(interval_s, grid, values)
+            levels.append(value := float(np.interp(interval_s, grid, values)))
             axes.plot(interval_s, value, "o", color=colour, label=f"{name} {span(interval_s)}")
-        ends = [values.min(), values.max(), *filter(None, [limit and limit * scale])]
-        axes.set_ylim(min(ends) / 4, max(ends) * 4)
-        charts.in_figures(axes.yaxis)
-        if size:
-            axes.yaxis.set_major_formatter(lambda value, _: volume(value))
+            offset, side = ((-5, -12), "right") if _side(plan, interval_s) < 0 else ((5, 5), "left")
+            point = (interval_s, value)
+            axes.annotate(spelled(value), point, offset, textcoords="offset points", ha=side)
+        axes.set_ylim(0, 1.3 * max(levels))
+        axes.yaxis.set_major_formatter(lambda value, _: spelled(value) if value > 0 else "0")
         axes.tick_params(axis="x", labelsize=9)
     caption = (
         "Storage is no part of the loss above. It bounds the interval only through your limits."

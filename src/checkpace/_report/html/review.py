@@ -1,5 +1,6 @@
 """A review, for the page."""
 
+import re
 from collections.abc import Iterator
 
 from checkpace._core.documents.review import Review, ReviewedAttempt, Verdict
@@ -15,15 +16,14 @@ _LATEST = 30
 
 
 def of_review(review: Review) -> View:
-    verdict = " ".join(worded.verdict(review))
+    # The terminal goes on with the new plan's command, which here is among the details.
+    verdict = re.sub(":$", ".", " ".join(worded.verdict(review)))
+    sentences = list(worded.headline(review))
     latest = list(map(_row, review.attempts[-_LATEST:]))
     proposal = review.proposal
     return View(
         title="Where the run's time went",
-        decision=[
-            verdict.removesuffix(":") + "." * verdict.endswith(":"),
-            " ".join(worded.headline(review)),
-        ],
+        decision=[verdict, *sentences] if review.replan else [*sentences, verdict],
         tone=_TONES.get(review.verdict),
         tiles=list(_tiles(review)),
         pictures=[review_charts.timeline(review), review_charts.losses(review)],
