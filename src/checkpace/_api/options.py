@@ -79,7 +79,7 @@ class PlanOptions(FitOptions, CostOptions, total=False):
     gpu_mtbf: Duration | None
     model: str | None
     current: Duration | None
-    tolerance: float | None
+    tolerance: str | float | None
     fixed: bool
     time_limit: Duration | None
     gpu_price: float | None
@@ -182,8 +182,17 @@ def _load_risk(value: str | float, flag: str) -> float:
     return risk
 
 
-def _threshold(value: float, flag: str) -> float:
-    if 0 < (percent := units.number(value, flag, most=1e6)) < 1:
+def _percent(value: str | float, flag: str, most: float) -> float:
+    """The sign is optional, as the flag's unit is percent either way."""
+    try:
+        number = float(value.strip().removesuffix("%")) if isinstance(value, str) else value
+    except ValueError:
+        raise InputError(f"{flag} {quote(value)} is not a number. Give one in percent.") from None
+    return units.number(number, flag, most=most)
+
+
+def _threshold(value: str | float, flag: str) -> float:
+    if 0 < (percent := _percent(value, flag, 1e6)) < 1 and "%" not in str(value):
         raise InputError(f"{flag} is in percent. For {percent:.0%}, write {100 * percent:g}.")
     return percent / 100
 
@@ -224,7 +233,7 @@ _READERS: dict[str, tuple[str, Callable[[Any, str], object]]] = {
     "bandwidth": ("bandwidth_bytes_per_s", partial(units.size, per_second=True)),
     "notice_share": ("notice_share", units.share),
     "load_risk": ("load_risk", _load_risk),
-    "tolerance": ("tolerance", lambda value, flag: units.number(value, flag, most=50) / 100),
+    "tolerance": ("tolerance", lambda value, flag: _percent(value, flag, 50) / 100),
     "model": ("model", partial(choice, choices=MODELS)),
     "causes": ("causes", _causes),
     "treat": ("treat", _treat),

@@ -15,7 +15,7 @@ from checkpace._review.reviewing import Reviewed, review_run
 
 class ReviewOptions(TypedDict, total=False):
     plan: Path | None
-    threshold: float | None
+    threshold: str | float | None
     since: str | datetime | None
     scheduler_log: Path | Iterable[Path] | None
     treat: Pairs | None

@@ -4,27 +4,24 @@ import typer
 
 import checkpace
 from checkpace._cli import flags
-from checkpace._cli.flags import flag
+from checkpace._cli.flags import Flag
 from checkpace._cli.output import answer
 
-_FLAGS = [
-    flag(
-        "write_claim",
-        str,
-        "FILE",
-        "Also write what was found as a claim file in TOML, for you to correct. With no FILE to "
-        "audit, an empty one.",
-    )
-]
+_WRITE_CLAIM = Flag(
+    "write_claim",
+    str,
+    "FILE",
+    "Also write what was found as a claim file in TOML, for you to correct. With no FILE to "
+    "audit, an empty one.",
+)
 _FILES = typer.Argument(
     metavar="FILE...",
     help="A saved page (Markdown, HTML, PDF or text), a claim file or a bench document. The "
     "claims cedana, coreweave and dynamo-snapshot come with checkpace.",
-    show_default=False,
 )
 
 
-@flags.with_flags(_FLAGS, flags.OUTPUT)
+@flags.with_flags({"Output": [*flags.OUTPUT, _WRITE_CLAIM]})
 def audit(files: Annotated[list[str] | None, _FILES] = None, **given: Any) -> None:
     """Check a benchmark claim, or whether several can be compared.
 

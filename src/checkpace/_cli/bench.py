@@ -5,35 +5,34 @@ import typer
 
 import checkpace
 from checkpace._cli import flags, progress
-from checkpace._cli.flags import flag
+from checkpace._cli.flags import Flag
 from checkpace._cli.output import answer, in_silence
 
 _FLAGS = [
-    flag(
+    Flag(
         "workload",
         str,
         "NAME",
         "tiny, gpt2, llama-8b, llama-70b, llama-405b, llama-1t, or your own module:function. "
         "Default: gpt2.",
     ),
-    flag(
+    Flag(
         "engine",
         list[str],
         "NAME",
         "checkpace, torch-save, safetensors, dcp, dcp-async, tensorizer, orbax, all, or your own "
         "module:Class. Default: checkpace, torch-save and dcp-async.",
     ),
-    flag("storage", list[str], "LOCATION", "A folder, s3://... or gs://... Default: this folder."),
-    flag("baseline", str, "NAME", "The engine to compare with. Default: torch-save, if it runs."),
+    Flag("storage", list[str], "LOCATION", "A folder, s3://... or gs://... Default: this folder."),
+    Flag("baseline", str, "NAME", "The engine to compare with. Default: torch-save, if it runs."),
 ]
 
 
-@flags.with_flags(_FLAGS, flags.RUNS, flags.OUTPUT)
+@flags.with_flags({"What to measure": _FLAGS, "Runs": flags.RUNS, "Output": flags.OUTPUT})
 def bench(**given: Any) -> None:
     """Measure what checkpoints cost during training.
 
-    --engine and --storage may be repeated. The exit status is 1 when an engine fails, or restores
-    another state than it saved.
+    The exit status is 1 when an engine fails, or restores another state than it saved.
 
     \b
     checkpace bench --workload gpt2 --storage /mnt/shared -o costs.json
@@ -42,8 +41,8 @@ def bench(**given: Any) -> None:
     from checkpace._report.bench import render
 
     if os.environ.get("RANK", "0") != "0" and os.environ.get("WORLD_SIZE"):
-        return in_silence(checkpace.bench, flags.given(given))
-    document = answer(checkpace.bench, render, None, flags.given(given), progress.stages)
+        return in_silence(checkpace.bench, given)
+    document = answer(checkpace.bench, render, None, given, progress.stages)
     if any(each.error or each.identical is False for each in document.results):
         raise typer.Exit(1)
     return None

@@ -4,22 +4,23 @@ import typer
 
 import checkpace
 from checkpace._cli import flags
+from checkpace._cli.flags import Flag
 from checkpace._cli.output import answer
 
 _FLAGS = [
-    flags.flag("verify", bool, None, "Read every byte against its checksum."),
-    flags.flag("step", int, "N", "Only the checkpoint of this step."),
-    flags.flag("export", str, "FILE", "Write the newest model as one safetensors file."),
-    flags.flag("part", str, "NAME", "The model to export. Default: the only one, or 'model'."),
+    Flag("verify", bool, None, "Read every byte against its checksum."),
+    Flag("step", int, "N", "Only the checkpoint of this step."),
+    Flag("export", str, "FILE", "Write the newest model as one safetensors file."),
+    Flag("part", str, "NAME", "The model to export. Default: the only one, or 'model'."),
 ]
-_LOCATION = typer.Argument(
-    metavar="LOCATION", help="A Store's folder, s3://... or gs://...", show_default=False
-)
+_LOCATION = typer.Argument(metavar="LOCATION", help="A Store's folder, s3://... or gs://...")
 
 
-@flags.with_flags(_FLAGS, flags.OUTPUT)
+@flags.with_flags({"What to do": _FLAGS, "Output": flags.OUTPUT})
 def checkpoints(location: Annotated[str, _LOCATION], **given: Any) -> None:
-    """List, verify or export the checkpoints in a location. Exits 1 if one is damaged.
+    """List, verify or export the checkpoints in a location.
+
+    The exit status is 1 when one is damaged.
 
     \b
     checkpace checkpoints runs/llm/checkpoints --verify

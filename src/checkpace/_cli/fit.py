@@ -5,7 +5,13 @@ from checkpace._cli import flags
 from checkpace._cli.output import answer
 
 
-@flags.with_flags(flags.JOB, flags.BY, flags.LOG, flags.OUTPUT)
+@flags.with_flags(
+    {
+        "The job to predict": flags.JOB,
+        "Reading the log": [flags.BY, *flags.LOG],
+        "Output": flags.OUTPUT,
+    }
+)
 def fit(logs: flags.Logs = None, **given: Any) -> None:
     """Fit the failure rate from a scheduler's log.
 

@@ -9,6 +9,7 @@ from checkpace._cli.bench_serve import bench_serve
 from checkpace._cli.checkpoints import checkpoints
 from checkpace._cli.drill import drill
 from checkpace._cli.fit import fit
+from checkpace._cli.help import Command
 from checkpace._cli.plan import plan
 from checkpace._cli.replay import replay
 from checkpace._cli.report import report
@@ -24,7 +25,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (plan, fit, replay, checkpoints, bench, bench_serve, drill, review, audit, report):
-    app.command(no_args_is_help=True)(command)
+    app.command(cls=Command, no_args_is_help=True)(command)
 
 
 def _show_version(asked: bool) -> None:
@@ -39,7 +40,15 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """How often to checkpoint a training job, from your scheduler's log."""
+    """How often to checkpoint a training job, and whether it can recover.
+
+    Each command prints its answer, and takes --json for its document or -o FILE to save it. The
+    exit status is 0 when done, 1 when a check failed, and 2 for bad usage or input.
+
+    \b
+    checkpace plan --mtbf 72h --save 6m -o plan.json
+    checkpace report plan.json -o report.html
+    """
 
 
 def main() -> None:

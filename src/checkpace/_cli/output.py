@@ -10,7 +10,7 @@ from checkpace._cli import progress
 from checkpace._core.errors import InputError
 from checkpace._core.files import check_output
 from checkpace._core.stopping import Interrupted
-from checkpace._core.vocabulary import Progress
+from checkpace._core.vocabulary import SACCT_COMMAND, Progress
 
 if TYPE_CHECKING:
     from checkpace._core.documents.base import Document
@@ -29,13 +29,13 @@ def answer(
 ) -> D:
     from checkpace._report import layout
 
-    as_json, output, interrupted = flags.pop("json"), flags.pop("output", None), False
+    as_json, output, interrupted = flags.pop("json"), flags.pop("output"), False
     with refusing():
         if output:
             _check_output(output, [logs, *map(flags.get, _INPUT_FLAGS)])
         try:
             with shown() as report:
-                document = function(*(logs or ()), on_progress=report, **flags)
+                document = function(*(logs or ()), on_progress=report, **typed(flags))
         except Interrupted as stop:
             document, interrupted = cast(D, stop.document), True
     try:
@@ -44,7 +44,7 @@ def answer(
     except InputError as error:
         # An hour's measurements must not be lost to a full disk.
         typer.echo(document.to_json().encode())
-        _refuse(error)
+        refuse(error)
     typer.echo(document.to_json().encode() if as_json else render(document))
     # A plan with no interval has already led with the reason.
     if found := [each for each in document.findings if as_json or each.code != "infeasible"]:
@@ -52,6 +52,11 @@ def answer(
     if interrupted:
         raise typer.Exit(_INTERRUPTED)
     return document
+
+
+def typed(flags: dict[str, Any]) -> dict[str, Any]:
+    """Without the flags that were not given, as the functions have defaults of their own."""
+    return {name: value for name, value in flags.items() if value is not None}
 
 
 def _check_output(output: str, inputs: list[str | list[str] | None]) -> None:
@@ -70,7 +75,7 @@ def refusing() -> Iterator[None]:
     try:
         yield
     except (InputError, ModuleNotFoundError) as error:
-        _refuse(error)
+        refuse(error)
     except KeyboardInterrupt:
         raise typer.Exit(_INTERRUPTED) from None
 
@@ -83,14 +88,17 @@ def say(text: str) -> None:
 
 def in_silence(function: Callable[..., object], flags: dict[str, Any]) -> None:
     """For the ranks after the first. Were one to fail, torchrun would end the one that reports."""
-    del flags["json"]
-    flags.pop("output", None)
+    del flags["json"], flags["output"]
     with suppress(InputError, ModuleNotFoundError, KeyboardInterrupt):
-        function(**flags)
+        function(**typed(flags))
 
 
-def _refuse(error: Exception) -> NoReturn:
-    from checkpace._report.layout import printable
+def refuse(problem: object) -> NoReturn:
+    from checkpace._report.layout import command, paragraph
 
-    typer.echo("Error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
+    lines = f"Error: {problem}".split("\n")
+    shown = (
+        command(each) if each == SACCT_COMMAND else paragraph(each, rest="  ") for each in lines
+    )
+    typer.echo("\n".join(shown), err=True)
     raise typer.Exit(2) from None

@@ -4,43 +4,51 @@ import typer
 
 import checkpace
 from checkpace._cli import flags
-from checkpace._cli.flags import flag
+from checkpace._cli.flags import Flag
 from checkpace._cli.output import answer
 
 _RATE = [
-    flag("mtbf", str, "TIME", "The job's mean time between interruptions, in place of a log."),
-    flag("gpu_mtbf", str, "TIME", "The same for one GPU; needs --gpus."),
+    Flag("mtbf", str, "TIME", "The job's mean time between interruptions, in place of a log."),
+    Flag("gpu_mtbf", str, "TIME", "The same for one GPU; needs --gpus."),
 ]
-_DECISION = [
-    flag("current", str, "TIME", "The interval that you use now."),
-    flag("tolerance", float, "POINTS", "Loss to give up for a longer interval. Default: 0.5."),
-    flag(
+_CHOICE = [
+    Flag("current", str, "TIME", "The interval that you use now."),
+    flags.CANDIDATES,
+    Flag(
+        "tolerance",
+        str,
+        "POINTS",
+        "Percentage points of goodput to give up for a longer interval. Default: 0.5.",
+    ),
+    Flag(
         "model",
         str,
         "NAME",
         "first-order, exact or empirical. Default: exact, or empirical if the log rejects a "
         "constant hazard.",
     ),
-    flag("fixed", bool, None, "Give one fixed interval, never a schedule."),
-    flag("time_limit", str, "TIME", "The job's time limit, to place the last save."),
+    Flag("fixed", bool, None, "Give one fixed interval, never a schedule."),
+    Flag("time_limit", str, "TIME", "The job's time limit, to place the last save."),
 ]
 _PRICES = [
-    flag("gpu_price", float, "PRICE", "For one GPU-hour."),
-    flag("storage_price", float, "PRICE", "For one GB held for a month."),
-    flag("io_price", float, "PRICE", "For one GB written."),
+    Flag("gpu_price", float, "PRICE", "For one GPU-hour."),
+    Flag("storage_price", float, "PRICE", "For one GB held for a month."),
+    Flag("io_price", float, "PRICE", "For one GB written."),
 ]
 
 
 @flags.with_flags(
-    flags.JOB,
-    _RATE,
-    flags.COSTS,
-    _DECISION,
-    flags.LIMITS,
-    _PRICES,
-    flags.BY,
-    flags.LOG,
-    flags.OUTPUT,
+    {
+        "The job and its failure rate": [*flags.JOB, *_RATE],
+        "Costs": flags.COSTS,
+        "Costs that were measured": flags.MEASURED,
+        "The choice": _CHOICE,
+        "Storage and limits": flags.LIMITS,
+        "Notices and restores": flags.RISKS,
+        "Prices": _PRICES,
+        "Reading the log": [flags.BY, *flags.LOG],
+        "Output": flags.OUTPUT,
+    }
 )
 def plan(logs: flags.Logs = None, **given: Any) -> None:
     """Choose how often to checkpoint.

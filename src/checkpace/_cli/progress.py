@@ -19,7 +19,7 @@ def reading() -> AbstractContextManager[Progress | None]:
 @contextmanager
 def stages() -> Iterator[Progress]:
     """A line for each, which a job's log can show too, and which costs the timings nothing."""
-    from checkpace._report.layout import printable
+    from checkpace._report.layout import paragraph
 
     began = time.monotonic()
 
@@ -30,7 +30,7 @@ def stages() -> Iterator[Progress]:
             left = f"; about {span(round((time.monotonic() - began) * (total / done - 1)))} left"
         # A closed terminal or a full disk must not cost the results.
         with suppress(OSError):
-            typer.echo(printable(f"{share}{stage}{left}"), err=True)
+            typer.echo(paragraph(f"{stage}{left}", share, " " * len(share)), err=True)
 
     yield report
 

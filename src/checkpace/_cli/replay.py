@@ -2,14 +2,24 @@ from typing import Any
 
 import checkpace
 from checkpace._cli import flags
+from checkpace._cli.flags import Flag
 from checkpace._cli.output import answer
 
-_PLAN = [
-    flags.flag("plan", str, "FILE", "A saved plan. Its costs and job apply unless you give others.")
-]
+_PLAN = Flag("plan", str, "FILE", "A saved plan. Its costs and job apply unless you give others.")
 
 
-@flags.with_flags(_PLAN, flags.COSTS, flags.LIMITS, flags.JOB, flags.LOG, flags.OUTPUT)
+@flags.with_flags(
+    {
+        "What to try": [_PLAN, flags.CANDIDATES],
+        "The job": flags.JOB,
+        "Costs": flags.COSTS,
+        "Costs that were measured": flags.MEASURED,
+        "Storage and limits": flags.LIMITS,
+        "Notices and restores": flags.RISKS,
+        "Reading the log": flags.LOG,
+        "Output": flags.OUTPUT,
+    }
+)
 def replay(logs: flags.Logs = None, **given: Any) -> None:
     """Try intervals, or a plan, on the attempts in a log.
 

@@ -4,20 +4,21 @@ import typer
 
 import checkpace
 from checkpace._cli import flags, progress
-from checkpace._cli.output import refusing, say
+from checkpace._cli.flags import Flag
+from checkpace._cli.output import refusing, say, typed
 from checkpace._core.wording import counted, volume
 
-_FLAGS = [flags.flag("title", str, "TEXT", "The page's heading. Default: Checkpoint report.")]
+_FLAGS = [
+    Flag("output", str, "FILE", "Save the page.", required=True),
+    Flag("title", str, "TEXT", "The page's heading. Default: Checkpoint report."),
+]
 _DOCUMENTS = typer.Argument(
-    metavar="DOCUMENT...", help="What other commands saved with -o; - is stdin.", show_default=False
+    metavar="DOCUMENT...", help="What other commands saved with -o; - is stdin."
 )
-_OUTPUT = typer.Option("-o", "--output", metavar="FILE", help="Save the page.", show_default=False)
 
 
-@flags.with_flags(_FLAGS)
-def report(
-    documents: Annotated[list[str], _DOCUMENTS], output: Annotated[str, _OUTPUT], **given: Any
-) -> None:
+@flags.with_flags({"Output": _FLAGS})
+def report(documents: Annotated[list[str], _DOCUMENTS], **given: Any) -> None:
     """Make one HTML page from saved documents.
 
     It works offline and prints well. The decision comes first, then the pictures, then the inputs
@@ -28,8 +29,8 @@ def report(
     checkpace report plan.json receipt.json review.json -o report.html
     """
     with refusing(), progress.reading() as shown:
-        page = checkpace.report(documents, output=output, on_progress=shown, **flags.given(given))
-    size = volume(len(page.encode()))
+        page = checkpace.report(documents, on_progress=shown, **typed(given))
+    output, size = given["output"], volume(len(page.encode()))
     say(
         f"Wrote {output} ({size}) from {counted(len(documents), 'document')}. Open it in a browser."
     )

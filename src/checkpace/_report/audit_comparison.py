@@ -7,7 +7,7 @@ from itertools import zip_longest
 from checkpace._core.documents.audit import AuditComparison, Audited
 from checkpace._core.wording import seconds
 from checkpace._report.audit_common import clipped, numbered, tally
-from checkpace._report.layout import WIDTH, Row, page, paragraph, table
+from checkpace._report.layout import WIDTH, Row, command, page, paragraph, table
 
 HEADLINES = {
     "comparable": "Comparable.",
@@ -90,16 +90,5 @@ def _ranking(found: AuditComparison) -> str:
 
 
 def _commands(commands: Sequence[str]) -> str:
-    if not commands:
-        return ""
-    lines = [
-        " \\\n      ".join(
-            each.replace("\0", " ")
-            for each in textwrap.wrap(
-                command.replace(" ", "\0").replace("\0--", " --"), WIDTH - 8, break_on_hyphens=False
-            )
-        )
-        for command in commands
-    ]
     lead = "To settle it, measure them on your own hardware. Fill in the capitals:"
-    return "\n  ".join([lead, *lines])
+    return "\n".join([lead, *map(command, commands)]) if commands else ""

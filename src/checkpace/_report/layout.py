@@ -14,7 +14,10 @@ Notes = Iterable[tuple[str, Iterable[str]]]
 """Labels, each with its sentences."""
 
 WIDTH = 80
+_ROOM = WIDTH - 2
 _LABEL_WIDTH = 12
+_WORD = r"""(?:'[^']*'|"[^"]*"|\S)+"""
+_PHRASE = re.compile(rf"{_WORD}(?: +(?!-){_WORD})*")
 _TOGETHER = re.compile(r"(\d[dhm](?= \d+[hms])|--[a-z-]+(?= [\d'A-Z])) ")
 
 
@@ -33,6 +36,26 @@ def paragraph(text: str, first: str = "", rest: str = "") -> str:
         break_long_words=False,
         break_on_hyphens=False,
     ).replace("\0", " ")
+
+
+def command(text: str) -> str:
+    """Over several lines that a shell takes as one, broken before a flag where that will do."""
+    lines = [" "]
+    for phrase in _PHRASE.findall(printable(text)):
+        for part in [phrase] if len(phrase) <= _ROOM - 4 else re.findall(_WORD, phrase):
+            if len(lines[-1]) + 1 + len(part) > _ROOM and lines[-1].strip():
+                lines[-1] += " "
+                lines.append("   ")
+            lines[-1] += f" {part}"
+            # Inside a word the next line has no indent, as the shell would part the word there.
+            while len(last := lines[-1]) > _ROOM and (cut := _cut(last, part)):
+                lines[-1:] = last[:cut], last[cut:]
+    return "\\\n".join(lines)
+
+
+def _cut(line: str, word: str) -> int:
+    """After a comma or a slash. Between quotes, a backslash would become part of the word."""
+    return 0 if re.search("['\"]", word) else max(line.rfind(each, 0, _ROOM) for each in ",/") + 1
 
 
 def notes(entries: Notes) -> str:

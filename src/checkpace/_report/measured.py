@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from checkpace._core.documents.measured import Comparison, Measurement, Overhead, Ratio, Samples
 from checkpace._core.wording import figure, listing
-from checkpace._report.layout import WIDTH, paragraph, printable, table
+from checkpace._report.common import shortened
+from checkpace._report.layout import WIDTH, command, table
 
 ITEMS = {
     "model": "Model",
@@ -51,16 +52,12 @@ def tables(blocks: Iterable[list[dict[str, str]]]) -> Iterator[str]:
     """One that would be too wide loses columns, which the document still has."""
     for rows in blocks:
         first = next(iter(rows[0]))
-        short = [row | {first: _shortened(row[first]).ljust(14)} for row in rows]
+        short = [row | {first: shortened(row[first]).ljust(14)} for row in rows]
         for spared in ((), ("Mean",), ("Mean", "SD")):
             text = table([row | dict.fromkeys(spared, "") for row in short], left=[first])
             if max(map(len, text.splitlines())) <= WIDTH:
                 break
         yield text
-
-
-def _shortened(name: str) -> str:
-    return name if len(name) <= 24 else f"...{name[-15:]}"
 
 
 def times(found: Ratio | None) -> str:
@@ -127,5 +124,4 @@ def disclosure_notes(document: Measurement) -> list[tuple[str, list[str]]]:
 
 
 def repeat(document: Measurement) -> str:
-    """On one line, so that it can be copied."""
-    return f"{paragraph('To repeat this run:')}\n{printable(document.command)}"
+    return f"To repeat this run:\n{command(document.command)}"

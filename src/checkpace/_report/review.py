@@ -1,13 +1,12 @@
 """A review, for the terminal."""
 
-import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from checkpace._core.documents.review import Check, Loss, Measured, Review
 from checkpace._core.wording import clock_time, counted, figure, listing, span
 from checkpace._report.common import percent
-from checkpace._report.layout import WIDTH, Notes, notes, page, paragraph, table
+from checkpace._report.layout import Notes, command, notes, page, paragraph, table
 
 PARTS: dict[Loss, str] = {
     "save_blocked": "saves, blocked",
@@ -35,7 +34,7 @@ def render(review: Review) -> str:
     return page(
         paragraph(" ".join(headline(review))),
         paragraph(" ".join(verdict(review))),
-        _command(review.proposal.command) if review.proposal else "",
+        command(review.proposal.command) if review.proposal else "",
         paragraph(_afterwards(review)) if review.proposal and review.replan else "",
         table(list(part_rows(review)), left=["Part"]),
         table(list(against_the_plan(review)), left=[""]),
@@ -103,16 +102,6 @@ def _afterwards(review: Review) -> str:
     """Held against what came before it, the new plan would fail as the old one did."""
     last = datetime.fromtimestamp(review.attempts[-1].end_s, UTC)
     return f"From then on, review with --plan new-plan.json --since {last:%Y-%m-%dT%H:%M}."
-
-
-def _command(command: str) -> str:
-    """Broken between flags, so that a shell takes it as one line."""
-    lines = [" "]
-    for words in re.split(r" (?=-)", command):
-        if len(lines[-1]) + len(words) > WIDTH - 3:
-            lines.append("   ")
-        lines[-1] += f" {words}"
-    return " \\\n".join(lines)
 
 
 def part_rows(review: Review) -> Iterator[dict[str, str]]:
