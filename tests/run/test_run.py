@@ -105,18 +105,15 @@ def test_a_stateful_loader_is_not_replayed(tmp_path):
     for steps in (4, 5):
         loaded = []
         with Run(tmp_path, {}, every="1h") as run:
-            list(run.batches(StatefulDataLoader(Counted(), 2), steps))
+            list(run.batches(StatefulDataLoader(Counted(), 2), steps=steps))
     assert loaded == [8, 9]
 
 
 def test_another_batch_size_resumes_at_the_same_sample(tmp_path):
     for size, steps in [(2, 3), (3, 4)]:
         with Run(tmp_path, {}, every="1h") as run:
-            last = list(
-                run.batches(
-                    DataLoader(range(30), batch_sampler=BatchSampler(range(30), size, False)), steps
-                )
-            )[-1]
+            loader = DataLoader(range(30), batch_sampler=BatchSampler(range(30), size, False))
+            *_, last = run.batches(loader, steps=steps)
     assert (last[0], last[1].tolist()) == (4, [6, 7, 8])
 
 

@@ -144,7 +144,7 @@ class Pacer:
         self._resumed, self._wake = save._resumed, -math.inf
         self._pass_signals_on()
 
-    def restored(self, step: int | None, load_s: float | None = None) -> None:
+    def restored(self, step: int | None, *, load_s: float | None = None) -> None:
         """Tell the ledger where the run resumed (None for a fresh start). Time counts from here."""
         self._ledger.add(ledger.Restore(step, load_s))
         if self._is_alone_in_charge and step is not None:
@@ -231,7 +231,7 @@ class Pacer:
             self._interval.learn(save._added_s, save._lag_s, save.bytes)
             self._resumed += save._added_s - save._blocked_s
             costs = (save._added_s, save._blocked_s, save._lag_s, save.bytes)
-            self._ledger.add(ledger.Cost(save.step, *costs, self._interval.steady_s))
+            self._ledger.add(ledger.Cost(save._step, *costs, self._interval.steady_s))
 
     def _vote(self, now: float, ahead: int) -> Vote:
         """`ahead` is the number of steps until it is acted on."""
@@ -306,15 +306,15 @@ class Pacer:
     def _ended(self, save: Saving) -> None:
         """On the thread that waited for it."""
         if save._error:
-            self._ledger.add_own(facts.failure(save._error, save.step, in_save=True))
+            self._ledger.add_own(facts.failure(save._error, save._step, in_save=True))
             return
         durable = save._resumed + save._lag_s
         since_s = None
-        if self._notice and save.step >= self._step and not self._rescued:
+        if self._notice and save._step >= self._step and not self._rescued:
             self._rescued, since_s = True, durable - self._notice[1]
         told = (save.bytes, save._told("retries"), save._told("throttled"))
         self._ledger.add(
-            ledger.Saved(save.step, save._blocked_s, durable - save._began, *told, since_s)
+            ledger.Saved(save._step, save._blocked_s, durable - save._began, *told, since_s)
         )
 
     def _take_error(self) -> BaseException | None:

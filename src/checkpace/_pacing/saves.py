@@ -17,7 +17,7 @@ class Saving:
 
     def __init__(self, step: int, baseline_s: float | None, *, seen: bool = True) -> None:
         self._seen = seen
-        self.step = step
+        self._step = step
         self.bytes: int | None = None
         self._began = self._resumed = perf_counter()
         self._durable: float | None = None

@@ -20,7 +20,7 @@ L = TypeVar("L")
 _PYTORCH_HANDLERS = "torch.utils.data._utils.signal_handling"
 
 
-def protect(loader: L, signals: Signal | Iterable[Signal] = SIGNALS) -> L:
+def protect(loader: L, *, signals: Signal | Iterable[Signal] = SIGNALS) -> L:
     """Make the workers of a DataLoader outlive these signals. Call it before iterating.
 
     Returns `loader`. Anything that has no workers is left as it is.

@@ -22,7 +22,7 @@ from checkpace._run.digests import digests
 from checkpace._run.feed import Feed
 from checkpace._store.manifest import VERSION
 from checkpace._store.names import read_step
-from checkpace._store.state.binder import RUN
+from checkpace._store.state.binder import RUN, read_skip
 from checkpace._store.state.capture import check_state
 from checkpace._store.store import Store
 
@@ -43,7 +43,7 @@ class Run:
         keep: int | None = None,
         keep_every: str | timedelta | None = None,
         local: str | os.PathLike[str] | None = None,
-        skip: str | Iterable[str] = (),
+        skip: str | Iterable[str] | None = (),
         exit_on_notice: bool = True,
         **options: Unpack[PacerOptions],
     ) -> None:
@@ -83,6 +83,7 @@ class Run:
 
     @property
     def epoch(self) -> int:
+        """The pass over the loader that `batches` is in, from 0."""
         return self._feed.epoch if self._feed else 0
 
     @property
@@ -92,6 +93,7 @@ class Run:
 
     @property
     def findings(self) -> list[Finding]:
+        """Those so far, of the Store and of the Pacer."""
         return [*self._store.findings, *self._pacer.findings]
 
     def steps(self, steps: int) -> Iterator[int]:
@@ -103,8 +105,8 @@ class Run:
     def batches(
         self,
         loader: Iterable[Any],
-        steps: int | None = None,
         *,
+        steps: int | None = None,
         epochs: int | None = None,
         accumulate: int | None = None,
     ) -> Iterator[tuple[int, Any]]:
@@ -116,7 +118,7 @@ class Run:
         epochs = None if epochs is None else units.count(epochs, "epochs")
         size = 1 if accumulate is None else units.count(accumulate, "accumulate")
         last = self._start_loop(math.inf if steps is None else read_step(steps))
-        protect(loader, self._pacer._settings.signals)
+        protect(loader, signals=self._pacer._settings.signals)
         self._feed = mine = Feed(loader, epochs, self._store._ranks.size)
         if self._position and self._step < last:
             restored = feed.snapshot()
@@ -145,9 +147,9 @@ class Run:
         finally:
             self._store.close()
 
-    def _restore(self, skip: str | Iterable[str]) -> None:
+    def _restore(self, skip: str | Iterable[str] | None) -> None:
         began, own = time.perf_counter(), {RUN: None}
-        skip = {skip} if isinstance(skip, str) else set(skip)
+        skip = read_skip(skip)
         # A replaced value lands in `own`, and is moved to the caller's mapping.
         step = self._store.restore(ChainMap(own, self._state), skip=skip)
         self._position: dict[str, Any] | None = own.pop(RUN)
@@ -155,7 +157,7 @@ class Run:
         self._step = self._saved = step or 0
         self._resumed = step is not None
         self._restored_rng = feed.snapshot() if self._resumed and "rng" not in skip else {}
-        self._pacer.restored(step, time.perf_counter() - began)
+        self._pacer.restored(step, load_s=time.perf_counter() - began)
 
     def _start_loop(self, steps: float) -> float:
         if self._looping:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Saved:
+    """A checkpoint that is durable."""
+
     step: int
     bytes: int
     """Over all ranks."""
@@ -22,13 +24,12 @@ class Saved:
 class Save(Future[Saved]):
     """A future that is done when the checkpoint is durable. It cannot be cancelled."""
 
-    def __init__(self, step: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.step = step
         self._seen = False
         self.set_running_or_notify_cancel()
 
-    def wait(self, timeout: float | None = None) -> Saved:
+    def wait(self, *, timeout: float | None = None) -> Saved:
         """Raises `SaveError`, on every rank, or `TimeoutError` after `timeout` seconds."""
         return self.result(timeout)
 

@@ -28,6 +28,7 @@ from checkpace._store.retention import Retention, is_ahead
 from checkpace._store.saving import Saving
 from checkpace._store.snapshot import Snapshot
 from checkpace._store.staging import Stager
+from checkpace._store.state.binder import read_skip
 from checkpace._store.state.capture import Capture, check_state
 from checkpace._store.tier import Tier
 
@@ -69,8 +70,6 @@ class Store:
             drilling.keep_to_scratch(str(fast or place.url))
         ranks = Ranks(distributed=distributed, timeout_s=units.duration(timeout, "timeout"))
         self._ranks, self._log = ranks, FindingLog(loud=ranks.rank == 0)
-        self.findings = self._log.all
-        """Warnings so far. Rank 0 also logs each to the logger named "checkpace"."""
         durable = Tier(place, leads=ranks.rank == 0)
         self._generation = None if read_only else opening.take_generation(ranks, durable)
         mirrored = opening.open_local(ranks, durable, fast, self._log, read_only=read_only)
@@ -81,6 +80,11 @@ class Store:
         self._saves = 0
         self._restored = self._closed = self._busy = False
         self._lock = threading.RLock()
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those so far. Rank 0 also logs each to the logger named "checkpace"."""
+        return list(self._log.all)
 
     def save(self, step: int, state: Mapping[str, Any]) -> Save:
         """Copy `state`, and write it in the background. `.wait()` returns once it is durable.
@@ -107,7 +111,7 @@ class Store:
                 snapshot,
                 self._planner.table,
             )
-            self._last = save = Save(step)
+            self._last = save = Save()
             blocked_s = time.perf_counter() - began
             self._background.start(partial(self._finish, saving, save, began, blocked_s))
             return save
@@ -126,7 +130,7 @@ class Store:
         for that checkpoint and no other.
         """
         check_state(state)
-        skipped = {skip} if isinstance(skip, str) else set(skip or ())
+        skipped = read_skip(skip)
         with self._in_use("restoring"):
             read_only = self._generation is None
             restoring = Restoring(
@@ -230,14 +234,14 @@ class Store:
             self._check_resumed(saving.name)
             saving.prune()
         except BaseException as error:
-            failure = _not_saved(save.step, error)
+            failure = _not_saved(saving.name.step, error)
             failure.__cause__ = error
             if self._ranks.rank == 0:
                 LOG.error("checkpace: %s", failure)
             save.set_exception(failure)
         else:
             repeated = (location.retries - retries, location.throttled - throttled)
-            save.set_result(Saved(save.step, size, blocked_s, lag_s, *repeated))
+            save.set_result(Saved(saving.name.step, size, blocked_s, lag_s, *repeated))
         saving.sweep()
 
     def _check_resumed(self, name: Name) -> None:

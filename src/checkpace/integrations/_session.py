@@ -28,7 +28,7 @@ _TIMEOUT_S = 2 * 3600
 class Options(NamedTuple):
     """Only what the user typed, since a launcher may pickle a callback before it runs."""
 
-    directory: Where
+    location: Where
     keep: int | None
     mirror: Where | None
     exit_on_notice: bool
@@ -48,10 +48,10 @@ class Options(NamedTuple):
         ledger = f"{(shelf.mirror or shelf.local).url}/ledger"
         pacing: PacerOptions = {"ledger": ledger, **self.pacing}
         read_settings(pacing)
-        return self._replace(directory=shelf.local.path, pacing=pacing)
+        return self._replace(location=shelf.local.path, pacing=pacing)
 
     def shelf(self, findings: FindingLog) -> Shelf:
-        if not isinstance(local := open_location(self.directory), Folder):
+        if not isinstance(local := open_location(self.location), Folder):
             raise InputError(f"The trainer writes to a folder. Give one, and mirror={local.url!r}.")
         options = self.pacing.get("storage_options")
         mirror = None if self.mirror is None else open_location(self.mirror, options)

@@ -26,7 +26,7 @@ _FILE = "checkpoint.ckpt"
 
 
 class CheckpaceCallback(Callback):
-    """Saves Lightning's own checkpoints in `directory`, paced.
+    """Saves Lightning's own checkpoints in the folder `location`, paced.
 
     It takes a Pacer's arguments. `mirror` is a second location, such as `s3://...`.
     Resume with `trainer.fit(model, ckpt_path=callback.latest())`.
@@ -34,14 +34,14 @@ class CheckpaceCallback(Callback):
 
     def __init__(
         self,
-        directory: Where,
+        location: Where,
         *,
         keep: int | None = None,
         mirror: Where | None = None,
         exit_on_notice: bool = True,
         **options: Unpack[PacerOptions],
     ) -> None:
-        self._options = Options(directory, keep, mirror, exit_on_notice, options).checked()
+        self._options = Options(location, keep, mirror, exit_on_notice, options).checked()
         self._session: Session | None = None
         self._handlers: dict[int, Any] = {}
         self._step, self._owed = 0, False
@@ -191,4 +191,4 @@ def _prepared(process: Any, trainer: Trainer, numbers: Any, loader: Any) -> Any:
     # Lightning seeds only the workers that have no function of their own, as ours would be.
     if os.environ.get("PL_SEED_WORKERS") == "1" and not getattr(loader, "worker_init_fn", True):
         loader.worker_init_fn = partial(pl_worker_init_function, rank=trainer.global_rank)
-    return protect(loader, numbers)
+    return protect(loader, signals=numbers)

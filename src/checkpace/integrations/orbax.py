@@ -20,7 +20,7 @@ _OURS = ("save_decision_policy", "max_to_keep", "save_interval_steps", "should_s
 
 
 class SavePolicy:
-    """Paces Orbax's own checkpoints in `directory`. Make it after `jax.distributed.initialize`.
+    """Paces Orbax's own checkpoints in `location`. Make it after `jax.distributed.initialize`.
 
     It takes a Pacer's arguments. Call `policy.manager.save(step, args=...)` after every step, and
     resume from `policy.latest()`. `manager_options` go to `CheckpointManagerOptions`.
@@ -28,7 +28,7 @@ class SavePolicy:
 
     def __init__(
         self,
-        directory: Where,
+        location: Where,
         *,
         keep: int | None = None,
         exit_on_notice: bool = True,
@@ -38,7 +38,7 @@ class SavePolicy:
         given = dict(manager_options or {})
         if taken := [name for name in _OURS if name in given]:
             raise InputError(f"The policy sets {taken[0]}. Use keep, every, mtbf or plan instead.")
-        root = os.fspath(directory)
+        root = os.fspath(location)
         folder = None if "://" in root else Path(root).expanduser().resolve()
         root = str(folder or root).rstrip("/")
         drilling.keep_to_scratch(root)
@@ -71,6 +71,7 @@ class SavePolicy:
         return step
 
     def record(self, **metrics: Any) -> None:
+        """Values for the ledger, such as `loss`."""
         self._pacer.record(**metrics)
 
     def should_save(self, step: Any, previous_steps: Any, *, context: Any) -> bool:
@@ -80,6 +81,7 @@ class SavePolicy:
         return self._pacer.should_save(step.step)
 
     def close(self) -> None:
+        """Wait for the save in flight, and close the manager."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:

@@ -22,7 +22,7 @@ __all__ = ["CheckpaceCallback"]
 
 
 class CheckpaceCallback(TrainerCallback):
-    """Paces the Trainer's own checkpoints in `directory`, which is its `output_dir`.
+    """Paces the Trainer's own checkpoints in the folder `location`, which is its `output_dir`.
 
     It takes a Pacer's arguments. `mirror` is a second location, such as `s3://...`.
     Resume with `trainer.train(resume_from_checkpoint=callback.latest())`.
@@ -30,14 +30,14 @@ class CheckpaceCallback(TrainerCallback):
 
     def __init__(
         self,
-        directory: Where,
+        location: Where,
         *,
         keep: int | None = None,
         mirror: Where | None = None,
         exit_on_notice: bool = True,
         **options: Unpack[PacerOptions],
     ) -> None:
-        self._options = Options(directory, keep, mirror, exit_on_notice, options).checked()
+        self._options = Options(location, keep, mirror, exit_on_notice, options).checked()
         self._running: Session | None = None
         self._limit: int | None = None
         self._owed = False
@@ -49,9 +49,9 @@ class CheckpaceCallback(TrainerCallback):
         return str(path) if path else None
 
     def on_init_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
-        if Path(args.output_dir or "").expanduser().resolve() != self._options.directory:
+        if Path(args.output_dir or "").expanduser().resolve() != self._options.location:
             raise InputError(
-                f"The callback was given {self._options.directory}, and the Trainer writes to "
+                f"The callback was given {self._options.location}, and the Trainer writes to "
                 f"{args.output_dir}. Give both the same folder."
             )
         if args.save_only_model:
@@ -72,7 +72,7 @@ class CheckpaceCallback(TrainerCallback):
         format_ = f"transformers {transformers.__version__.partition('.')[0]}"
         self._saving, self._owed = None, False
         self._running = Session(self._options, format_, state.global_step, self._limit)
-        protect(parts.get("train_dataloader"), self._running.signals)
+        protect(parts.get("train_dataloader"), signals=self._running.signals)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._session.step_begins()

@@ -2,7 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Hashable,
+    Iterable,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -228,6 +236,10 @@ class Binder(ABC):
     @abstractmethod
     def _stateful(self, node: Any, owner: Any, place: Place) -> Make:
         """A function that loads the node into an object with a state_dict."""
+
+
+def read_skip(skip: str | Iterable[str] | None) -> set[str]:
+    return {skip} if isinstance(skip, str) else set(skip or ())
 
 
 def tag_of(node: Any) -> str | None:
