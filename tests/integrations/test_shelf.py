@@ -11,7 +11,8 @@ import pytest
 from checkpace import InputError, RestoreError, SaveError
 from checkpace._core.findings import FindingLog
 from checkpace.integrations import _checksums
-from checkpace.integrations._session import Options, Session
+from checkpace.integrations._options import Options
+from checkpace.integrations._session import Session
 from tests.support.jobs import records
 from tests.support.object_stores import BUCKET
 from tests.support.training import flip
@@ -100,7 +101,7 @@ def test_only_what_was_saved_through_it_is_deleted(tmp_path):
     (tmp_path / "checkpoint-1/notes").touch()
     with pytest.raises(KeyError), (session := Session(chosen, "test", 0)).saving(5) as folder:
         {}[(folder / "half").touch()]
-    session.pacer.close()
+    session.attempt.close()
     save(chosen, 5, 6)
     left = {str(each.relative_to(tmp_path)) for each in tmp_path.glob("checkpoint-[015]/*")}
     assert left == {"checkpoint-0/mine", "checkpoint-1/notes", "checkpoint-5/mine"}

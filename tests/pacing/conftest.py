@@ -1,6 +1,6 @@
 import pytest
 
-from checkpace._pacing import pacer, saves
+from checkpace._pacing import decider, saves
 
 
 class Clock:
@@ -28,6 +28,6 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (pacer, saves):
+    for module in (decider, saves):
         monkeypatch.setattr(module, "perf_counter", clock)
     return clock

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from checkpace import InputError, Pacer, SaveError
-from checkpace._pacing import pacer as module
+from checkpace._pacing import decider, saves
 from tests.support import jobs
 from tests.support.object_stores import free_ports
 from tests.support.processes import ROOT, call
@@ -26,7 +26,10 @@ def disagree(rank, folder, /, **options):
         for step in range(1, 1000):
             time.sleep(dice.uniform(0, 0.004))
             if rank == 1 and step == 400:
-                pacer._notices.notify("SIGTERM") if options else signal.raise_signal(signal.SIGTERM)
+                if options:
+                    pacer._attempt.notices.notify("SIGTERM")
+                else:
+                    signal.raise_signal(signal.SIGTERM)
             if pacer.should_save(step):
                 with pacer.saving(step):
                     saved.append(step)
@@ -98,7 +101,7 @@ def test_ranks_at_different_steps_and_a_save_that_fails_on_one():
 
 def with_skewed_clocks(folder):
     rank = int(os.environ["RANK"])
-    module.perf_counter = lambda: time.perf_counter() * (1 + 4 * rank)
+    decider.perf_counter = saves.perf_counter = lambda: time.perf_counter() * (1 + 4 * rank)
     disagree(rank, folder)
     # One rank leaves while the other has begun a round.
     with Pacer(every="1h") as pacer:

@@ -158,7 +158,7 @@ def test_a_deadline_leaves_time_for_the_save(clock, save_s):
 
 
 def test_slurms_time_limit(clock, monkeypatch, tmp_path):
-    monkeypatch.setattr("checkpace._pacing.pacer.time", lambda: 4e9)
+    monkeypatch.setattr("checkpace._pacing.decider.time", lambda: 4e9)
     monkeypatch.setenv("SLURM_JOB_END_TIME", "4000000600")
     with Pacer(every="1d", ledger=tmp_path) as pacer:
         assert 500 < clock.train(pacer, 1000, 1, 1)[-1] < 598

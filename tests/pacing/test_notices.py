@@ -53,6 +53,25 @@ def test_a_signal(name, tmp_path):
     assert records(tmp_path, "end")[0]["how"] == "notice"
 
 
+def test_an_earlier_handler_runs_though_the_loop_went_on_before_the_save_was_durable():
+    events = []
+    original = signal.signal(signal.SIGTERM, lambda *_: events.append("earlier handler"))
+    try:
+        with Pacer(every="1h") as pacer:
+            signal.raise_signal(signal.SIGTERM)
+            assert pacer.should_save(1)
+            with pacer.saving(1) as save:
+                save.durable_when(future := Future())
+            pacer.should_save(2)
+            events.append("durable")
+            future.set_result(None)
+            save._join()
+            pacer.should_save(3)
+            assert events == ["durable", "earlier handler"]
+    finally:
+        signal.signal(signal.SIGTERM, original)
+
+
 def test_only_the_signals_that_were_asked_for():
     before = signal.getsignal(signal.SIGTERM)
     with Pacer(every="1h", signals="usr2") as pacer:

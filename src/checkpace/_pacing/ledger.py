@@ -3,22 +3,19 @@
 import os
 import threading
 from collections import deque
-from contextlib import suppress
 from datetime import UTC, datetime
 
 import msgspec
 
 from checkpace._core import ledger
-from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding, FindingLog
-from checkpace._core.ledger import Cost, Launch, Record
+from checkpace._core.ledger import Record
 from checkpace._core.locations.base import Location, described
 from checkpace._core.locations.folder import Folder
 
 _MOST_WAITING = 100_000
 _CLOSE_WITHIN_S = 10
 _RETRY_S = 5
-_MOST_FILES_RECALLED = 50
 
 
 class Writer:
@@ -124,23 +121,3 @@ def _line(record: Record) -> bytes:
         return msgspec.json.encode(record, enc_hook=int) + b"\n"
     except (ValueError, TypeError) as error:
         return _line(ledger.Warned(code="record_lost", message=ascii((record, error))[:2000]))
-
-
-def recall(location: Location, now: Launch, most: int) -> tuple[list[Cost], bool]:
-    """The last costs of launches like this one, oldest first, and whether pacing is the same."""
-    costs: list[Cost] = []
-    same_pacing, budget = False, _MOST_FILES_RECALLED
-    # A ledger that cannot be read is only a lost head start.
-    with suppress(OSError, InputError):
-        for files in reversed(ledger.writers(location)):
-            launch = next((r for r in ledger.read(location, files[0]) if type(r) is Launch), None)
-            if launch and (launch.world_size, launch.format) != (now.world_size, now.format):
-                break
-            for file in reversed(files):
-                if len(costs) >= most or (budget := budget - 1) < 0:
-                    return costs[-most:], same_pacing
-                found = [each for each in ledger.read(location, file) if type(each) is Cost]
-                if found and not costs:
-                    same_pacing = launch is not None and launch.pacing == now.pacing
-                costs = found + costs
-    return costs[-most:], same_pacing

@@ -1,6 +1,5 @@
 """Every source of a notice on this rank. They only set a flag, for the loop to act on."""
 
-import os
 import signal
 import threading
 import time
@@ -9,6 +8,7 @@ from functools import partial
 
 from checkpace._core.findings import Finding, FindingLog
 from checkpace._pacing import signals, workers
+from checkpace._pacing.agreement import leads_a_machine
 from checkpace._pacing.clouds import CLOUDS, Metadata
 from checkpace._pacing.settings import Settings
 
@@ -42,7 +42,7 @@ class Notices:
         if settings.stop_file:
             self._watch("stop_file", settings.stop_file.exists, _FILE_POLL_S * (1 if leads else 10))
         # One rank of each machine asks, as these services limit the rate.
-        if settings.cloud and os.environ.get("LOCAL_RANK", "0") == "0":
+        if settings.cloud and leads_a_machine():
             ask = partial(CLOUDS[settings.cloud], Metadata(settings.cloud_endpoint))
             self._watch(settings.cloud, ask, _CLOUD_POLL_S)
 

@@ -28,7 +28,7 @@ def steps_between(step_s: float) -> int:
 
 class Rounds:
     def __init__(self, agreement: Agreement) -> None:
-        self.agreement = agreement
+        self._agreement = agreement
         self.every = 1
         """Steps between rounds. A notice waits for at most one more than this."""
         self.next_call = 1
@@ -52,5 +52,5 @@ class Rounds:
         return agreed
 
     def start(self, call: int, step: int, vote: Vote) -> None:
-        self._pending = self.agreement.start([*map(float, vote), float(step), -float(step)])
+        self._pending = self._agreement.start([*map(float, vote), float(step), -float(step)])
         self.next_call = call + 1

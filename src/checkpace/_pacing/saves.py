@@ -1,15 +1,18 @@
-"""One save, as the Pacer follows it: blocked, then lagging, then paid for."""
+"""An attempt's saves, as they are followed: blocked, then lagging, then paid for."""
 
-import inspect
 import math
-import subprocess
 import threading
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
-from typing import Any, cast
+from typing import Any, NamedTuple
 
-from checkpace._core.errors import InputError, SaveError
+from checkpace._core import ledger
+from checkpace._pacing import facts
+from checkpace._pacing.interval import Interval
+from checkpace._pacing.ledger import Writer
+from checkpace._pacing.progress import Progress
+from checkpace._pacing.waiting import waiter
 
 
 class Saving:
@@ -81,23 +84,108 @@ class Saving:
         return self._blocked_s + min(max(self._slowdown_s, 0), most_s)
 
 
-def waiter(future: Any, source: str) -> Callable[[], Any]:
-    """A function that returns when the save has ended, and raises its error."""
-    # DCP returns a pair of futures when it is given a stager.
-    future = getattr(future, "upload_completion", future)
-    if isinstance(future, subprocess.Popen):
-        future = partial(_succeed, future)
-    # The ones that raise a save's error come first.
-    names = ("result", "get", "wait_until_finished", "wait", "__call__")
-    wait = next((getattr(future, name) for name in names if hasattr(future, name)), None)
-    if not callable(wait) or inspect.iscoroutinefunction(future) or isinstance(future, dict):
-        raise InputError(
-            f"{source} {future!r:.60}. Give a future, or a function that returns once the save "
-            "is durable."
+class _Notice(NamedTuple):
+    step: int
+    source: str
+    came: float
+
+
+class Saves:
+    def __init__(self, interval: Interval, progress: Progress, writer: Writer) -> None:
+        self.counted_from = 0.0
+        """Where the interval under way began: after the last save, and the slowdown it caused."""
+        self.blocked_s = 0.0
+        """By the last save."""
+        self.notice: _Notice | None = None
+        self.rescued = False
+        """Whether the notice's save is durable."""
+        self._interval, self._progress, self._ledger = interval, progress, writer
+        self._costing: Saving | None = None
+        self._in_flight: list[Saving] = []
+
+    @property
+    def is_costing(self) -> bool:
+        """Whether the last save's cost is still adding up."""
+        return self._costing is not None
+
+    @property
+    def any_failed(self) -> bool:
+        return any(each._error for each in self._in_flight)
+
+    def ages_s(self, now: float) -> list[float]:
+        """Of those that are not durable yet."""
+        return [now - each._began for each in self._in_flight if not each._durable]
+
+    def note_notice(self, step: int, source: str, waited_s: float) -> None:
+        self.notice = _Notice(step, source, perf_counter() - waited_s)
+        self._ledger.add(ledger.Notice(step, source, waited_s))
+
+    def expect(self, step: int, now: float) -> None:
+        """It stands until `following` replaces it, so a loop that saves unseen is paced too."""
+        self._costing = self._costing or Saving(step, self._progress.step_s, seen=False)
+        self.counted_from = now
+
+    @contextmanager
+    def following(self, step: int, reason: ledger.Reason) -> Iterator[Saving]:
+        self._ledger.add(ledger.Saving(step, reason))
+        if self._costing and self._costing._wait and self._costing._durable:
+            self._learn(self._costing)
+        save = Saving(step, self._progress.step_s)
+        try:
+            yield save
+        except BaseException as error:
+            self._costing = None
+            self._ledger.add_own(facts.failure(error, step, in_save=True))
+            raise
+        self._in_flight.append(save)
+        self._costing = save
+        save._resume(self._ended)
+        self._interval.guess(save._blocked_s)
+        self.counted_from, self.blocked_s = save._resumed, save._blocked_s
+
+    def step_ended(self) -> None:
+        self._in_flight = [each for each in self._in_flight if not each._durable]
+        if save := self._costing:
+            if self._progress.durations:
+                save._count(self._progress.durations.pop())
+            if save._durable or save._error or not save._wait:
+                self._learn(save)
+
+    def learn_the_last(self) -> None:
+        """At the end, when no step will follow it."""
+        if self._costing and self._costing._durable:
+            self._learn(self._costing)
+
+    def take_error(self) -> BaseException | None:
+        failed = [each for each in self._in_flight if each._error]
+        self._in_flight = [each for each in self._in_flight if each not in failed]
+        return failed[0]._error if failed else None
+
+    def wait(self) -> None:
+        """Until every save is durable."""
+        for save in self._in_flight:
+            save._join()
+        if error := self.take_error():
+            raise error
+
+    def _learn(self, save: Saving) -> None:
+        self._costing = None
+        if not save._error:
+            self._interval.learn(save._added_s, save._lag_s, save.bytes)
+            self.counted_from += save._added_s - save._blocked_s
+            costs = (save._added_s, save._blocked_s, save._lag_s, save.bytes)
+            self._ledger.add(ledger.Cost(save._step, *costs, self._interval.steady_s))
+
+    def _ended(self, save: Saving) -> None:
+        """On the thread that waited for it."""
+        if save._error:
+            self._ledger.add_own(facts.failure(save._error, save._step, in_save=True))
+            return
+        durable = save._resumed + save._lag_s
+        since_s = None
+        if self.notice and save._step >= self.notice.step and not self.rescued:
+            self.rescued, since_s = True, durable - self.notice.came
+        told = (save.bytes, save._told("retries"), save._told("throttled"))
+        self._ledger.add(
+            ledger.Saved(save._step, save._blocked_s, durable - save._began, *told, since_s)
         )
-    return cast(Callable[[], Any], wait)
-
-
-def _succeed(process: "subprocess.Popen[Any]") -> None:
-    if status := process.wait():
-        raise SaveError(f"The process that was saving ended with status {status}. See its output.")

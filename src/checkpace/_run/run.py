@@ -4,17 +4,17 @@ import math
 import os
 import time
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from datetime import timedelta
 from itertools import count
 from types import TracebackType
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from checkpace._core import units
 from checkpace._core.errors import InputError, quote
 from checkpace._core.findings import Finding
+from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.live import Live, batch_part
-from checkpace._pacing.pacer import Pacer
 from checkpace._pacing.settings import PacerOptions, default_keep, read_settings
 from checkpace._pacing.workers import protect
 from checkpace._run import feed
@@ -55,7 +55,7 @@ class Run:
         root = os.fspath(location).rstrip("/")
         options.setdefault("ledger", f"{root}/ledger")
         settings = read_settings(options)
-        self._most_steps = _most_steps()
+        self._most_steps, self._signals = _most_steps(), settings.signals
         self._state, self._exit_on_notice = state, exit_on_notice
         self._feed: Feed | None = None
         self._looping = False
@@ -68,8 +68,8 @@ class Run:
             storage_options=options.get("storage_options"),
         )
         # Before the restore, so that a notice during a long one is not fatal.
-        self._pacer = Pacer._of(settings, f"checkpace {VERSION}")
-        self._store._log.also = self._pacer._log.also
+        self._attempt = Attempt(settings, f"checkpace {VERSION}")
+        self._store._log.also = self._attempt.log.also
         try:
             self._restore(skip)
         except BaseException as error:
@@ -89,12 +89,12 @@ class Run:
     @property
     def should_stop(self) -> bool:
         """Whether a notice has been agreed."""
-        return self._pacer.should_stop
+        return self._attempt.decider.should_stop
 
     @property
     def findings(self) -> list[Finding]:
         """Those so far, of the Store and of the Pacer."""
-        return [*self._store.findings, *self._pacer.findings]
+        return [*self._store.findings, *self._attempt.log.all]
 
     def steps(self, steps: int) -> Iterator[int]:
         """The restored step + 1 up to `steps`, for a loop that fetches its own data."""
@@ -118,7 +118,7 @@ class Run:
         epochs = None if epochs is None else units.count(epochs, "epochs")
         size = 1 if accumulate is None else units.count(accumulate, "accumulate")
         last = self._start_loop(math.inf if steps is None else read_step(steps))
-        protect(loader, signals=self._pacer._settings.signals)
+        protect(loader, signals=self._signals)
         self._feed = mine = Feed(loader, epochs, self._store._ranks.size)
         if self._position and self._step < last:
             restored = feed.snapshot()
@@ -130,7 +130,7 @@ class Run:
 
     def record(self, **metrics: Any) -> None:
         """Values for the ledger, such as `loss`. A tensor is read only when it is written there."""
-        self._pacer.record(**metrics)
+        self._attempt.record(metrics)
 
     def close(self) -> None:
         """Wait for the save in flight. It makes no new one."""
@@ -143,7 +143,7 @@ class Run:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         try:
-            self._pacer._close(error)
+            self._attempt.close(error)
         finally:
             self._store.close()
 
@@ -157,7 +157,7 @@ class Run:
         self._step = self._saved = step or 0
         self._resumed = step is not None
         self._restored_rng = feed.snapshot() if self._resumed and "rng" not in skip else {}
-        self._pacer.restored(step, load_s=time.perf_counter() - began)
+        self._attempt.restored(step, time.perf_counter() - began)
 
     def _start_loop(self, steps: float) -> float:
         if self._looping:
@@ -168,11 +168,11 @@ class Run:
         self._looping = True
         # Whatever was built since the restore has drawn numbers that a fresh run drew earlier.
         feed.rewind(self._restored_rng)
-        self._pacer._begin(self._step)
+        self._attempt.decider.begin(self._step)
         return min(steps, self._most_steps)
 
-    def _loop(self, last: float, fetch: Any) -> Iterator[tuple[int, list[Any]]]:
-        pacer, first = self._pacer, self._step + 1
+    def _loop(self, last: float, fetch: Callable[[], list[Any]]) -> Iterator[tuple[int, list[Any]]]:
+        decider, first = self._attempt.decider, self._step + 1
         for step in count(first):
             if step > last or not (group := fetch()):
                 break
@@ -180,41 +180,42 @@ class Run:
             yield step, group
             # Reached only if the body ended by itself: after a break, the step may be half done.
             self._step = step
-            if pacer.should_save(step):
+            if decider.should_save(step):
                 self._save()
-            if pacer.should_stop and step < last:
+            if decider.should_stop and step < last:
                 return self._stop()
         if self._saved != self._step:
             self._save()
-        pacer._wait()
-        pacer._finished = True
+        self._attempt.saves.wait()
+        self._attempt.finished = True
         return None
 
     def _save(self) -> None:
         self._note_digests("save")
-        with self._pacer.saving(self._step) as save:
+        with self._attempt.saving(self._step) as save:
             position = self._feed.position() if self._feed else None
             save.durable_when(self._store.save(self._step, {**self._state, RUN: position}))
         self._saved = self._step
 
     def _stop(self) -> None:
         if self._exit_on_notice:
-            self._pacer._exit_to_restart()
-        self._pacer._wait()
+            self._attempt.exit_to_restart()
+        self._attempt.saves.wait()
 
-    def _note_digests(self, at: Any) -> None:
+    def _note_digests(self, at: Literal["save", "restore"]) -> None:
         def parts(live: Live) -> dict[str, str]:
             given = digests(self._state, self._feed and (self._feed.epoch, self._feed.taken))
             return given | live.digests(self._state.values(), rng=False)
 
         if at == "save" or self._resumed:
-            self._pacer._note_digests(self._step, at, parts)
+            self._attempt.note_digests(self._step, at, parts)
 
     def _note_batch(self, group: list[Any], *, first: bool) -> None:
         """The batch that follows a save should also follow its restore."""
         if self._feed and self._step and self._step == self._saved:
-            at: Any = "restore" if first else "save"
-            self._pacer._note_digests(self._step, at, lambda _: batch_part(group))
+            self._attempt.note_digests(
+                self._step, "restore" if first else "save", lambda _: batch_part(group)
+            )
 
 
 def _most_steps() -> float:

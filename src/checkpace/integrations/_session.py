@@ -1,78 +1,47 @@
-"""What the two trainers' callbacks share: a Pacer and a Shelf, kept in step on every rank."""
+"""What the two trainers' callbacks share: an Attempt and a Shelf, kept in step on every rank."""
 
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from checkpace._core import drilling, units
 from checkpace._core.background import Background
-from checkpace._core.errors import InputError
-from checkpace._core.findings import FindingLog
-from checkpace._core.locations import open_location
-from checkpace._core.locations.folder import Folder
+from checkpace._pacing.agreement import leads_a_machine
+from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.live import Live, batch_part
-from checkpace._pacing.pacer import Pacer
-from checkpace._pacing.settings import PacerOptions, Where, default_keep, read_settings
+from checkpace._pacing.settings import default_keep, read_settings
 from checkpace._store.ranks import Ranks
 from checkpace.integrations._markers import Marker
-from checkpace.integrations._shelf import Shelf
+from checkpace.integrations._options import Options
 
 _TIMEOUT_S = 2 * 3600
-
-
-class Options(NamedTuple):
-    """Only what the user typed, since a launcher may pickle a callback before it runs."""
-
-    location: Where
-    keep: int | None
-    mirror: Where | None
-    exit_on_notice: bool
-    pacing: PacerOptions
-
-    def checked(self) -> "Options":
-        if self.pacing.get("reduce"):
-            raise InputError("A trainer's ranks agree over torch.distributed. Leave reduce out.")
-        if self.keep is not None:
-            units.count(self.keep, "keep")
-        shelf = self.shelf(FindingLog())
-        if shelf.mirror and shelf.mirror.url == shelf.local.url:
-            raise InputError("mirror is the checkpoints' own folder. Give another, or none.")
-        for each in filter(None, (shelf.local, shelf.mirror)):
-            drilling.keep_to_scratch(each.url)
-        # Beside the copy that outlives the machine.
-        ledger = f"{(shelf.mirror or shelf.local).url}/ledger"
-        pacing: PacerOptions = {"ledger": ledger, **self.pacing}
-        read_settings(pacing)
-        return self._replace(location=shelf.local.path, pacing=pacing)
-
-    def shelf(self, findings: FindingLog) -> Shelf:
-        if not isinstance(local := open_location(self.location), Folder):
-            raise InputError(f"The trainer writes to a folder. Give one, and mirror={local.url!r}.")
-        options = self.pacing.get("storage_options")
-        mirror = None if self.mirror is None else open_location(self.mirror, options)
-        return Shelf(local, mirror, findings)
 
 
 class Session:
     def __init__(self, options: Options, format_: str, step: int, keep: int | None = None) -> None:
         settings = read_settings(options.pacing)
-        self.pacer = Pacer._of(settings, format_)
+        self.attempt = Attempt(settings, format_)
         self.saved_step = step
         self.signals = settings.signals
         self._keep = options.keep or keep or default_keep(settings)
         self._exit_on_notice = options.exit_on_notice
-        self._shelf = options.shelf(self.pacer._log)
+        self._shelf = options.shelf(self.attempt.log)
         self.ranks = Ranks(distributed=settings.distributed, timeout_s=_TIMEOUT_S)
         self._background = Background()
         self._resumed_step = step
         self._saved_steps: set[int] = set()
         self._digests_owed: Literal["save", "restore"] | None = "restore" if step else None
-        self.pacer.restored(step or None)
+        self.attempt.restored(step or None)
+
+    @property
+    def should_stop(self) -> bool:
+        return self.attempt.decider.should_stop
+
+    def should_save(self, step: int) -> bool:
+        return self.attempt.decider.should_save(step)
 
     def step_begins(self, batch: Any = None) -> None:
         """For a drill. Only here is the state after a restore all that it was after the save."""
@@ -82,7 +51,7 @@ class Session:
             def parts(live: Live) -> dict[str, str]:
                 return live.digests() | ({} if batch is None else batch_part(batch))
 
-            self.pacer._note_digests(self.saved_step, at, parts)
+            self.attempt.note_digests(self.saved_step, at, parts)
 
     @contextmanager
     def saving(
@@ -93,12 +62,12 @@ class Session:
         `spare` gives a step that is not pruned. `written` is for a save that came unannounced.
         """
         shelf, ranks, leads = self._shelf, self.ranks, self.ranks.rank == 0
-        with self.pacer.saving(step) as save:
+        with self.attempt.saving(step) as save:
             ranks.each(lambda: self._begin(step, written=written) if leads else None)
             yield shelf.path(step)
             ranks.each(lambda: None)
             hashed = ranks.decide(
-                lambda: shelf.sync(step, hashing=leads) if _leads_a_machine() else {}, itemgetter(0)
+                lambda: shelf.sync(step, hashing=leads) if leads_a_machine() else {}, itemgetter(0)
             )
             marker = ranks.decide(
                 lambda: shelf.commit(step, hashed) if leads else None, itemgetter(0)
@@ -116,7 +85,7 @@ class Session:
         """After a notice's save. It returns only if the user has turned the exit off."""
         self._settle()
         if self._exit_on_notice:
-            self.pacer._exit_to_restart()
+            self.attempt.exit_to_restart()
 
     def finish(self) -> None:
         try:
@@ -124,11 +93,11 @@ class Session:
         except Exception as error:
             self.fail(error)
             raise
-        self.pacer._finished = not self.pacer.should_stop
-        self.pacer.close()
+        self.attempt.finished = not self.should_stop
+        self.attempt.close()
 
     def fail(self, error: BaseException) -> None:
-        self.pacer._close(error)
+        self.attempt.close(error)
 
     def _begin(self, step: int, *, written: bool) -> None:
         # One save is in flight at a time, and no folder is removed while it is being uploaded.
@@ -156,11 +125,7 @@ class Session:
         """Together: a launcher ends every rank soon after one has exited."""
 
         def wait() -> None:
-            self.pacer._wait()
+            self.attempt.saves.wait()
             self._background.wait()
 
         self.ranks.each(wait)
-
-
-def _leads_a_machine() -> bool:
-    return os.environ.get("LOCAL_RANK", "0") == "0"

@@ -19,7 +19,8 @@ from checkpace._pacing import signals
 from checkpace._pacing.settings import PacerOptions, Where, read_settings
 from checkpace._pacing.workers import protect
 from checkpace.integrations import _lightning_resume as resume
-from checkpace.integrations._session import Options, Session
+from checkpace.integrations._options import Options
+from checkpace.integrations._session import Session
 
 __all__ = ["CheckpaceCallback"]
 _FILE = "checkpoint.ckpt"
@@ -104,11 +105,11 @@ class CheckpaceCallback(Callback):
             return
         self._step = trainer.global_step
         if isinstance(outputs, Mapping) and "loss" in outputs:
-            session.pacer.record(loss=outputs["loss"])
-        self._owed |= session.pacer.should_save(self._step)
+            session.attempt.record({"loss": outputs["loss"]})
+        self._owed |= session.should_save(self._step)
         if not trainer.is_last_batch:
             self._settle(trainer, session, done=self._step == trainer.max_steps)
-        elif session.pacer.should_stop and not _is_done(trainer, trainer.current_epoch + 1):
+        elif session.should_stop and not _is_done(trainer, trainer.current_epoch + 1):
             # The save waits for the epoch's end, and there may be only seconds.
             trainer.limit_val_batches = 0
 
@@ -121,7 +122,7 @@ class CheckpaceCallback(Callback):
         if self._owed:
             self._owed = False
             self._save(trainer, session)
-            if session.pacer.should_stop and not done:
+            if session.should_stop and not done:
                 session.stop()
                 trainer.should_stop = True
 
@@ -141,7 +142,7 @@ class CheckpaceCallback(Callback):
     ) -> None:
         if session := self._session:
             session.fail(exception)
-            if session.pacer.should_stop and isinstance(exception, SystemExit):
+            if session.should_stop and isinstance(exception, SystemExit):
                 # Or its teardown would let a repeated signal change the exit status.
                 trainer._signal_connector._original_handlers.clear()
         self._leave(trainer)

@@ -12,7 +12,7 @@ with needing("orbax"):
 
 from checkpace._core import drilling, units
 from checkpace._core.files import sync_folder, sync_tree
-from checkpace._pacing.pacer import Pacer
+from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.settings import PacerOptions, Where, default_keep, read_settings
 
 __all__ = ["SavePolicy"]
@@ -57,13 +57,13 @@ class SavePolicy:
                 **{"cleanup_tmp_directories": True, **given},
             ),
         )
-        self._pacer = Pacer._of(settings, "orbax")
-        self._pacer.restored(self.latest())
+        self._attempt = Attempt(settings, "orbax")
+        self._attempt.restored(self.latest())
 
     @property
     def should_stop(self) -> bool:
         """Whether a notice has been agreed."""
-        return self._pacer.should_stop
+        return self._attempt.decider.should_stop
 
     def latest(self) -> int | None:
         """The newest step that Orbax has committed, or None if there is none."""
@@ -72,13 +72,13 @@ class SavePolicy:
 
     def record(self, **metrics: Any) -> None:
         """Values for the ledger, such as `loss`."""
-        self._pacer.record(**metrics)
+        self._attempt.record(metrics)
 
     def should_save(self, step: Any, previous_steps: Any, *, context: Any) -> bool:
         """Orbax's SaveDecisionPolicy."""
         if context.reached_preemption:
-            self._pacer._notices.notify("jax")
-        return self._pacer.should_save(step.step)
+            self._attempt.notices.notify("jax")
+        return self._attempt.decider.should_save(step.step)
 
     def close(self) -> None:
         """Wait for the save in flight, and close the manager."""
@@ -90,7 +90,7 @@ class SavePolicy:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._pacer._close(error)
+        self._attempt.close(error)
         # Closing waits for every process, which a failed job may never bring there.
         if error is None:
             self.manager.close()
@@ -104,19 +104,19 @@ class _Manager(ocp.CheckpointManager):  # type: ignore[misc]
         self._policy = policy
 
     def save(self, step: int, *args: Any, force: bool | None = False, **kwargs: Any) -> bool:
-        policy, pacer = self._policy, self._policy._pacer
+        policy, attempt = self._policy, self._policy._attempt
         step = int(step)
         if not (self.should_save(step) or force) or (force and step == self.latest_step()):
             return False
-        with pacer.saving(step) as save:
-            pacer._wait()
+        with attempt.saving(step) as save:
+            attempt.saves.wait()
             super().save(step, *args, force=True, **kwargs)
             if self._options.enable_async_checkpointing:
                 save.durable_when(self.wait_until_finished)
-        if pacer.should_stop and policy._exit_on_notice:
-            pacer._wait()
+        if policy.should_stop and policy._exit_on_notice:
+            attempt.saves.wait()
             self.close()
-            pacer._exit_to_restart()
+            attempt.exit_to_restart()
         return True
 
     def _finalize_checkpoint(self, step: int) -> None:

@@ -16,7 +16,8 @@ from checkpace._core.findings import FindingLog
 from checkpace._pacing import signals
 from checkpace._pacing.settings import PacerOptions, Where
 from checkpace._pacing.workers import protect
-from checkpace.integrations._session import Options, Session
+from checkpace.integrations._options import Options
+from checkpace.integrations._session import Session
 
 __all__ = ["CheckpaceCallback"]
 
@@ -80,9 +81,9 @@ class CheckpaceCallback(TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        pacer = self._session.pacer
-        self._owed |= pacer.should_save(state.global_step) or control.should_training_stop
-        if pacer.should_stop and not control.should_training_stop:
+        session = self._session
+        self._owed |= session.should_save(state.global_step) or control.should_training_stop
+        if session.should_stop and not control.should_training_stop:
             # There may be only seconds.
             control.should_save, control.should_evaluate = True, False
         # The Trainer may be about to save this step itself, after its evaluation.
@@ -112,13 +113,13 @@ class CheckpaceCallback(TrainerCallback):
         saving = self._saving or self._open(state, written=True)
         self._saving, self._owed = None, False
         saving.close()
-        if self._session.pacer.should_stop and state.global_step < state.max_steps:
+        if self._session.should_stop and state.global_step < state.max_steps:
             self._session.stop()
             control.should_training_stop = True
 
     def on_log(self, *_: Any, logs: dict[str, Any] | None = None, **__: Any) -> None:
         if self._running and logs:
-            self._running.pacer.record(**logs)
+            self._running.attempt.record(logs)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         session, self._running = self._session, None

@@ -19,7 +19,7 @@ from checkpace._bench.training.shapes import SHAPES
 from checkpace._bench.training.stepping import Stepping, settle
 from checkpace._bench.training.team import Team
 from checkpace._core.errors import InputError
-from checkpace._pacing.saves import waiter
+from checkpace._pacing.waiting import waiter
 
 STEPS_AFTER_A_START = 3
 _STEPS_BESIDE_A_SAVE = 2
