@@ -1,6 +1,5 @@
 """Facts about this machine and its storage."""
 
-import os
 import platform
 import re
 import subprocess
@@ -14,6 +13,7 @@ import psutil
 from checkpace._core.documents.measured import Machine, Storage
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder
+from checkpace._core.parallel import cores
 
 IN_MEMORY = ("tmpfs", "ramfs")
 
@@ -56,10 +56,6 @@ def machine(accelerators: dict[str, int], nodes: int = 1, cuda: str | None = Non
         driver=gpus.driver,
         cuda=cuda or gpus.cuda,
     )
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def storage(given: str, location: Location) -> Storage:

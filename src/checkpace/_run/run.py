@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, Unpack
 from checkpace._core import units
 from checkpace._core.errors import InputError, quote
 from checkpace._core.findings import Finding
+from checkpace._core.locations import location_text
 from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.live import Live, batch_part
 from checkpace._pacing.settings import PacerOptions, default_keep, read_settings
@@ -50,9 +51,7 @@ class Run:
         check_state(state)
         if options.get("reduce"):
             raise InputError("A Run's ranks agree over torch.distributed. Leave reduce out.")
-        if not isinstance(location, str | os.PathLike) or not os.fspath(location).strip():
-            raise InputError(f"{location!r} is not a location. Give a folder, s3://... or gs://...")
-        root = os.fspath(location).rstrip("/")
+        root = location_text(location).rstrip("/")
         options.setdefault("ledger", f"{root}/ledger")
         settings = read_settings(options)
         self._most_steps, self._signals = _most_steps(), settings.signals

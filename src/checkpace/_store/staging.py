@@ -1,14 +1,13 @@
 """Copy a rank's share into one reused buffer, laid out as its files will be."""
 
 import ctypes
-import os
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from checkpace._core.locations.folder import PAGE
-from checkpace._core.parallel import in_parallel
+from checkpace._core.parallel import cores, in_parallel
 from checkpace._store import cuda
 from checkpace._store.memory import Buffer
 from checkpace._store.planning import Share
@@ -18,11 +17,6 @@ _TASK_BYTES = 32 * 2**20
 _MOST_THREADS = 8
 Move = tuple[int, int, int]
 """To an address, from an address, this many bytes."""
-
-
-def cores() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, _MOST_THREADS)
 
 
 class Stager:
@@ -56,7 +50,7 @@ class Stager:
             base += _in_pages(shard.bytes)
         with self._gpus.copying([pair for pair in copies if pair[1].is_cuda], buffer):
             # Threads of our own, since torchrun limits PyTorch's to one.
-            in_parallel(_move, list(_tasks(moves)), cores())
+            in_parallel(_move, list(_tasks(moves)), min(cores(), _MOST_THREADS))
             for target, source in copies:
                 if not source.is_cuda:
                     target.copy_(source)

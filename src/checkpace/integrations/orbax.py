@@ -1,6 +1,5 @@
 """A save policy for Orbax's CheckpointManager."""
 
-import os
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, Unpack
@@ -12,6 +11,7 @@ with needing("orbax"):
 
 from checkpace._core import drilling, units
 from checkpace._core.files import sync_folder, sync_tree
+from checkpace._core.locations import location_text
 from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.settings import PacerOptions, Where, default_keep, read_settings
 
@@ -38,7 +38,7 @@ class SavePolicy:
         given = dict(manager_options or {})
         if taken := [name for name in _OURS if name in given]:
             raise InputError(f"The policy sets {taken[0]}. Use keep, every, mtbf or plan instead.")
-        root = os.fspath(location)
+        root = location_text(location)
         folder = None if "://" in root else Path(root).expanduser().resolve()
         root = str(folder or root).rstrip("/")
         drilling.keep_to_scratch(root)

@@ -11,13 +11,18 @@ from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder
 
 
+def location_text(where: str | os.PathLike[str]) -> str:
+    text = os.fspath(where) if isinstance(where, str | os.PathLike) else ""
+    if not text.strip():
+        raise InputError(f"{where!r} is not a location. Give a folder, s3://... or gs://...")
+    return text
+
+
 def open_location(
     where: str | os.PathLike[str], options: Mapping[str, Any] | None = None, retry_s: float = 60
 ) -> Location:
     """Nothing is contacted or created yet. `options` go to the object store's client."""
-    text = os.fspath(where) if isinstance(where, str | os.PathLike) else ""
-    if not text.strip():
-        raise InputError(f"{where!r} is not a location. Give a folder, s3://... or gs://...")
+    text = location_text(where)
     url = re.fullmatch(r"(?s)\s*([A-Za-z][A-Za-z0-9+]*):(/+)(.*)", text)
     if not url:
         if options:

@@ -41,7 +41,7 @@ class Slots:
         self.spared: dict[Hashable, str] = {}
         """The tensors that were skipped."""
 
-    def add(self, slot: Slot) -> Slot:
+    def add(self, slot: Slot) -> None:
         stored = self.table[slot.key]
         if dtype_named(stored.dtype).itemsize != stored.item_bytes:
             raise Unsupported(f"has {stored.item_bytes} bytes for each {stored.dtype}")
@@ -52,7 +52,6 @@ class Slots:
                 then = tensors.describe(stored.shape, stored.dtype)
                 raise Unsupported(f"is {now}, and was saved as {then}")
         self.all.append(slot)
-        return slot
 
     def claim(self) -> list[str]:
         """Give slots the state's memory. Returns what is tied here, and was not when saved."""
