@@ -4,10 +4,14 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable
 from functools import cached_property
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from checkpace._core.errors import InputError, quote
+
+T = TypeVar("T")
 _ADDRESS = "http://169.254.169.254"
 _LARGEST_BYTES = 2**20
 _TIMEOUT_S = 2
@@ -31,6 +35,29 @@ class _Events(Struct, rename="pascal"):
     events: list[_Event]
 
 
+def read_aws(reply: bytes) -> bool:
+    return _decoded(reply, _Action).action in ("stop", "terminate", "hibernate")
+
+
+def read_gcp(reply: bytes) -> bool:
+    if (word := reply.strip()) not in (b"TRUE", b"FALSE"):
+        raise InputError(f"the reply is {quote(word.decode(errors='replace'))}, not TRUE or FALSE")
+    return word == b"TRUE"
+
+
+def read_azure(reply: bytes) -> set[str]:
+    """The machines that are about to end."""
+    events = (e for e in _decoded(reply, _Events).events if e.event_type in _AZURE_ENDINGS)
+    return {name.lower() for event in events for name in event.resources}
+
+
+def _decoded(reply: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(reply, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"the reply is not understood: {error}") from None
+
+
 class Metadata:
     """Each cloud's method raises OSError, ValueError or HTTPException if it cannot tell."""
 
@@ -43,42 +70,38 @@ class Metadata:
 
     def aws(self) -> bool:
         lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "60"}
-        token = {"X-aws-ec2-metadata-token": self._ask("/latest/api/token", lifetime, "PUT")}
+        secret = self._ask("/latest/api/token", lifetime, "PUT")
+        token = {"X-aws-ec2-metadata-token": secret.decode().strip()}
         try:
             reply = self._ask("/latest/meta-data/spot/instance-action", token)
         except urllib.error.HTTPError as error:
             if error.code == 404:
                 return False
             raise
-        return msgspec.json.decode(reply, type=_Action).action in ("stop", "terminate", "hibernate")
+        return read_aws(reply)
 
     def gcp(self) -> bool:
         reply = self._ask("/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
-        if reply not in ("TRUE", "FALSE"):
-            raise ValueError(f"the reply is {reply!r:.40}, not TRUE or FALSE")
-        return reply == "TRUE"
+        return read_gcp(reply)
 
     def azure(self) -> bool:
         """Only GET: a POST would approve the event."""
         path = "/metadata/scheduledevents?api-version=2020-07-01"
-        reply = self._ask(path, {"Metadata": "true"}, timeout_s=_AZURE_TIMEOUT_S)
-        return any(
-            event.event_type in _AZURE_ENDINGS and self._name in map(str.lower, event.resources)
-            for event in msgspec.json.decode(reply, type=_Events).events
-        )
+        ending = read_azure(self._ask(path, {"Metadata": "true"}, timeout_s=_AZURE_TIMEOUT_S))
+        return bool(ending) and self._name in ending
 
     @cached_property
     def _name(self) -> str:
         """Azure also lists the events of the machines beside this one."""
         path = "/metadata/instance/compute/name?api-version=2021-02-01&format=text"
-        return self._ask(path, {"Metadata": "true"}).lower()
+        return self._ask(path, {"Metadata": "true"}).decode().strip().lower()
 
     def _ask(
         self, path: str, headers: dict[str, str], method: str = "GET", timeout_s: float = _TIMEOUT_S
-    ) -> str:
+    ) -> bytes:
         request = urllib.request.Request(self._endpoint + path, headers=headers, method=method)
         with self._opener.open(request, timeout=timeout_s) as reply:
-            return str(reply.read(_LARGEST_BYTES).decode().strip())
+            return bytes(reply.read(_LARGEST_BYTES))
 
 
 CLOUDS: dict[str, Callable[[Metadata], bool]] = {
