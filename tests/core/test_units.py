@@ -18,6 +18,8 @@ from checkpace._core import units, wording
         ("01:30:00", 5400),
         ("2-00:00:00", 172_800),
         ("PT1H30M", 5400),
+        ("1mo15d", 45 * 86400),
+        ("1yr12d", 377 * 86400),
         (timedelta(minutes=6), 360),
         (90, 90),
     ],
@@ -30,6 +32,24 @@ def test_durations(text, seconds):
 def test_doubtful_durations_are_refused(text):
     with pytest.raises(InputError, match=r"^--save "):
         units.duration(text, "--save")
+
+
+@pytest.mark.parametrize(
+    "value", ["1h" + " " * 55 + "x", "P\udcff", "|90", "1yr5", True, None, [1], 10**400]
+)
+def test_odd_durations_are_refused(value):
+    with pytest.raises(InputError, match=r"^--save .* is not a duration"):
+        units.duration(value, "--save")
+
+
+def test_a_time_to_come_is_not_read_as_one_gone_by():
+    with pytest.raises(InputError, match="is not a time"):
+        units.moment("now+2d", "--until")
+
+
+def test_a_letter_that_only_looks_like_a_prefix():
+    with pytest.raises(InputError, match="is not in FLOPs"):
+        units.flops("5\N{KELVIN SIGN}", "--peak-flops")
 
 
 def test_sizes():

@@ -121,6 +121,17 @@ def test_a_marker_cannot_name_a_file_outside_its_folder(tmp_path, name):
     assert (tmp_path / "outside").exists()
 
 
+def test_a_marker_whose_files_cannot_be_removed(tmp_path):
+    save(chosen := options(tmp_path), 1)
+    marker = tmp_path / "checkpoint-1/checkpace-complete.json"
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"files": {"inner": 0}}))
+    session = Session(chosen, "test", 0)
+    with pytest.raises(SaveError, match="Move that checkpoint"), session.saving(1):
+        pass
+    session.attempt.close()
+    assert (tmp_path / "checkpoint-1/inner/weights").exists()
+
+
 def test_a_mirrors_checksums(tmp_path):
     save(chosen := options(tmp_path / "run", tmp_path / "mirror"), 1, 2, 3)
     assert held(tmp_path / "mirror") == ["2", "3"]

@@ -182,6 +182,8 @@ def test_slurms_time_limit(clock, monkeypatch, tmp_path):
         ({"every": 1, "cloud": "ibm"}, "Choose from aws, gcp, azure"),
         ({"every": 1, "cloud_endpoint": "http://127.0.0.1"}, "Give cloud"),
         ({"every": 1, "deadline": "2020-01-01T00:00"}, "has passed"),
+        ({"every": 1, "deadline": "0001-01-01"}, "out of range"),
+        ({"every": 1, "deadline": True}, "not a duration"),
         ({"every": 1, "stop_file": "."}, "is not a local file"),
         ({"every": 1, "reduce": max}, "give rank too"),
         ({"every": 1, "reduce": max, "distributed": False}, "does not go with"),

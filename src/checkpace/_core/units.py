@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from numbers import Real
+from typing import SupportsFloat
 
 import msgspec
 import pytimeparse2
@@ -25,14 +26,19 @@ _LARGEST_BYTES = 1e24
 
 def read_duration(text: str) -> float | None:
     """Seconds, or None unless the text is a duration whose unit is beyond doubt."""
-    text = text.strip()
+    # A run of spaces would keep the parser's pattern busy for minutes.
+    text = " ".join(text.split())
+    if len(text) > 60 or not text.isascii():
+        return None
     if text.startswith("P"):
         with suppress(msgspec.ValidationError):
             return msgspec.convert(text, timedelta).total_seconds()
     # The parser takes "90" for seconds, "1:30" for minutes, and "1.2.3s" for zero.
-    bare = re.fullmatch(r"[-+\s]*([\d._]+(e[-+]?\d+)?|\d*:[\d.]+)", text, re.IGNORECASE)
-    if len(text) > 60 or bare or re.search(r"\.\d*\.|\.(?!\d)|\d,\d", text):
+    bare = re.fullmatch(r"[-+| ]*([\d._]+(e[-+]?\d+)?|\d*:[\d.]+)", text, re.IGNORECASE)
+    if bare or re.search(r"\.\d*\.|\.(?!\d)|\d,\d", text):
         return None
+    # It drops the character after "mo" or "yr", so that "1mo15d" would have five days.
+    text = re.sub(r"(?i)(?<=[a-z])(?=[\d.])", " ", text)
     seconds = pytimeparse2.parse(re.sub(r"^(\d+)-(?=\d+:\d+:)", r"\1d ", text))
     return float(seconds) if isinstance(seconds, int | float) else None
 
@@ -44,7 +50,7 @@ def duration(value: Duration, flag: str, *, zero: bool = False) -> float:
     elif isinstance(value, str):
         seconds = 0.0 if value.strip() == "0" else read_duration(value)
     else:
-        seconds = float(value)
+        seconds = _real(value)
     if seconds is None:
         raise InputError(
             f"{flag} {quote(value)} is not a duration with a unit. "
@@ -55,6 +61,14 @@ def duration(value: Duration, flag: str, *, zero: bool = False) -> float:
     if not (SHORTEST_S <= seconds <= LONGEST_S or (zero and seconds == 0)):
         raise InputError(f"{flag} {quote(value)} is out of range. Give 1ms to 300000 years.")
     return seconds
+
+
+def _real(value: object) -> float | None:
+    """Not True, which as a deadline would be one second."""
+    if isinstance(value, SupportsFloat) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            return float(value)
+    return None
 
 
 def read_steps(value: object) -> int | None:
@@ -82,7 +96,7 @@ def size(value: Size, flag: str, *, per_second: bool = False) -> float:
             except ValidationError:
                 amount = math.nan
     else:
-        amount = float(value)
+        amount = _real(value) or math.nan
     if not 1 <= amount <= _LARGEST_BYTES:
         raise InputError(
             f"{flag} {quote(value)} is not a positive size with a unit. Write it like {example}."
@@ -105,7 +119,7 @@ def share(value: str | float, flag: str) -> float:
 def flops(value: str | float, flag: str) -> float:
     """From 2.4e18, "989T" or "989 TFLOP/s"."""
     found = re.fullmatch(
-        r"(?i)\s*([0-9]{0,30}\.?[0-9]{1,30}(?:e\+?[0-9]{1,2})?)\s*([KMGTPEZ]?)(?:FLOP(?:/?s)?)?\s*",
+        r"(?ai)\s*([0-9]{0,30}\.?[0-9]{1,30}(?:e\+?[0-9]{1,2})?)\s*([KMGTPEZ]?)(?:FLOP(?:/?s)?)?\s*",
         str(value),
     )
     amount = float(found[1]) * 1000.0 ** " KMGTPEZ".index(found[2].upper() or " ") if found else 0
@@ -134,8 +148,8 @@ def moment(value: str | datetime, flag: str) -> float:
         text = value.strip()
         if re.fullmatch(r"\d{9,10}", text):
             return float(text)
-        if text.startswith("now"):
-            return time.time() - duration(text[3:].removeprefix("-") or "0", flag, zero=True)
+        if text == "now" or text.startswith("now-"):
+            return time.time() - (duration(text[4:], flag, zero=True) if text[3:] else 0)
         try:
             value = datetime.fromisoformat(text)
         except ValueError:

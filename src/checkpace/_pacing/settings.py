@@ -157,7 +157,12 @@ def _moment(given: Duration | datetime) -> float:
         with suppress(ValueError):
             given = datetime.fromisoformat(given.strip())
     if isinstance(given, datetime):
-        return given.timestamp()
+        try:
+            return given.timestamp()
+        except (ValueError, OverflowError):
+            raise InputError(
+                f"deadline {quote(given)} is out of range. Give one like '4h', or none."
+            ) from None
     if isinstance(given, int | float) and given > _EPOCH_FROM:
         return given
     return time.time() + units.duration(given, "deadline")

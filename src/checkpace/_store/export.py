@@ -1,8 +1,8 @@
 """One model of a checkpoint as a single safetensors file, a batch of tensors at a time."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -12,10 +12,13 @@ from checkpace._core.files import replacing
 from checkpace._core.wording import listing
 from checkpace._store import shards
 from checkpace._store.loading import Loader
+from checkpace._store.manifest import Damaged, Manifest
 from checkpace._store.memory import Buffer
+from checkpace._store.models import Model, models_in
+from checkpace._store.names import MANIFEST
 from checkpace._store.shards import Item
 from checkpace._store.source import Source
-from checkpace._store.state.binder import tag_of
+from checkpace._store.state.leaves import dtype_named
 from checkpace._store.state.tensors import bits_dtype
 
 _BATCH_BYTES = 256 * 2**20
@@ -25,16 +28,16 @@ def export(
     source: Source, part: str | None, target: Path, progress: Callable[[int, int], None]
 ) -> Exported:
     manifest, record = source.manifest, source.record(0)
-    models = dict(found for name, node in record.state.items() for found in _models(node, (name,)))
+    models = models_in(record)
     part = _choose(models, part, manifest.step)
-    keys, left_out = {}, []
-    for name, node in models[part].items():
-        if tag_of(node) == "tensor":
-            keys[name] = record.renamed.get(node["key"], node["key"])
-        else:
-            left_out.append(name)
-    table = {name: manifest.tensors[key] for name, key in keys.items()}
-    items = [Item(name, each.dtype, each.item_bytes, each.shape) for name, each in table.items()]
+    names = Counter([shards.METADATA, *(name for name, _ in models[part])])
+    if taken := [name for name, times in names.items() if times > 1]:
+        raise InputError(
+            f"In safetensors, the name {quote(taken[0])} of {part} would stand for two things. "
+            "Restore the model, and rename that."
+        )
+    keys = {name: key for name, key in models[part] if key is not None}
+    items = [_item(manifest, name, key) for name, key in keys.items()]
     if odd := [f"{item.key} ({item.dtype})" for item in items if not item.is_native]:
         raise InputError(
             f"safetensors has no dtype for {listing(odd)}. Restore the model, and convert it."
@@ -51,8 +54,17 @@ def export(
         part=part,
         tensors=len(items),
         bytes=shard.bytes,
-        left_out=tuple(left_out),
+        left_out=tuple(name for name, key in models[part] if key is None),
     )
+
+
+def _item(manifest: Manifest, name: str, key: str) -> Item:
+    if (stored := manifest.tensors.get(key)) is None:
+        raise Damaged(f"{MANIFEST} lacks the tensor {quote(key)}")
+    item = Item(name, stored.dtype, stored.item_bytes, stored.shape)
+    if item.is_native and dtype_named(item.dtype).itemsize != item.item_bytes:
+        raise Damaged(f"{MANIFEST} gives {quote(key)} a size that no {item.dtype} has")
+    return item
 
 
 def _read(source: Source, batch: list[tuple[str, Item]]) -> memoryview:
@@ -67,25 +79,7 @@ def _read(source: Source, batch: list[tuple[str, Item]]) -> memoryview:
     return buffer.view[:end]
 
 
-def _models(node: Any, path: tuple[str, ...]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each module, and each mapping of names to tensors, with its path."""
-    if isinstance(node, list):
-        node = {"$": "dict", "keys": range(len(node)), "items": node}
-    if tag_of(node) in ("module", "object", "per_rank"):
-        inner = node["value"]
-        if node["$"] == "module":
-            yield ".".join(path), dict(zip(inner["keys"], inner["items"], strict=True))
-        else:
-            yield from _models(inner, path)
-    elif isinstance(node, dict) and "keys" in node:
-        children = dict(zip(map(str, node["keys"]), node["items"], strict=True))
-        if children and all(tag_of(each) == "tensor" for each in children.values()):
-            yield ".".join(path), children
-        for key, child in children.items():
-            yield from _models(child, (*path, key))
-
-
-def _choose(models: dict[str, Any], part: str | None, step: int) -> str:
+def _choose(models: dict[str, Model], part: str | None, step: int) -> str:
     if part is None and len(models) == 1:
         return next(iter(models))
     if (wanted := part or "model") in models:

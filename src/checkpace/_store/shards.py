@@ -26,6 +26,7 @@ _CODES = {
     "float64": "F64",
     "complex64": "C64",
 }
+METADATA = "__metadata__"
 _FILES_A_RANK = 8
 _SMALL_FILE_BYTES, _LARGE_FILE_BYTES = 192 * 2**20, 4 * 2**30
 # safetensors reads a header of up to 100 MB.
@@ -57,7 +58,7 @@ class Shard(NamedTuple):
 def lay_out(items: Iterable[Item]) -> Shard:
     # The format allows no gaps, so the order alone has to keep each tensor aligned.
     ordered = sorted(items, key=lambda item: -_alignment(item.bytes))
-    table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    table: dict[str, Any] = {METADATA: {"format": "pt"}}
     end = 0
     for item in ordered:
         table[item.key] = {

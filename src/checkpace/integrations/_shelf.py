@@ -36,10 +36,16 @@ class Shelf:
             raise RestoreError(f"Could not find a checkpoint: {described(error)}.") from error
 
     def begin(self, step: int, *, written: bool) -> None:
-        for each in set(markers.steps_in(self.local)) - ({step} if written else set()):
-            self._clear_if_unfinished(each)
-        if not written and (earlier := markers.read(self.local, COMPLETE, step)):
-            markers.remove(self.local, step, earlier)
+        try:
+            for each in set(markers.steps_in(self.local)) - ({step} if written else set()):
+                self._clear_if_unfinished(each)
+            if not written and (earlier := markers.read(self.local, COMPLETE, step)):
+                markers.remove(self.local, step, earlier)
+        except OSError as error:
+            raise SaveError(
+                f"Step {step} was not saved, as an earlier save's files could not be cleared: "
+                f"{described(error)}. Move that checkpoint's folder away."
+            ) from error
         self.local.make(folder_of(step))
         # What is there now is not the framework's, and so is never removed.
         markers.write(self.local, INCOMPLETE, step, {}, theirs={} if written else self._times(step))

@@ -102,7 +102,7 @@ def original():
 
 def sealed(body):
     checksum = xxh3_64_hexdigest(body, seed=1).encode()
-    return b'{"kind": "checkpoint", "version": 1, "xxh3": "%s", "checkpoint": %s}' % (
+    return b'{"kind":"checkpoint","version":1,"xxh3":"%s","checkpoint":%s}' % (
         checksum,
         body,
     )

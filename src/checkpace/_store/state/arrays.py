@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from checkpace._store.state.containers import Pieces
-from checkpace._store.state.leaves import dtype_name, dtype_named, numpy_description
+from checkpace._store.state.leaves import Unsupported, dtype_name, dtype_named, numpy_description
 
 _ROWS, _COLUMNS = ("crow_indices", "col_indices"), ("ccol_indices", "row_indices")
 _INDICES = {
@@ -81,6 +81,9 @@ def _sparse(facts: Mapping[str, Any], *parts: Any) -> torch.Tensor:
 
 def _quantized(facts: Mapping[str, Any], codes: torch.Tensor, *scaling: Any) -> torch.Tensor:
     dtype = dtype_named(facts["dtype"])
+    # A byte holds four codes at most. A shape alone must not decide how much memory is taken.
+    if torch.Size(facts["shape"]).numel() > 4 * codes.numel():
+        raise Unsupported("A quantized tensor has a shape that its codes do not fill")
     zeros = torch.zeros(facts["shape"], device=codes.device)
     quantize: Any = torch.quantize_per_tensor if len(scaling) == 2 else torch.quantize_per_channel
     tensor: torch.Tensor = quantize(zeros, *scaling, dtype)

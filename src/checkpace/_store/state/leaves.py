@@ -45,6 +45,11 @@ def numpy_description(dtype: np.dtype[Any]) -> str:
     return dtype.str
 
 
+def _numpy_scalar(pair: list[str]) -> Any:
+    # With the dtype of objects, a file's bytes would be taken for a pointer.
+    return np.ndarray((), numpy_description(np.dtype(pair[0])), base64.b64decode(pair[1]))[()]
+
+
 _CODECS: dict[type, _Codec] = {
     # JSON has no NaN or infinity, other readers round large integers, and UTF-8 has no surrogates.
     float: _Codec("float", repr, float),
@@ -59,7 +64,10 @@ _CODECS: dict[type, _Codec] = {
     complex: _Codec("complex", repr, complex),
     range: _Codec("range", lambda r: [r.start, r.stop, r.step], lambda ends: range(*ends)),
     Decimal: _Codec("decimal", str, Decimal),
-    Fraction: _Codec("fraction", lambda f: [f.numerator, f.denominator], lambda f: Fraction(*f)),
+    # From two numbers only: from the text "1e999999999" it would take hours.
+    Fraction: _Codec(
+        "fraction", lambda f: [f.numerator, f.denominator], lambda f: Fraction(f[0], f[1])
+    ),
     UUID: _Codec("uuid", str, UUID),
     PosixPath: _Codec("path", lambda path: encode(str(path)), lambda text: Path(decode(text))),
     PurePosixPath: _Codec("pure_path", str, PurePosixPath),
@@ -74,7 +82,7 @@ _CODECS: dict[type, _Codec] = {
     np.generic: _Codec(
         "numpy_scalar",
         lambda scalar: [numpy_description(scalar.dtype), _to_base64(np.array(scalar).tobytes())],
-        lambda pair: np.ndarray((), pair[0], base64.b64decode(pair[1]))[()],
+        _numpy_scalar,
     ),
 }
 _READERS = {codec.tag: codec.read for codec in _CODECS.values()}
