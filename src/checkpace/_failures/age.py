@@ -1,7 +1,6 @@
 """Whether a cause's hazard depends on an attempt's age, and which shape describes it."""
 
 import math
-from typing import Literal
 
 import numpy as np
 from scipy.special import chdtrc
@@ -18,8 +17,6 @@ from checkpace._failures.weibull import WeibullFit, fit_weibull
 FEWEST_TO_TEST = 50
 FEWEST_TO_FIT = 10
 SIGNIFICANCE = 0.01
-
-Best = Literal["constant", "weibull", "piecewise"]
 
 
 def fit_age(

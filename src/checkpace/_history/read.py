@@ -17,6 +17,7 @@ from checkpace._history.jobs import JobReader
 from checkpace._history.kubernetes import Pods
 from checkpace._history.runs import ledger_files
 from checkpace._history.runs.table import LedgerTable
+from checkpace._history.spells import spells
 from checkpace._history.states import End
 from checkpace._history.streams import open_stream
 from checkpace._history.table import Table, without
@@ -53,7 +54,7 @@ def read_history(inputs: LogInputs, progress: Progress | None = None) -> History
     fleet: Fleet | None = None
     if isinstance(readers[0], faults.FaultReader):
         registered = [t for r in readers if isinstance(r, faults.FaultReader) for t in r.registered]
-        attempts, fleet, more = faults.spells(frames, registered, inputs, left_out)
+        attempts, fleet, more = spells(frames, registered, inputs, left_out)
     else:
         same_clock = len({reader.clock.has_zone for reader in readers}) == 1
         attempts, more = merge.across_files(frames, same_clock, left_out)

@@ -1,6 +1,7 @@
 """Whether the save cost, the topology and the format are still the plan's."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from checkpace._core.documents.review import Check, Measured, Verdict
 from checkpace._core.errors import quote
@@ -9,9 +10,11 @@ from checkpace._history.runs.timeline import Attempt
 from checkpace._review.basis import Basis
 from checkpace._review.costs import ENOUGH_SAVES
 
-_FACTS: list[tuple[Callable[[Attempt], object], Callable[[object], str]]] = [
-    (lambda each: each.gpus, lambda size: job_size(float(str(size)), "gpus")),
-    (lambda each: each.ranks, lambda size: counted(float(str(size)), "rank")),
+_Fact = tuple[Callable[[Attempt], object], Callable[[Any], str]]
+"""How to get it from an attempt, and how to word it."""
+_FACTS: list[_Fact] = [
+    (lambda each: each.gpus, lambda size: job_size(size, "gpus")),
+    (lambda each: each.ranks, lambda size: counted(size, "rank")),
     (lambda each: each.layout, str),
 ]
 
@@ -76,10 +79,7 @@ def _ranks_tell(last: Attempt, planned: int, gpus: int | None) -> bool:
     return not (may_share and last.ranks < planned and planned % last.ranks == 0)
 
 
-def _changed(
-    attempts: Sequence[Attempt],
-    facts: Sequence[tuple[Callable[[Attempt], object], Callable[[object], str]]],
-) -> Check | None:
+def _changed(attempts: Sequence[Attempt], facts: Sequence[_Fact]) -> Check | None:
     for fact, word in facts:
         if (known := [value for value in map(fact, attempts) if value]) and known[0] != known[-1]:
             first, last = known[0], known[-1]

@@ -9,31 +9,28 @@ from checkpace._core.documents.review import Measured, RunCosts
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY
 from checkpace._history.runs import windows
-from checkpace._history.runs.timeline import Attempt, Save, Timeline
+from checkpace._history.runs.timeline import Save, Timeline
 from checkpace._review.accounting import Spent
 
 ENOUGH_SAVES = 10
 _Z = NormalDist().inv_cdf(0.975)
 
 
-def setup(attempt: Attempt) -> tuple[object, ...]:
-    return attempt.ranks, attempt.gpus, attempt.layout, attempt.format
-
-
-def latest_alike(spent: Sequence[Spent]) -> list[Spent]:
+def _latest_alike(spent: Sequence[Spent]) -> list[Spent]:
     """The last attempts that trained, back to a change of topology or format."""
     trained = [each for each in spent if len(each.attempt.times)]
     known: dict[int, object] = {}
 
     def is_alike(each: Spent) -> bool:
-        facts = enumerate(setup(each.attempt))
+        attempt = each.attempt
+        facts = enumerate((attempt.ranks, attempt.gpus, attempt.layout, attempt.format))
         return all(known.setdefault(at, fact) == fact for at, fact in facts if fact is not None)
 
     return list(takewhile(is_alike, reversed(trained)))[::-1]
 
 
 def measure(spent: Sequence[Spent], *, has_steps: bool) -> RunCosts:
-    alike = latest_alike(spent)
+    alike = _latest_alike(spent)
     saves = _recent_saves(alike)
     launched = [each for each in alike if each.attempt.launch_seen]
     resumed = [each for each in launched if each.attempt.restored] or launched

@@ -24,7 +24,7 @@ from checkpace._core.wording import counted
 from checkpace._history.runs.mending import missing_finding
 from checkpace._history.runs.read import read_run
 from checkpace._history.runs.timeline import Timeline
-from checkpace._review import advice, checks, costs
+from checkpace._review import advice, checks, compute, costs
 from checkpace._review.accounting import LOSSES, Spent, account
 from checkpace._review.basis import Basis, find_basis, predicted
 from checkpace._review.rate import judge_rate
@@ -67,8 +67,8 @@ def review_run(inputs: ReviewInputs, progress: Progress | None) -> Reviewed:
     )
     verdict = _verdict(all_checks, times_saves=bool(measured.save))
 
-    gpus = _gpus(spent, inputs.gpus)
-    mfu, mfu_overall = _mfu(spent, gpus, inputs, timeline)
+    gpus = compute.gpus_of(spent, inputs.gpus)
+    mfu, mfu_overall = compute.mfu(spent, gpus, inputs, timeline)
     largest = max(LOSSES, key=losses_s.__getitem__)
     causes = Counter(each.attempt.cause for each in spent)
     noticed = [each for each in spent if each.attempt.noticed and each.attempt.ended != "finished"]
@@ -79,7 +79,8 @@ def review_run(inputs: ReviewInputs, progress: Progress | None) -> Reviewed:
         *basis.findings,
         *costs.doubts(timeline),
         *advice.beyond_the_plan(spent, measured, basis),
-        *_guesses(timeline, mfu),
+        *_guesses(timeline),
+        *compute.above_peak(mfu),
     ]
     document = Review(
         findings=tuple(findings),
@@ -154,37 +155,6 @@ def _verdict(found: Sequence[Check], *, times_saves: bool) -> Verdict:
     return "too_early" if rate == "holds" and save == "too_early" and times_saves else rate
 
 
-def _gpus(spent: Sequence[Spent], given: int | None) -> list[int]:
-    """For each attempt, or 0. `given` is the last one's, and the others' go by their sizes."""
-    known = [size for each in spent if (size := each.attempt.size)]
-    sizes, size = [], known[0] if known else 0
-    for each in spent:
-        sizes.append(size := each.attempt.size or size)
-    if not given:
-        return sizes
-    return [max(round(given * each / size), 1) if size else given for each in sizes]
-
-
-def _kept_steps(spent: Spent) -> float:
-    attempt = spent.attempt
-    return max(min(spent.kept, attempt.last_step or 0) - (attempt.restored or 0), 0)
-
-
-def _mfu(
-    spent: Sequence[Spent], gpus: Sequence[int], inputs: ReviewInputs, timeline: Timeline
-) -> tuple[float | None, float | None]:
-    """The kept steps' FLOPs over what the GPUs could do: in productive time, and in all of it."""
-    if not (inputs.step_flops and inputs.peak_flops):
-        return None, None
-    if not (all(gpus) and timeline.has_steps):
-        lack = "its GPUs. Add --gpus N" if timeline.has_steps else "steps. Add a column of them"
-        raise InputError(f"{timeline.name}: MFU needs {lack}.")
-    needed_s = sum(map(_kept_steps, spent)) * inputs.step_flops / inputs.peak_flops
-    productive_s = sum(each.productive_s * n for each, n in zip(spent, gpus, strict=True))
-    wall_s = sum(each.wall_s * n for each, n in zip(spent, gpus, strict=True))
-    return needed_s / productive_s if productive_s else None, needed_s / wall_s
-
-
 def _was_rescued(spent: Spent) -> bool:
     last = spent.attempt.last_step or 0
     return (
@@ -214,7 +184,7 @@ def _at_risk(spent: Sequence[Spent], timeline: Timeline) -> AtRisk:
     )
 
 
-def _guesses(timeline: Timeline, mfu: float | None) -> Iterator[Finding]:
+def _guesses(timeline: Timeline) -> Iterator[Finding]:
     ends = Counter(each.ended for each in timeline.attempts)
     if ends["silent"] or ends["signal"]:
         guesses = [
@@ -224,12 +194,6 @@ def _guesses(timeline: Timeline, mfu: float | None) -> Iterator[Finding]:
             code="causes_assumed",
             message=f"{', and '.join(guesses)}. A cancellation or a time limit looks the same, and "
             "is no interruption. To tell them apart, add sacct's export: --scheduler-log FILE",
-        )
-    if mfu and mfu > 1:
-        yield Finding(
-            code="mfu_above_peak",
-            message=f"An MFU of {mfu:.0%} cannot be. --step-flops is for one step of the whole "
-            "job, and --peak-flops for one GPU. Check them, and --gpus.",
         )
 
 

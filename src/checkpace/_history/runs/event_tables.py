@@ -1,8 +1,7 @@
 """A table with a row for each thing that happened to a run."""
 
 from collections.abc import Iterator, Mapping
-from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from itertools import chain
 
 import polars as pl
 
@@ -14,7 +13,8 @@ from checkpace._history import columns, quantities
 from checkpace._history.cells import Cells
 from checkpace._history.formats import open_table
 from checkpace._history.header import find_header
-from checkpace._history.runs.events import Event, Kind
+from checkpace._history.runs.event_rows import Row, each_once, in_order
+from checkpace._history.runs.events import Kind
 from checkpace._history.runs.lines import is_cut, torn
 from checkpace._history.states import End, usual_end
 from checkpace._history.streams import Stream
@@ -53,16 +53,7 @@ _ENDINGS: dict[End | None, Ending] = {
 # "failure" is too wide to be taken for a crash, which would not count early in an attempt.
 _UNEXPLAINED = ("interruption", "interrupted", "kill", "killed", "failure", "fail", "failed")
 _FACTS = {"gpus": "gpus", "format": "format", "id": "job_id"}
-_ECHO_S = 5
 _WORDS = "launch, restored, step, saving, staged, saved, notice, interruption or end"
-
-
-class Row(NamedTuple):
-    kind: Kind
-    time_s: float
-    step: float | None
-    value: Any
-    facts: list[tuple[str, Any]]
 
 
 def opened(stream: Stream, mapped: Mapping[str, str]) -> tuple[Table, dict[str, str]] | None:
@@ -104,8 +95,8 @@ def read(
     if stream.ends_open and not findings and _ends_cut(rows):
         rows.pop()
         findings.append(torn(table.name))
-    once = list(_once(rows))
-    ordered, is_mixed = _in_order(once)
+    once = list(each_once(rows))
+    ordered, is_mixed = in_order(once)
     findings += [_repeated(table.name, len(rows) - len(once))] * (len(once) < len(rows))
     return ordered, findings + [_reordered(table.name)] * is_mixed
 
@@ -115,17 +106,6 @@ def _ends_cut(rows: list[Row]) -> bool:
     if last.time_s < before.time_s or last.kind not in ("step", "saving", "resumed", "saved"):
         return False
     return is_cut(last.step, before.step)
-
-
-def _once(rows: list[Row]) -> Iterator[Row]:
-    """Exports that overlap repeat rows, and every rank may write its own."""
-    seen = {rows[0][:4]}
-    yield rows[0]
-    for last, row in pairwise(rows):
-        again = row.kind == last.kind and row.kind in ("launch", "restored")
-        if row[:4] not in seen and not (again and abs(row.time_s - last.time_s) < _ECHO_S):
-            yield row
-        seen.add(row[:4])
 
 
 def _repeated(name: str, count: int) -> Finding:
@@ -184,61 +164,3 @@ def _meaning(event: str, cause: str | None) -> tuple[Kind, Ending | None]:
             )
         return "end", told
     return "end", "silent" if word in _UNEXPLAINED else ending or "finished"
-
-
-def _in_order(rows: list[Row]) -> tuple[list[Row], bool]:
-    """By time, unless the rows' own order tells a simpler story, as after a clock stepped back.
-
-    Also whether they were mixed up.
-    """
-    rows = rows[::-1] if rows[0].time_s > rows[-1].time_s else rows
-    by_time = sorted(rows, key=lambda row: row.time_s)
-    if by_time == rows or _unannounced(by_time) > _unannounced(rows):
-        return rows, False
-    return by_time, True
-
-
-def _unannounced(rows: list[Row]) -> int:
-    return sum(each.kind == "launch" and each.time_s is None for each in events(rows))
-
-
-def with_seconds_as_steps(rows: list[Row]) -> Iterator[Row]:
-    """For a table with no steps. A relaunch is taken to resume from the last durable save."""
-    waits = any(row.kind == "restored" for row in rows)
-    step = durable = 0.0
-    begun: float | None = None
-    training_since: float | None = None
-    for row in rows:
-        if row.kind in ("launch", "restored"):
-            step, begun = durable, None
-        elif training_since is not None:
-            step += max(row.time_s - training_since, 0)
-        own = begun if row.kind in ("resumed", "saved") and begun is not None else step
-        if row.kind == "saved":
-            durable, begun = own, None
-        begun = step if row.kind == "saving" else begun
-        if row.kind != "notice" or training_since is not None:
-            idle = row.kind in ("saving", "end") or (row.kind == "launch" and waits)
-            training_since = None if idle else row.time_s
-        yield row._replace(step=own)
-
-
-def events(rows: list[Row]) -> Iterator[Event]:
-    """A restore, a step that goes back, or any row after an end begins an attempt too."""
-    is_over, reached = False, None
-    for row in rows:
-        step = row.step if row.kind in ("step", "saving") else None
-        again = reached is not None and (
-            row.kind == "restored" or (step is not None and step < reached)
-        )
-        if row.kind == "launch" or again or (is_over and row.kind != "end"):
-            is_over, reached = False, None
-            yield Event("launch", row.time_s if row.kind == "launch" else None)
-        is_over |= row.kind == "end"
-        if row.kind in ("step", "saving", "saved", "restored"):
-            reached = max(reached or 0, step or 0)
-        yield from (Event("fact", None, value=fact) for fact in row.facts)
-        if row.kind != "launch":
-            yield Event(row.kind, row.time_s, row.step, row.value)
-        elif row.step is not None:
-            yield Event("restored", None, row.step)

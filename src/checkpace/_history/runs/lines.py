@@ -41,6 +41,9 @@ class Line:
     def text(self) -> str:
         return self.match.string if self.match else ""
 
+    def since(self, earlier: "Line") -> float:
+        return (self.time_s or 0) - (earlier.time_s or 0)
+
     def ending(self) -> Iterator[Event]:
         """What Python and Slurm write into any log."""
         if self.kind == "traceback":
@@ -54,7 +57,8 @@ class Line:
 
 def texts(blocks: Iterable[bytes]) -> Iterator[str]:
     for block in blocks:
-        yield from without_colours(block.decode(errors="replace")).split("\n")[:-1]
+        for line in without_colours(block.decode(errors="replace")).split("\n")[:-1]:
+            yield line[:_LONGEST]
 
 
 def scan(
@@ -68,8 +72,8 @@ def scan(
     """`others` keeps the lines that have a time and match nothing."""
     found: list[Line] = []
     wanted = [*kinds.items(), *_ENDS.items()]
-    for number, whole in enumerate(lines, 1):
-        text, before = whole[:_LONGEST], len(found)
+    for number, text in enumerate(lines, 1):
+        before = len(found)
         for kind, pattern in wanted:
             if match := pattern.search(text):
                 try:

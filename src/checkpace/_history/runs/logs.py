@@ -3,36 +3,32 @@
 import re
 import time
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import NamedTuple
 
-from checkpace._core import patterns
 from checkpace._core.documents.review import RunInputs
-from checkpace._core.errors import InputError, quote
+from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import listing
-from checkpace._history.runs import event_tables, lines, megatron, strays, text_logs
+from checkpace._history.runs import (
+    event_rows,
+    event_tables,
+    lines,
+    log_files,
+    megatron,
+    strays,
+    text_logs,
+)
 from checkpace._history.runs.events import assemble
 from checkpace._history.runs.lines import Line
-from checkpace._history.runs.stamps import Stamps, shape
+from checkpace._history.runs.stamps import Stamps
 from checkpace._history.runs.timeline import Timeline
-from checkpace._history.streams import Stream, open_stream
+from checkpace._history.streams import open_stream
 from checkpace._history.times import Clock
 
 _JOB_IN_NAME = re.compile(r"slurm-([0-9]+)\.|[-_.]([0-9]{4,10})\.(?:out|log|err)")
-_SNIFFED_BYTES = 64 * 2**20
-_LONGEST = 4000
-
-
-class _File(NamedTuple):
-    name: str
-    lines: list[Line]
-    first_s: float
-    last_s: float
-    is_torn: bool
 
 
 def read_logs(paths: Sequence[str], inputs: RunInputs, progress: Progress | None) -> Timeline:
@@ -49,11 +45,11 @@ def read_logs(paths: Sequence[str], inputs: RunInputs, progress: Progress | None
                 findings += mended
                 continue
             blocks = stream.blocks()
-            preset, head = (preset, []) if preset else _sniff(blocks)
+            preset, head = (preset, []) if preset else log_files.sniff(blocks)
             written_s = time.time() if path == "-" else Path(path).stat().st_mtime
             stamps = Stamps(stream.name, inputs.date_format, written_s)
             text = lines.texts(chain(head, blocks))
-            if preset and (file := _scan(stream, text, preset, inputs.saved, stamps)):
+            if preset and (file := log_files.read(stream, text, preset, inputs.saved, stamps)):
                 files.append(file)
                 clocks.append(stamps.clock)
                 findings += [lines.torn(stream.name)] * file.is_torn
@@ -69,84 +65,7 @@ def read_logs(paths: Sequence[str], inputs: RunInputs, progress: Progress | None
     return timeline
 
 
-def _sniff(blocks: Iterator[bytes]) -> tuple[str | None, list[bytes]]:
-    """The preset that fits, and the blocks that it took to tell."""
-    head: list[bytes] = []
-    for block in blocks:
-        head.append(block)
-        text = [line[:_LONGEST] for line in lines.texts([block])]
-        for name, (pattern, _) in patterns.OF_RUNS.items():
-            if any(map(re.compile(pattern).search, text)):
-                return name, head
-        if sum(map(len, head)) > _SNIFFED_BYTES:
-            break
-    return None, head
-
-
-def _scan(
-    stream: Stream, text: Iterator[str], preset: str, saved: str | None, stamps: Stamps
-) -> _File | None:
-    if preset == "megatron":
-        kinds = {kind: re.compile(each) for kind, each in megatron.LINES.items()}
-    else:
-        steps, _ = patterns.OF_RUNS.get(preset, (preset, None))
-        kinds = {"step": re.compile(steps)} | text_logs.HINTS
-        saved = saved or (text_logs.TORCHTITANS_SAVES if preset == "torchtitan" else None)
-    kinds |= {"saved": re.compile(saved)} if saved else {}
-    found = lines.scan(text, kinds, stamps, stream.name, others=preset != "megatron")
-    is_torn = stream.ends_open and _drop_if_cut(found)
-    if preset == "plain":
-        found = [each for each in found if not _only_about_a_step(each)]
-    if not any(each.kind in ("step", "initialized") for each in found):
-        return None
-    if preset != "megatron":
-        found = _on_one_clock(found, stream.name)
-    seconds = stamps.seconds([each.stamp for each in found], [each.number for each in found])
-    for line, time_s in zip(found, seconds, strict=True):
-        line.time_s = time_s
-    if not (times := [each for each in seconds if each is not None]):
-        raise InputError(f"{stream.name}: no line has a date and a time. Give the whole log.")
-    return _File(stream.name, found, times[0], times[-1], is_torn)
-
-
-def _drop_if_cut(found: list[Line]) -> bool:
-    """A last line with no line end may be whole, unless its step or its time is missing digits."""
-    steps = [each for each in found if each.kind == "step"]
-    for at in range(len(found) - 1, max(len(found) - 4, 0), -1):
-        line = found[at]
-        before = next((each for each in steps[:-3:-1] if each.number < line.number), None)
-        if not before or line.number != found[-1].number:
-            break
-        lacks_time = line.kind == "step" and shape(line.stamp or "") != shape(before.stamp or "")
-        if lacks_time or (line.match and lines.is_cut(line.step, before.step)):
-            found[:] = [each for each in found if each.number != line.number]
-            return True
-    return False
-
-
-def _only_about_a_step(line: Line) -> bool:
-    found = line.kind == "step" and line.match
-    return bool(found and patterns.ABOUT_A_STEP.search(line.text, 0, found.start()))
-
-
-def _on_one_clock(found: list[Line], name: str) -> list[Line]:
-    found = [each for each in found if each.kind != "step" or each.step is not None]
-    shapes = set()
-    for line in (each for each in found if each.kind == "step"):
-        if not line.stamp:
-            raise InputError(
-                f"{name}, line {line.number}: has no date and time that checkpace finds: "
-                f"{quote(line.text, 100)}. Name them in --progress as (?P<time>...), with "
-                "--date-format. If the log has none, pipe it through: ts '%F %T'"
-            )
-        shapes.add(shape(line.stamp))
-    for line in found:
-        if line.stamp and line.kind != "saved" and shape(line.stamp) not in shapes:
-            line.stamp = None
-    return [each for each in found if each.stamp or each.kind != "other"]
-
-
-def _of_files(name: str, files: list[_File], is_megatrons: bool) -> Timeline:
+def _of_files(name: str, files: list[log_files.File], is_megatrons: bool) -> Timeline:
     files.sort(key=lambda each: each.first_s)
     _refuse_overlap([(each.name, each.first_s, each.last_s) for each in files])
     joined = [line for each in files for line in (Line("file", 0, None), *each.lines)]
@@ -171,13 +90,13 @@ def _of_files(name: str, files: list[_File], is_megatrons: bool) -> Timeline:
     return timeline
 
 
-def _of_rows(name: str, tables: list[list[event_tables.Row]]) -> Timeline:
+def _of_rows(name: str, tables: list[list[event_rows.Row]]) -> Timeline:
     tables.sort(key=lambda rows: rows[0].time_s)
     _refuse_overlap([("a table", rows[0].time_s, rows[-1].time_s) for rows in tables])
     rows = list(chain.from_iterable(tables))
     has_steps = any(row.step is not None for row in rows)
-    rows = rows if has_steps else list(event_tables.with_seconds_as_steps(rows))
-    attempts = assemble(event_tables.events(rows))
+    rows = rows if has_steps else list(event_rows.with_seconds_as_steps(rows))
+    attempts = assemble(event_rows.events(rows))
     whole = float(all(row.time_s % 1 == 0 for row in rows))
     return Timeline(name, "events", attempts, time.time(), [], whole, has_steps)
 

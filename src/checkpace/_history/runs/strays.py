@@ -31,7 +31,7 @@ def find(lines: Sequence[Line], echo_s: float) -> set[int]:
             del kept[turn:]
             turn = None
         if kept and step == kept[-1][1]:
-            if _time(line) - _time(lines[kept[-1][0]]) <= echo_s:
+            if line.since(lines[kept[-1][0]]) <= echo_s:
                 echoes[kept[-1][0]].append(at)
                 continue
             if _only_repeats(lines, kept):
@@ -45,10 +45,6 @@ def find(lines: Sequence[Line], echo_s: float) -> set[int]:
                 turn = len(kept)
         kept.append((at, step))
     return strays.union(*(echoes[at] for at in strays))
-
-
-def _time(line: Line) -> float:
-    return line.time_s or 0
 
 
 def _leaps_back(kept: Sequence[tuple[int, int]], turn: int, step: int) -> bool:

@@ -36,7 +36,7 @@ _ECHOES = 3
 def spacing(lines: Sequence[Line]) -> float:
     """The usual seconds from one step's line to the next."""
     steps = [each for each in lines if each.kind == "step"]
-    gaps = [_time(b) - _time(a) for a, b in pairwise(steps) if (b.step or 0) > (a.step or 0)]
+    gaps = [b.since(a) for a, b in pairwise(steps) if (b.step or 0) > (a.step or 0)]
     return median(gaps or [0])
 
 
@@ -52,7 +52,7 @@ def events(lines: Sequence[Line], resolution_s: float) -> Iterator[Event]:
             continue
         # Several ranks may print each step.
         echo_s = max(spacing_s / 2, resolution_s)
-        if any(e.step == line.step and _time(line) - _time(e) <= echo_s for e in recent):
+        if any(e.step == line.step and line.since(e) <= echo_s for e in recent):
             continue
         last = recent[-1] if recent else None
         if last is None or _relaunched(last, between, line, spacing_s):
@@ -90,15 +90,11 @@ def _pair_background_saves(lines: Sequence[Line]) -> None:
             sent = None
 
 
-def _time(line: Line) -> float:
-    return line.time_s or 0
-
-
 def _relaunched(last: Line, between: Sequence[Line], line: Line, spacing_s: float) -> bool:
     if (line.step or 0) <= (last.step or 0):
         return True
     told = any(each.kind in RELAUNCH_SIGNS for each in between)
-    return told and _time(line) - _time(last) > 1.5 * spacing_s
+    return told and line.since(last) > 1.5 * spacing_s
 
 
 def _cut(last: Line, between: Sequence[Line], line: Line) -> int:
@@ -113,7 +109,7 @@ def _cut(last: Line, between: Sequence[Line], line: Line) -> int:
         (at, each) for at, each in enumerate([last, *between, line]) if each.time_s is not None
     ]
     silences = [
-        (_time(after) - _time(before), at - 1)
+        (after.since(before), at - 1)
         for (_, before), (at, after) in pairwise(timed)
         if least <= at - 1 <= most
     ]
@@ -149,4 +145,4 @@ def _save(line: Line, began: Line | None) -> Iterator[Event]:
         yield Event("saved", None, line.step)
         return
     if began and began.number != line.number and time_s is not None:
-        yield Event("blocked", None, value=max(time_s - _time(began), 0))
+        yield Event("blocked", None, value=max(line.since(began), 0))
