@@ -17,8 +17,8 @@ def pattern_findings(cause: Cause, fit: CauseFit) -> Iterator[Finding]:
         yield Finding(
             code="large_incident",
             message=f"One incident caused {fit.largest_incident:,} of {fit.events:,} {cause} "
-            "events, and the interval was widened to match. If it was planned maintenance, "
-            "leave that time out with --since or --until.",
+            "interruptions, and the rate's 95% interval was widened to match. If it was planned "
+            "maintenance, leave that time out with --since or --until.",
         )
     if fit.age and fit.age.best != "constant":
         yield Finding(
@@ -29,8 +29,8 @@ def pattern_findings(cause: Cause, fit: CauseFit) -> Iterator[Finding]:
     if fit.age and fit.age.p_value is not None and fit.age.piecewise and not fit.age.weibull:
         yield Finding(
             code="weibull_not_converged",
-            message=f"The Weibull fit for {cause} did not converge, as when all events share one "
-            f"age. The {fit.age.best} hazard is used. Check that the durations are real.",
+            message=f"The Weibull fit for {cause} did not converge, as when all interruptions "
+            f"share one age. The {fit.age.best} hazard is used. Check that the durations are real.",
         )
     if fit.calendar:
         yield from _calendar(cause, fit, fit.calendar)
@@ -49,17 +49,17 @@ def pattern_findings(cause: Cause, fit: CauseFit) -> Iterator[Finding]:
 
 def _calendar(cause: Cause, fit: CauseFit, calendar: CalendarFit) -> Iterator[Finding]:
     if calendar.bursts:
-        effect = "The interval was widened to match."
+        effect = "The rate's 95% interval was widened to match."
         if fit.widening < calendar.dispersion:
             mean = fit.mtbf and fit.mtbf.mtbf_s
             wider = rate(fit.events, fit.events * (mean or 1), calendar.dispersion)
             low, high = wider.low_s or 0, wider.high_s or 0
             ends = f"{span(low)} to {span(high)}" if mean else f"{low:.0%} to {high:.0%} of it"
-            effect = f"The mean time's interval takes them one by one; by bursts it is {ends}."
+            effect = f"The mean time's 95% interval takes them one by one; by bursts it is {ends}."
         yield Finding(
             code="bursts",
-            message=f"The {cause} events come in bursts, so the log tells less than their number "
-            f"suggests, and some weeks will be much worse than the mean. {effect}",
+            message=f"The {cause} interruptions come in bursts, so the log tells less than their "
+            f"number suggests, and some weeks will be much worse than the mean. {effect}",
         )
     if drift := calendar.drift:
         since = clock_time(drift.from_s)
@@ -87,6 +87,6 @@ def _calendar(cause: Cause, fit: CauseFit, calendar: CalendarFit) -> Iterator[Fi
 def _excess(cause: Cause, window: Window, days: str) -> str:
     opens, closes = (int(s // HOUR) % 24 for s in (window.from_s, window.from_s + window.length_s))
     return (
-        f"{window.events:,} {cause} events fell {days} from {opens:02}:00 to {closes:02}:00 (UTC, "
-        f"or as written if the log has no zone), where {figure(window.expected)} were due."
+        f"{window.events:,} {cause} interruptions fell {days} from {opens:02}:00 to {closes:02}:00 "
+        f"(UTC, or as written if the log has no zone), where {figure(window.expected)} were due."
     )

@@ -20,15 +20,16 @@ def check_file(table: Table, attempts: pl.DataFrame, inputs: LogInputs) -> Itera
         yield Finding(
             code="no_duplicates",
             message=f"No job in {table.name} ran twice. Without --duplicates, sacct shows only "
-            "the last run of a requeued job, so the failures before it vanish. If the export "
-            "did not use sacct --duplicates (-D), make it again.",
+            "the last attempt of a requeued job, so the interruptions before it vanish. If the "
+            "export did not use sacct --duplicates (-D), make it again.",
         )
     if not table.from_slurm and (alike := merge.count_alike(attempts)):
         yield Finding(
             code="rows_alike",
             message=f"{table.name} has {counted(alike, 'row')} with the id, start and duration of "
             "another. Each was counted, as is right for the tasks of an array. If they are "
-            "repeats, they narrow the interval: remove them, or pass each export as its own file.",
+            "repeats, the rate looks surer than it is: remove them, or pass each export as its own "
+            "file.",
         )
     if table.joined and ("job" not in attempts or attempts["start"].has_nulls()):
         yield Finding(

@@ -90,7 +90,7 @@ def across_files(
     if "job" not in common and not has_starts:
         message = (
             "These logs have neither job ids nor start times, so an attempt that is in two of "
-            "them counts twice and the interval comes out too narrow. Pass logs that do not "
+            "them counts twice and the rate looks surer than it is. Pass logs that do not "
             "overlap, or name the id with --column id=COLUMN."
         )
         return joined(frames).drop("raw_job", strict=False), [

@@ -43,7 +43,7 @@ def read_history(inputs: LogInputs, progress: Progress | None = None) -> History
         del frame
     if len({type(reader) for reader in readers}) > 1:
         raise InputError(
-            "Logs of jobs and logs of node faults would count the same failure twice. "
+            "Logs of jobs and logs of node faults would count one interruption twice. "
             "Pass one kind at a time."
         )
     left_out = sum((reader.table.left_out for reader in readers), Counter[str]())
