@@ -70,6 +70,10 @@ _KNOWN = {
 } | {*_DOUBTFUL_DURATIONS, "partition", "account", "exitcode", "submit"}
 
 
+class NotJobs(InputError):
+    """A file lacks the columns of a table of jobs, and may be another kind of record."""
+
+
 @lru_cache(4096)
 def _words(column: str) -> tuple[str, ...]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", column))

@@ -14,6 +14,7 @@ from checkpace._history.fixed_width import FixedWidth
 from checkpace._history.header import find_header
 from checkpace._history.kubernetes import Pods
 from checkpace._history.records import JsonRecords, Parquet, json_lines
+from checkpace._history.runs.ledger_files import opens_a_ledger
 from checkpace._history.sacct_json import SacctJson
 from checkpace._history.streams import Stream
 from checkpace._history.table import Table
@@ -38,6 +39,11 @@ def open_table(stream: Stream, mapped: Iterable[str]) -> Table:
     head = stream.head
     if not head.strip():
         raise InputError(f"{stream.name}: is empty. Check the command that exported it.")
+    if opens_a_ledger(head):
+        raise InputError(
+            f"{stream.name}: is a ledger, which is read only as it was written, and not through "
+            "a pipe or gzip. Give its folder, to checkpace review or to checkpace fit."
+        )
     if head.startswith(b"PAR1"):
         return Parquet(stream)
     # A stray control byte can sit in a job's name, but not in one byte of every fifty.

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from checkpace._core.errors import InputError, quote
-from checkpace._history.columns import known_names
+from checkpace._history.columns import NotJobs, known_names
 
 MOST_TITLE_LINES = 200
 MOST_COLUMNS = 2000
@@ -53,7 +53,7 @@ def find_header(name: str, block: bytes, mapped: Iterable[str]) -> Header:
         number, first = next(
             ((n, line) for n, line in enumerate(lines, 1) if line.strip()), (1, "")
         )
-        raise InputError(
+        raise NotJobs(
             f"{name}: has no header row that checkpace recognises; line {number} is "
             f"{quote(first, 100)}. Export it with its header (sacct without -n), or name your "
             "columns, as in --column state=NAME --column duration=NAME --column gpus=NAME."

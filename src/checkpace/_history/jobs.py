@@ -61,11 +61,13 @@ class JobReader:
             ),
         }
         if missing := [what for what, met in needs.items() if not met]:
-            again = f" Export it with:\n{SACCT_COMMAND}" if self.table.from_slurm else ""
-            raise InputError(
+            message = (
                 f"{self.table.name}: has no column for {', nor for '.join(missing)}. "
-                f"{columns.describe(self.table.header)}{again}"
+                f"{columns.describe(self.table.header)}"
             )
+            if self.table.from_slurm:
+                raise InputError(f"{message} Export it with:\n{SACCT_COMMAND}")
+            raise columns.NotJobs(message)
 
     def _attempts(self, batch: pl.DataFrame) -> pl.DataFrame:
         batch = self.identity.without_steps(batch)

@@ -15,11 +15,11 @@ from checkpace._history.formats import open_table
 from checkpace._history.history import Fleet, History
 from checkpace._history.jobs import JobReader
 from checkpace._history.kubernetes import Pods
-from checkpace._history.runs import ledger_files
+from checkpace._history.runs import ledger_files, lines
 from checkpace._history.runs.table import LedgerTable
 from checkpace._history.spells import spells
 from checkpace._history.states import End
-from checkpace._history.streams import open_stream
+from checkpace._history.streams import Stream, open_stream
 from checkpace._history.table import Table, without
 
 Reader = JobReader | faults.FaultReader
@@ -34,8 +34,7 @@ def read_history(inputs: LogInputs, progress: Progress | None = None) -> History
             f"--column {quote(field)} is not a field. Use {listing(fields, 20, 'or')}."
         )
     readers, frames = [], []
-    for table in _tables(inputs, progress):
-        reader, frame = _read_table(table, inputs)
+    for reader, frame in _read_each(inputs, progress):
         readers.append(reader)
         # With its period given, a log without faults still bounds the rate.
         bounded = inputs.fleet and None not in (inputs.since_s, inputs.until_s)
@@ -77,23 +76,40 @@ def read_history(inputs: LogInputs, progress: Progress | None = None) -> History
     return History(attempts, rows, _once([*findings, *more]), fleet, names)
 
 
-def _tables(inputs: LogInputs, progress: Progress | None) -> Iterator[Table]:
-    """Each is open until the next is asked for. All pod listings come last, as one."""
+def _read_each(
+    inputs: LogInputs, progress: Progress | None
+) -> Iterator[tuple[Reader, pl.DataFrame]]:
+    """All pod listings come last, as one."""
     pods = None
     ledgers, paths = ledger_files.find(inputs.logs)
-    yield from (LedgerTable(each, progress) for each in ledgers)
+    yield from (_read_table(LedgerTable(each, progress), inputs) for each in ledgers)
     for path in paths:
         with open_stream(path, progress) as stream:
-            table = open_table(stream, inputs.column.values())
-            if not isinstance(table, Pods):
-                yield table
-            elif pods:
-                pods.absorb(table)
-                pods.name = "the set of pod listings"
-            else:
-                pods = table
+            try:
+                table = open_table(stream, inputs.column.values())
+                if not isinstance(table, Pods):
+                    yield _read_table(table, inputs)
+                elif pods:
+                    pods.absorb(table)
+                    pods.name = "the set of pod listings"
+                else:
+                    pods = table
+            except columns.NotJobs as error:
+                raise _not_jobs(stream, error) from None
     if pods:
-        yield pods
+        yield _read_table(pods, inputs)
+
+
+def _not_jobs(stream: Stream, error: InputError) -> InputError:
+    if lines.preset_of(stream.head + b"\n"):
+        return InputError(
+            f"{stream.name}: is a training log, not a log of jobs. Give it to checkpace review, "
+            "or take its costs with checkpace plan --mtbf 8h --costs FILE. To fit a failure "
+            "rate, give sacct's export, a table of jobs or a ledger."
+        )
+    return InputError(
+        f"{error} If it is one run's log, or a table of its events, give it to checkpace review."
+    )
 
 
 def _read_table(table: Table, inputs: LogInputs) -> tuple[Reader, pl.DataFrame]:

@@ -18,6 +18,7 @@ from checkpace._core.parallel import in_parallel
 from checkpace._core.wording import listing
 
 _OPENING = b'{"type":"ledger"'
+_OPENING_BYTES = 64
 _AT_ONCE = 16
 _RETRY_S = 10
 
@@ -84,9 +85,13 @@ def _is_a_ledgers(path: Path) -> bool:
         # Reading a pipe's first bytes would lose them.
         if path.is_file():
             with path.open("rb") as file:
-                opening = file.read(64).replace(b" ", b"")
-            return opening.startswith(_OPENING) or bool(ledger.FILE.fullmatch(path.name))
+                head = file.read(_OPENING_BYTES)
+            return opens_a_ledger(head) or bool(ledger.FILE.fullmatch(path.name))
     return False
+
+
+def opens_a_ledger(head: bytes) -> bool:
+    return head[:_OPENING_BYTES].replace(b" ", b"").startswith(_OPENING)
 
 
 def _in_folder(path: str) -> Files:

@@ -61,6 +61,15 @@ def texts(blocks: Iterable[bytes]) -> Iterator[str]:
             yield line[:_LONGEST]
 
 
+def preset_of(block: bytes) -> str | None:
+    """The first whose line for a step is there."""
+    lines = list(texts([block]))
+    for name, (pattern, _) in patterns.OF_RUNS.items():
+        if any(map(re.compile(pattern).search, lines)):
+            return name
+    return None
+
+
 def scan(
     lines: Iterable[str],
     kinds: Mapping[str, re.Pattern[str]],

@@ -27,10 +27,8 @@ def sniff(blocks: Iterator[bytes]) -> tuple[str | None, list[bytes]]:
     head: list[bytes] = []
     for block in blocks:
         head.append(block)
-        text = list(lines.texts([block]))
-        for name, (pattern, _) in patterns.OF_RUNS.items():
-            if any(map(re.compile(pattern).search, text)):
-                return name, head
+        if preset := lines.preset_of(block):
+            return preset, head
         if sum(map(len, head)) > _SNIFFED_BYTES:
             break
     return None, head
