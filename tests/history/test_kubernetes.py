@@ -4,35 +4,8 @@ import pytest
 
 import checkpace
 from checkpace import InputError
+from tests.history.listed import period, pod
 from tests.support.logs import attempts, codes, read
-
-
-def at(minute):
-    return f"2026-01-01T{minute // 60:02}:{minute % 60:02}:00Z"
-
-
-def period(start, end, code=0, reason="Error"):
-    if end is None:
-        return {"running": {"startedAt": at(start)}}
-    times = {"startedAt": at(start), "finishedAt": at(end)}
-    return {"terminated": times | {"exitCode": code, "reason": reason}}
-
-
-def pod(name, start, end, code=0, disruption=None, job="train", **status):
-    conditions = [{"type": "DisruptionTarget", "status": "True", "reason": disruption}]
-    trainer = {"name": "main", "resources": {"limits": {"nvidia.com/gpu": "8"}}}
-    return {
-        "kind": "Pod",
-        "metadata": {"name": name, "labels": {"job-name": job, "team": "vision"}},
-        "spec": {"nodeName": f"node-{name}", "containers": [{"name": "proxy"}, trainer]},
-        "status": {
-            "conditions": conditions if disruption else [],
-            "containerStatuses": [
-                {"name": "proxy", "state": period(start, end, 1)},
-                {"name": "main", "state": period(start, end, code), **status},
-            ],
-        },
-    }
 
 
 @pytest.fixture

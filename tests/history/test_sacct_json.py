@@ -3,27 +3,8 @@ import json
 import pytest
 
 from checkpace import InputError
+from tests.history.listed import job, wrapped
 from tests.support.logs import attempts, codes, read
-
-
-def job(state="NODE_FAIL", start=1767225600, number=lambda value: value):
-    allocated = [
-        {"type": "gres", "name": "gpu:h100", "count": 4},
-        {"type": "gres", "name": "gpu", "count": 4},
-        {"type": "node", "name": "", "count": 1},
-    ]
-    return {
-        "job_id": 1,
-        "state": {"current": state},
-        "time": {"start": number(start), "end": number(start + 60), "elapsed": 60},
-        "array": {"job_id": 0, "task_id": None},
-        "tres": {"allocated": allocated},
-        "steps": [{"state": "CANCELLED"}],
-    }
-
-
-def wrapped(value):
-    return {"set": True, "infinite": False, "number": value}
 
 
 @pytest.mark.parametrize("indent", [None, 2])
