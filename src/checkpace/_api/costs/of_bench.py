@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
+from checkpace._api.costs.scaling import scale_of
 from checkpace._bench.training.engines import spelled
+from checkpace._core import host
 from checkpace._core.documents.bench import Bench, Result
 from checkpace._core.documents.plan import MeasuredCosts
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, figure, listing, volume
 
-_ALIKE = 0.01
 _SCALED = {"save_s": "save", "lag_s": "lag", "restore_s": "load"}
 _FAR = 100
 
@@ -26,9 +27,8 @@ def of_bench(bench: Bench, given: dict[str, Any]) -> tuple[dict[str, Any], list[
         raise InputError(f"{path}: {result.engine} {why}. Choose another with --engine.")
     if min(added.median, result.bytes, bench.workload.bytes) <= 0 or lag.median < 0:
         raise InputError(f"{path}: holds a time or a size that is not positive. Measure again.")
-    size = given.get("size_bytes", result.bytes)
-    alike = any(abs(size / each - 1) < _ALIKE for each in (result.bytes, bench.workload.bytes))
-    scale = 1.0 if alike else size / result.bytes
+    # --size may be that of the tensors, which the files exceed by their headers.
+    scale = 1.0 if scale_of(bench.workload.bytes, given) == 1 else scale_of(result.bytes, given)
     found = {"save_s": added.median * scale, "lag_s": lag.median * scale}
     found["size_bytes"] = result.bytes
     if load and restore:
@@ -104,7 +104,7 @@ def _doubts(bench: Bench, result: Result, path: str) -> Iterator[Finding]:
         "no restore was timed": result.restore_s is None,
         f"the count of runs is only {len(added.samples)}": len(added.samples) < 5,
         "the save cost varied by over half": (added.stdev or 0) > added.mean / 2,
-        "the storage was in memory": file_systems & {"tmpfs", "ramfs"},
+        "the storage was in memory": file_systems.intersection(host.IN_MEMORY),
     }
     if found := [text for text, holds in doubts.items() if holds]:
         yield Finding(

@@ -1,35 +1,16 @@
 """Costs from somebody's benchmark claim."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from math import log
-from pathlib import Path
 from typing import Any
 
-from checkpace._audit.claims import shipped
+from checkpace._api.costs.kinds import is_claim
+from checkpace._api.costs.scaling import scale_of
 from checkpace._core.documents.audit import Audit, Claim, Row
 from checkpace._core.documents.plan import MeasuredCosts
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.wording import figure, listing, seconds, volume
-
-_ALIKE = 0.01
-# Not .txt, which is as often a log.
-_PAGES = (".md", ".markdown", ".mdx", ".rst", ".html", ".htm", ".xhtml", ".pdf")
-
-
-def is_claim(path: str) -> bool:
-    """Whether it names a claim file, or a claim that comes with checkpace."""
-    return path.lower().endswith(".toml") or (path in shipped() and not Path(path).exists())
-
-
-def refuse_a_page(path: str) -> None:
-    if path.lower().endswith(_PAGES):
-        raise InputError(
-            f"{path}: is a page, whose figures a person should check before a plan rests on them. "
-            f"Run: checkpace audit {shlex.quote(path)} --write-claim claim.toml. Correct that "
-            "file, and give --costs claim.toml."
-        )
 
 
 def of_claim(path: str, given: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
@@ -48,8 +29,7 @@ def of_claim(path: str, given: dict[str, Any]) -> tuple[dict[str, Any], list[Fin
         raise InputError(f"{path}: the claim times no save. {remedy}")
 
     def scale(row: Row) -> float:
-        ratio = size / row.bytes if size and row.bytes else 1.0
-        return 1.0 if abs(ratio - 1) < _ALIKE else ratio
+        return scale_of(row.bytes, given)
 
     found: dict[str, Any] = {"size_bytes": main.bytes} if main.bytes else {}
     found |= {"save_s": save.time_s * scale(save)} if save else {}

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from checkpace._api.costs.scaling import scale_of
+from checkpace._core import host
 from checkpace._core.documents.drill import Receipt
 from checkpace._core.documents.plan import MeasuredCosts
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, figure, job_size, listing, volume
 
-_ALIKE = 0.01
 _MUCH_LARGER = 4
 
 
@@ -18,8 +19,7 @@ def of_receipt(receipt: Receipt, given: dict[str, Any]) -> tuple[dict[str, Any],
     if not (receipt.restores_s and receipt.restore_s and receipt.restore_s > 0):
         raise InputError(f"{path}: no relaunch resumed, so it has no costs. Pass the drill first.")
     size = saves.bytes if saves and (saves.bytes or 0) > 0 else None
-    scale = given["size_bytes"] / size if size and "size_bytes" in given else 1.0
-    scale = 1.0 if abs(scale - 1) < _ALIKE else scale
+    scale = scale_of(size, given)
     load_s = min(max(receipt.load_s or 0, 0), receipt.restore_s)
     found: dict[str, Any] = {"restore_s": receipt.restore_s + load_s * (scale - 1)}
     added = saves.added_s if saves and saves.added_s.median > 0 else None
@@ -79,7 +79,7 @@ def _doubts(receipt: Receipt, given: dict[str, Any], costs: MeasuredCosts) -> It
         "not every notice led to a save, though --notice-share counts on them": (
             given.get("notice_share") and notices and notices.saved < notices.sent
         ),
-        "the storage was in memory": receipt.storage.file_system in ("tmpfs", "ramfs"),
+        "the storage was in memory": receipt.storage.file_system in host.IN_MEMORY,
     }
     if found := [text for text, holds in doubts.items() if holds]:
         yield Finding(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from checkpace._api.costs.scaling import scale_of
 from checkpace._core.documents.plan import MeasuredCosts
 from checkpace._core.documents.review import RunInputs
 from checkpace._core.errors import InputError
@@ -12,7 +13,6 @@ from checkpace._history.runs.read import read_run
 from checkpace._review import costs as run_costs
 from checkpace._review.accounting import account
 
-_ALIKE = 0.01
 _SOURCES = {"ledger": "a ledger", "megatron": "Megatron's log", "events": "a table of events"}
 _TO_TIME = {
     "ledger": "Wait for the run's first save",
@@ -32,8 +32,7 @@ def of_run(inputs: RunInputs, given: dict[str, Any]) -> tuple[dict[str, Any], li
             f"{path}: shows no save that could be timed. "
             f"{_TO_TIME.get(timeline.source, _TO_TIME['log'])}, or give the cost, like --save 90s."
         )
-    scale = given["size_bytes"] / size if size and "size_bytes" in given else 1.0
-    scale = 1.0 if abs(scale - 1) < _ALIKE else scale
+    scale = scale_of(size, given)
     values = {
         "save_s": save and max(save.median_s * scale, SHORTEST_S),
         "lag_s": measured.lag and measured.lag.median_s * scale,
