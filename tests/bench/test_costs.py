@@ -8,6 +8,7 @@ import pytest
 import checkpace
 from checkpace import InputError
 from checkpace._report.plan import render
+from tests.support.logs import codes
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 BENCH = SAMPLES / "bench-v1.json"
@@ -18,10 +19,6 @@ def medians(engine):
     return [
         RESULTS[engine][f"{clock}_s"]["median"] for clock in ("added", "lag", "restore", "load")
     ]
-
-
-def codes(document):
-    return {each.code for each in document.findings}
 
 
 @pytest.mark.parametrize("engine", [None, "torch-save"])

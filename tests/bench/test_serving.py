@@ -22,6 +22,7 @@ from checkpace._bench.serving.systems import read_system
 from checkpace._report.serve import render
 from tests.support import criu as installed
 from tests.support.jobs import EXAMPLES
+from tests.support.logs import codes
 from tests.support.object_stores import free_ports
 from tests.support.services import require
 
@@ -64,10 +65,6 @@ def options(storage, tmp_path, monkeypatch):
 
 def serve(options, mode="", **more):
     return checkpace.bench_serve(**options | {"command": [*options["command"], mode]} | more)
-
-
-def codes(document):
-    return {each.code for each in document.findings}
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from checkpace import InputError
 from checkpace._bench.training.engines import KNOWN
 from checkpace._report.bench import render
 from tests.support import jobs, object_stores
+from tests.support.logs import codes
 from tests.support.services import require
 
 pytestmark = pytest.mark.slow
@@ -48,10 +49,6 @@ def launched(*words):
     )
     assert done.stdout, done.stderr[-5000:]
     return json.loads(done.stdout), done
-
-
-def codes(document):
-    return {each.code for each in document.findings}
 
 
 def test_the_clocks_find_planted_costs(storage):

@@ -1,17 +1,9 @@
-"""The disclosure's items and the findings that both benchmarks word alike."""
+"""The disclosure's items that both benchmarks word alike."""
 
-import platform
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from checkpace._core.documents.measured import Item, Machine, Storage
-from checkpace._core.findings import Finding
-from checkpace._core.version import __version__
-from checkpace._core.vocabulary import HOUR
-from checkpace._core.wording import counted, flag_span, listing, volume
-
-
-def versions() -> dict[str, str]:
-    return {"checkpace": __version__, "python": platform.python_version()}
+from checkpace._core.wording import counted, listing, volume
 
 
 def stated(text: str, *, in_full: bool = True) -> Item:
@@ -22,14 +14,18 @@ def missing(text: str) -> Item:
     return Item(status="missing", text=text)
 
 
+def _accelerators(machine: Machine) -> str:
+    return listing(f"{count} x {name}" for name, count in machine.accelerators.items())
+
+
 def hardware_in_short(machine: Machine) -> str:
-    gpus = listing(f"{count} x {name}" for name, count in machine.accelerators.items())
+    gpus = _accelerators(machine)
     each = counted(machine.cores, "CPU core") + " each" * (machine.nodes > 1)
     return f"{counted(machine.nodes, 'node')} with {gpus or each}"
 
 
 def hardware(machine: Machine) -> Item:
-    gpus = listing(f"{count} x {name}" for name, count in machine.accelerators.items())
+    gpus = _accelerators(machine)
     stack = f", driver {machine.driver or 'unknown'}, CUDA {machine.cuda or 'unknown'}"
     return stated(
         f"{counted(machine.nodes, 'node')} with {gpus or '0 GPUs (CPU only)'}"
@@ -57,40 +53,3 @@ def runs(counts: Iterable[int], how: str) -> Item:
     spread = "Each time is given as a median, with its mean, standard deviation and range."
     text = f"{many} of each, {how}. {spread if found[-1] > 1 else 'One run shows no spread.'}"
     return stated(text, in_full=found[0] > 1)
-
-
-def ending_findings(left: Sequence[str], *, interrupted: bool) -> Iterator[Finding]:
-    if interrupted:
-        yield Finding(
-            code="interrupted",
-            message="The benchmark was interrupted, so it holds only the runs that had finished. "
-            "Run it again for the rest.",
-        )
-    if left:
-        yield Finding(
-            code="scratch_left",
-            message=f"Could not remove {listing(left)}. Nothing in it is needed: delete it.",
-        )
-
-
-def in_memory(location: str) -> Finding:
-    return Finding(
-        code="storage_in_memory",
-        message=f"{location} is in memory, so no read from it is cold, and nothing in it outlives "
-        "the node. To time a move to another node, give --storage a disk or a shared folder.",
-    )
-
-
-def flags(**given: str | int | Iterable[str] | None) -> list[str]:
-    """The words of a command that repeats a run."""
-    return [
-        word
-        for name, value in given.items()
-        for each in ([value] if isinstance(value, str | int) else value or ())
-        for word in (f"--{name.replace('_', '-')}", str(each))
-    ]
-
-
-def timeout(seconds: float) -> str | None:
-    """Only a longer one than the default can matter to a run that is repeated."""
-    return flag_span(seconds) if seconds > HOUR else None

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from checkpace._bench import items, noise
+from checkpace._bench import noise
+from checkpace._bench.findings import in_memory
 from checkpace._bench.serving import results as reduced
 from checkpace._bench.serving.criu import Criu
 from checkpace._bench.serving.rounds import Case, Rounds
@@ -35,7 +36,7 @@ def findings(
     yield from _of_requests(rounds)
     for storage in rounds.storages:
         if storage.file_system in host.IN_MEMORY:
-            yield items.in_memory(storage.location)
+            yield in_memory(storage.location)
     unknown = [name for name in _TO_ADD if getattr(disclosure, name).status != "disclosed"]
     if unknown and any(each.restore_s for each in results):
         flags = " ".join(f'--disclose "{name}={_TO_ADD[name]}"' for name in unknown)

@@ -5,7 +5,8 @@ import shlex
 from collections import Counter
 from datetime import UTC, datetime
 
-from checkpace._bench import items
+from checkpace._bench import items, repeating
+from checkpace._bench.findings import ending_findings
 from checkpace._bench.serving import checks, results
 from checkpace._bench.serving.client import Client, read_request
 from checkpace._bench.serving.criu import criu
@@ -46,9 +47,10 @@ def _document(rounds: Rounds, started_at: datetime, *, interrupted: bool) -> Ben
     found = tuple(results.result(rounds, case, base, workload, hardware) for case in rounds.cases)
     stated = disclosure(rounds, machine, base, found)
     comparisons = tuple(results.comparisons(found, base))
+    versions = {each.system.name: each.version for each in rounds.cases if each.version}
     return BenchServe(
         findings=(
-            *items.ending_findings(rounds.left, interrupted=interrupted),
+            *ending_findings(rounds.left, interrupted=interrupted),
             *checks.findings(rounds, base, found, stated),
         ),
         capture="system-level",
@@ -57,7 +59,7 @@ def _document(rounds: Rounds, started_at: datetime, *, interrupted: bool) -> Ben
         interrupted=interrupted,
         machine=machine,
         storages=tuple(rounds.storages),
-        versions=items.versions() | {c.system.name: c.version for c in rounds.cases if c.version},
+        versions=repeating.versions() | versions,
         disclosure=stated,
         worse=samples.worse_first(comparisons),
         comparisons=comparisons,
@@ -74,7 +76,7 @@ def _visible_gpus() -> dict[str, int]:
 
 
 def _command(inputs: ServeInputs) -> str:
-    flags = items.flags(
+    flags = repeating.flags(
         ready=inputs.ready,
         request=inputs.request,
         request_url=inputs.request_url if inputs.request_url != inputs.ready else None,
@@ -82,7 +84,7 @@ def _command(inputs: ServeInputs) -> str:
         criu=inputs.criu,
         system=inputs.systems,
         runs=inputs.runs,
-        timeout=items.timeout(inputs.timeout_s),
+        timeout=repeating.timeout(inputs.timeout_s),
         requests=inputs.requests,
         concurrency=inputs.concurrency,
         phase=map("=".join, inputs.phases.items()),

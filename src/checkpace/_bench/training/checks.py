@@ -3,7 +3,8 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from checkpace._bench import items, noise
+from checkpace._bench import noise
+from checkpace._bench.findings import in_memory
 from checkpace._bench.training.results import is_staged
 from checkpace._bench.training.rounds import Case, Rounds
 from checkpace._core import host
@@ -73,7 +74,7 @@ def _of_storage(rounds: Rounds) -> Iterator[Finding]:
     for storage in rounds.storages:
         cases = [each for each in rounds.cases if each.storage == storage.location]
         if storage.file_system in host.IN_MEMORY:
-            yield items.in_memory(storage.location)
+            yield in_memory(storage.location)
         elif warm := [each.engine for each in cases if _was_cached(each)]:
             yield Finding(
                 code="warm_cache",

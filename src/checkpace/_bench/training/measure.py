@@ -5,7 +5,8 @@ from collections import Counter
 from datetime import UTC, datetime
 from importlib import metadata
 
-from checkpace._bench import items
+from checkpace._bench import items, repeating
+from checkpace._bench.findings import ending_findings
 from checkpace._bench.training import checks, results
 from checkpace._bench.training.disclosure import disclosure
 from checkpace._bench.training.engines import KNOWN, OURS
@@ -47,14 +48,14 @@ def _document(rounds: Rounds, started_at: datetime, *, interrupted: bool) -> Ben
     )
     packages = {KNOWN[each].package for each in inputs.engines if each in KNOWN} | {"torch"}
     versions = {name: metadata.version(name) for name in sorted(packages - {OURS})}
-    versions = items.versions() | versions
+    versions = repeating.versions() | versions
     fresh, limits = results.fresh(rounds), tuple(results.limits(rounds))
     hardware = items.hardware_in_short(machine)
     found = tuple(results.result(case, fresh, workload.name, hardware) for case in rounds.cases)
     comparisons = tuple(results.comparisons(found, limits, inputs.baseline))
     return Bench(
         findings=(
-            *items.ending_findings(rounds.left, interrupted=interrupted),
+            *ending_findings(rounds.left, interrupted=interrupted),
             *checks.findings(rounds, found, fresh, limits),
         ),
         capture="application-level",
@@ -80,12 +81,12 @@ def _document(rounds: Rounds, started_at: datetime, *, interrupted: bool) -> Ben
 def _command(inputs: BenchInputs, nodes: int, local_ranks: int) -> str:
     launcher = ["torchrun", f"--nnodes={nodes}", f"--nproc-per-node={local_ranks}", "-m"]
     words = [*launcher * (nodes * local_ranks > 1), "checkpace", "bench"]
-    words += items.flags(
+    words += repeating.flags(
         workload=inputs.workload,
         engine=inputs.engines,
         storage=inputs.storages,
         baseline=inputs.baseline,
         runs=inputs.runs,
-        timeout=items.timeout(inputs.timeout_s),
+        timeout=repeating.timeout(inputs.timeout_s),
     )
     return shlex.join(words)
