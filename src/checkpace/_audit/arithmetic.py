@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, geometric_mean, median
 from typing import Literal, NamedTuple
 
-from checkpace._audit.figures import ABOUT, NOT_INSIDE, NUMBER, Figure, number
+from checkpace._audit.figures import ABOUT, ABOUT_ERROR, NOT_INSIDE, NUMBER, Figure, number
 from checkpace._core.documents.audit import Form, Ratio, Verdict
 
 Pair = tuple[Figure, Figure]
@@ -31,7 +31,6 @@ _CLAIMED = re.compile(
     r"|\b(?P<word>twice(?=\sas)|(?:in|by)\shalf|halve[sd]|(?:doubl|tripl)e[sd](?=\sthe))\b)",
     re.IGNORECASE,
 )
-_ABOUT_ERROR = 0.1
 _TOO_COARSE = 0.01
 _VERDICTS: tuple[Verdict, ...] = ("reproduces", "within_rounding", "does_not_reproduce")
 
@@ -96,7 +95,7 @@ def judged(
     values = [computed(each, form) for each in at]
     operands = pairs if form == "mean" else at
     doubt = max((figure.doubt for pair in at for figure in pair), default=0)
-    rounded = doubt >= (_TOO_COARSE if found == "within_rounding" else _ABOUT_ERROR * 0.999)
+    rounded = doubt >= (_TOO_COARSE if found == "within_rounding" else ABOUT_ERROR * 0.999)
     # Many pairs lie near a whole number, so one that was looked for proves less.
     loose = any(
         error >= 0.25 and abs(value - end) > 0.01 * end
@@ -139,7 +138,7 @@ def _of_end(claimed: Claimed, end: tuple[float, float], pair: Pair, form: Form) 
     if low <= computed(pair, form) <= high:
         return "reproduces"
     if claimed.bound == "about":
-        low, high = min(low, value * (1 - _ABOUT_ERROR)), max(high, value * (1 + _ABOUT_ERROR))
+        low, high = min(low, value * (1 - ABOUT_ERROR)), max(high, value * (1 + ABOUT_ERROR))
     least = (above.value - above.error) / (below.value + below.error)
     most = (above.value + above.error) / max(below.value - below.error, 1e-12)
     if form == "change":

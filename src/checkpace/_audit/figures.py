@@ -31,7 +31,7 @@ _COUNT = re.compile(
 )
 _SCALES = {"th": 1e3, "m": 1e6, "mi": 1e6, "b": 1e9, "bi": 1e9, "t": 1e12, "tr": 1e12}
 _SECONDS = {"ms": 1e-3, "mil": 1e-3, "us": 1e-6, "\u03bcs": 1e-6, "mic": 1e-6, "m": 60, "h": 3600}
-_ABOUT_ERROR = 0.1
+ABOUT_ERROR = 0.1
 
 
 class Figure(NamedTuple):
@@ -63,7 +63,7 @@ def figures(text: str, unit: str = "") -> Iterator[Figure]:
         if scale >= 60 and dimension == "time" and value % 10 == 0 and error == 0.5:
             error = 5  # Nobody who writes "50 minutes" means 49.5 to 50.5.
         value = value * scale + 60 * int(found["minutes"] or 0) + 3600 * int(found["hours"] or 0)
-        error = max(error * scale, value * _ABOUT_ERROR * bool(found["about"]))
+        error = max(error * scale, value * ABOUT_ERROR * bool(found["about"]))
         shown = " ".join(found[0].split()) + f" {unit}" * bool(unit and not found["unit"])
         yield Figure(shown, value, error, dimension, *found.span())
 

@@ -4,6 +4,7 @@ import re
 
 from checkpace._audit.reading.names import pattern
 from checkpace._audit.reading.parts import Found, of_parts
+from checkpace._audit.reading.sides import OURS
 from checkpace._audit.reading.statements import Hit, Statements
 from checkpace._core.documents.audit import Event
 
@@ -72,7 +73,6 @@ _EVENTS: dict[Event, re.Pattern[str]] = {
 }
 _STOP = pattern(r"(?:stops?|stopped|ends?|ended|until|till|(?<!ready )to)\b")
 _OF_BASELINE = pattern(r"cold|baseline|native|from scratch")
-_OF_OURS = pattern(r"restor|snapshot|resum|ours?\b")
 _OF_BOTH = pattern(r"(?:both|all|each)\b")
 _NEXT_CLOCK = re.compile(r";|,? (?=(?:while|whereas|but|and (?:the|our|restore|cold)\w{0,3}) )")
 
@@ -106,7 +106,7 @@ def stop_events(page: Statements) -> tuple[Event | None, Event | None]:
             both = _OF_BOTH.search(about)
             theirs += [(line, event)] * bool(both or _OF_BASELINE.search(about))
             ours += [(line, event)] * bool(
-                both or _OF_OURS.search(about) or not _OF_BASELINE.search(about)
+                both or OURS.search(about) or not _OF_BASELINE.search(about)
             )
             about = ""
     if not theirs:

@@ -7,7 +7,7 @@ from checkpace._audit.figures import Figure
 from checkpace._audit.reading.names import pattern
 
 _THEIRS = pattern(r"cold|baseline|native|without")
-_OURS = pattern(r"restor|snapshot|resum|ours?\b")
+OURS = pattern(r"restor|snapshot|resum|ours?\b")
 _TURN = pattern(r"(?:vs|versus|against|compared|instead|than|while|whereas|and)\b")
 _ROSE = re.compile(r"(?i)\b(?:went|goes|rose|grew|increased)(?: up)? from $")
 
@@ -21,7 +21,7 @@ def baseline_first(text: str, first: Figure, second: Figure) -> Pair | None:
     # What follows a comma or a colon is the sentence's conclusion, and names both.
     rest = re.split(r"[,:;(]", text[second.end :], maxsplit=1)[0]
     halves = text[: turn.start()], text[turn.end() : second.end] + rest
-    said = [(bool(_THEIRS.search(each)), bool(_OURS.search(each))) for each in halves]
+    said = [(bool(_THEIRS.search(each)), bool(OURS.search(each))) for each in halves]
     if said == [(True, False), (False, True)]:
         return first, second
     return (second, first) if said == [(False, True), (True, False)] else None
