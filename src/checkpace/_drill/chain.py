@@ -21,7 +21,7 @@ USUAL_S = 30
 """The default of torchrun, Slurm and Kubernetes alike."""
 _TORCHRUN = re.compile(r"(?<![\w.-])(?:torchrun|torch\.distributed\.(?:run|launch))\s")
 _SHELLS = ("sh", "bash", "dash", "zsh", "ash")
-_FASTER = "save faster, as a cloud's warning cannot be made longer"
+_FASTER = "save faster, as a cloud's notice cannot be made longer"
 
 
 class Link(NamedTuple):

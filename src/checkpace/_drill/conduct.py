@@ -21,7 +21,7 @@ from checkpace._drill.chain import Chain
 from checkpace._drill.judging import losses, resume
 from checkpace._drill.launch import Setup
 from checkpace._drill.reference import Reference
-from checkpace._drill.trials import ATTEMPTS, Trial, Trials
+from checkpace._drill.trials import TRIES, Trial, Trials
 
 _MORE_IF_NOISY = 2
 
@@ -98,9 +98,9 @@ class _Drill:
     def _tried(self, name: str, trial: Callable[[Path, int], Trial], reference: Reference) -> Trial:
         """Again if the run ended first, or a kill just missed its save and nothing went wrong."""
         best = None
-        for attempt in range(ATTEMPTS):
-            with self._place(name + f"-{attempt + 1}" * bool(attempt)) as place:
-                found = trial(place, attempt)
+        for retry in range(TRIES):
+            with self._place(name + f"-{retry + 1}" * bool(retry)) as place:
+                found = trial(place, retry)
             best = found if found.second or best is None else best
             missed = found.aimed and not resume.was_in_save(found, reference)
             if found.second and not (missed and resume.judge(found, reference).verdict == "passed"):

@@ -1,11 +1,11 @@
 """What the command and its shell scripts say, read as text and never run."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from checkpace._core.documents.drill import DrillInputs
-from checkpace._drill.jobs.slurm import is_script
 
 _LARGEST_BYTES = 2**20
 _DEFAULT_LEAD_S = 60
@@ -28,6 +28,14 @@ def text(command: tuple[str, ...] | list[str], *, depth: int = 2) -> str:
                 lines = re.sub(r"(?m)^[ \t]*#(?!SBATCH).*", "", script)
                 found.append(text([lines], depth=depth - 1))
     return "\n".join(found)
+
+
+def is_script(word: str) -> bool:
+    with suppress(OSError, ValueError):
+        if Path(word).is_file():
+            with Path(word).open("rb") as file:
+                return file.read(2) == b"#!"
+    return False
 
 
 def has(word: str, script: str) -> bool:

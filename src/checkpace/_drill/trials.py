@@ -16,7 +16,7 @@ from checkpace._drill.launch import Launch, Setup, launched
 from checkpace._drill.reference import Reference
 from checkpace._drill.watching.trace import Trace
 
-ATTEMPTS = 4
+TRIES = 4
 _HALF, _LATEST, _LAST_CHANCE = 0.5, 0.75, 0.9
 _OVERRUN_S, _QUIET_S = 10, 1
 
@@ -42,15 +42,15 @@ class Trials:
         self._setup, self._reference, self._grace_s = setup, reference, grace_s
         self._dice = random.Random(setup.inputs.seed)
 
-    def kill(self, number: int, place: Path, attempt: int) -> Trial:
-        """Every other one comes in mid-save. After a miss, the next attempt aims earlier."""
+    def kill(self, number: int, place: Path, retry: int) -> Trial:
+        """Every other one comes in mid-save. After a miss, a retry aims earlier."""
         reference, trial = self._reference, Trial("kill")
-        target = reference.at(self._dice.uniform(_HALF, _LATEST) if attempt == 0 else _HALF)
+        target = reference.at(self._dice.uniform(_HALF, _LATEST) if retry == 0 else _HALF)
         # The first goes for a save's first file, and the others for a later one.
         most = self._files_per_save()
-        files = self._dice.randint(min(2, most), most) if number and not attempt else 1
+        files = self._dice.randint(min(2, most), most) if number and not retry else 1
         end = min(reference.at(_LAST_CHANCE), reference.grid[-3])
-        aims = number % 2 == 0 and attempt < ATTEMPTS - 1
+        aims = number % 2 == 0 and retry < TRIES - 1
         start = self._save_near(target, end) if aims else None
 
         def interrupt(launch: Launch) -> bool:

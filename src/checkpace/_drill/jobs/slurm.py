@@ -16,6 +16,7 @@ from checkpace._core.errors import InputError
 from checkpace._core.processes import Family
 from checkpace._core.stopping import undisturbed
 from checkpace._drill.jobs.local import Job
+from checkpace._drill.scripts import is_script
 
 _ANSWER_WITHIN_S = 120
 _GONE_WITHIN_S = 600
@@ -135,14 +136,6 @@ def _without_ours(command: Sequence[str]) -> list[str]:
         elif word not in _DROPPED and not _OURS_JOINED.match(word):
             kept.append(word)
     return [*kept, *command[1 + len(options) :]]
-
-
-def is_script(word: str) -> bool:
-    with suppress(OSError, ValueError):
-        if Path(word).is_file():
-            with Path(word).open("rb") as file:
-                return file.read(2) == b"#!"
-    return False
 
 
 class Step(_Slurm):
