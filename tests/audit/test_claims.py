@@ -13,6 +13,9 @@ from typer.testing import CliRunner
 
 import checkpace
 from checkpace import InputError
+from checkpace._audit import compare
+from checkpace._bench.training.engines import KNOWN
+from checkpace._bench.training.shapes import SHAPES
 from checkpace._cli.main import app
 from checkpace._core.documents.audit import Audit, AuditComparison
 from checkpace._report.audit import render
@@ -109,6 +112,7 @@ def test_rows_and_setup_state_items_that_are_left_blank(tmp_path):
     ("old", "new"),
     [
         ("[setup]", "[Setup]"),
+        pytest.param("\n\n", "\n" + " " * 100_000 + "\n", id="a long blank line"),
         ("storage_bandwidth", "Storage-Bandwidth"),
         ("version = 1", 'version = "1"'),
         ("application-level", "Application_Level"),
@@ -150,6 +154,7 @@ def test_a_claim_as_people_type_it(tmp_path, old, new):
         ),
         ("version = 1", "a = " + "[" * 5000, "nested too deeply"),
         ("version = 1", "a." * 5000 + "a = 1", "nested too deeply"),
+        ("version = 1", '"=" . ' * 500 + "a = 1", "nested too deeply"),
     ],
     ids=lambda each: each[:20],
 )
@@ -221,6 +226,13 @@ def test_the_commands_that_settle_it_parse_as_printed():
     for name, *words in commands:
         parsed = get_command(app).commands[name].make_context(name, words)
         assert (parsed.params["runs"], list(parsed.params["storage"])) == (10, ["FOLDER"])
+
+
+def test_the_commands_name_what_bench_has():
+    """The audit's layer cannot import the benchmark's, so it lists them itself."""
+    assert set(compare._ENGINES) == set(KNOWN)
+    sizes = {name: shape.parameters for name, shape in SHAPES.items()}
+    assert sizes == approx(compare._WORKLOADS, rel=0.05)
 
 
 def test_our_own_documents_are_settled_with_their_own_engines():

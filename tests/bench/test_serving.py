@@ -200,8 +200,9 @@ def test_a_value_stays_one_argument(write):
         ('snapshot = "a"\nrestore = "b"\nversion = 2', "version"),
         ("snapshot = a", "line 1"),
         ("a = " + "[" * 100_000, "not a system"),
+        ("a . " * 500 + "a = 1", "over 50 parts"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_mistakes_in_a_system_file(write, text, problem):
     with pytest.raises(InputError, match=re.escape(problem)):

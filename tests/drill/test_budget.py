@@ -8,7 +8,10 @@ import pytest
 
 import checkpace
 from checkpace import InputError
-from checkpace._drill import manifests
+from checkpace._core.documents.drill import DrillInputs
+from checkpace._drill import manifests, scripts
+from checkpace._drill.chain import Chain
+from checkpace._drill.reference import Reference
 from tests.support import jobs
 from tests.support.drills import NOTICE, SAVED, codes, not_passed, script, toy
 
@@ -27,6 +30,9 @@ POD = """
               env: [{name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "0"}]
               lifecycle: {preStop: {exec: {command: [sh, -c, sleep 20]}}}
 """
+DOUBLING = "a0: &a0 {k: v}\n" + "".join(
+    f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(22)
+)
 
 
 def test_the_example_manifest():
@@ -69,15 +75,40 @@ def test_the_real_torchrun_cuts_a_save_off():
         ("a: [", "is not YAML"),
         ("[" * 50_000, "is not YAML"),
         ("a: !!python/object/apply:os.getpid []", "is not YAML"),
-        ("a: &a [*a]", "has no pod"),
+        ("a: &a [*a]", "aliases written out"),
+        (DOUBLING, "aliases written out"),
+        ("a: [!!bool maybe, !!int '', !!timestamp x]", "has no pod"),
+        ('a: "\\UFFFFFFFF"', "is not YAML"),
+        ("{containers: [], terminationGracePeriodSeconds: " + "9" * 400 + "}", "whole seconds"),
         ("#" * 2**21, "over the limit"),
         ("{containers: [], terminationGracePeriodSeconds: 2m}", "is '2m'. Give whole seconds"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_bad_manifests(write, text, problem):
     with pytest.raises(InputError, match=problem):
         manifests.read(str(write(text)))
+
+
+def test_a_manifest_may_share_its_parts(write):
+    text = """
+        base: &base {terminationGracePeriodSeconds: 45}
+        spec:
+          <<: *base
+          containers: [{args: [train, 1.50], lifecycle: {preStop: {sleep: {seconds: 5}}}}]
+    """
+    assert manifests.read(str(write(text))) == (45, 5, False, "train 1.50")
+
+
+def test_a_word_that_no_file_could_be_named_stays_a_word():
+    assert scripts.text(["echo", word := "a" * 5000 + ".sh"]) == f"echo {word}"
+
+
+def test_a_timeout_that_is_no_time_counts_as_torchruns_default():
+    inputs = DrillInputs(**json.loads(RECEIPT.read_text())["inputs"])
+    command = ("torchrun", "--shutdown-timeout=" + "9" * 5000)
+    chain = Chain(inputs.model_copy(update={"command": command}), Reference(), None)
+    assert {each.source: each.grace_s for each in chain.links}["torchrun"] == 30
 
 
 def test_a_plan_takes_a_receipt():

@@ -57,6 +57,30 @@ def test_the_trainer_with_no_bar(tmp_path):
     assert reader.steps.losses == {10: [2.5], 20: [2]}
 
 
+@pytest.mark.parametrize(
+    "state",
+    ['{"global_step": 3, "epoch": 1, "logging_steps": Infinity}', '{"epoch": NaN}', "[" * 5000],
+    ids=range(3),
+)
+def test_a_trainers_state_that_makes_no_sense_places_no_step(tmp_path, state):
+    reader = read("trainer", "{'loss': 2.5, 'epoch': 0.03}\n", tmp_path)
+    (tmp_path / "state").write_text(state)
+    reader.note_saved_file(tmp_path / "state")
+    assert not reader.steps.seen
+
+
+@pytest.mark.parametrize("epoch", ["nan", "1e999"])
+def test_an_epoch_that_gives_no_step(tmp_path, epoch):
+    with pytest.raises(checkpace.InputError, match="gives no step"):
+        read("trainer", f"{{'loss': 2, 'epoch': {epoch}}}", tmp_path, Memory(steps_per_epoch=10))
+
+
+@pytest.mark.parametrize(("preset", "bar"), [("trainer", "5%|"), ("lightning", "Epoch 0: 5%|")])
+def test_thousands_of_digits_are_no_step(tmp_path, preset, bar):
+    text = f"{bar} | 1/9 [00:00]\n{bar} | {'7' * 5000}/9 [00:00]"
+    assert list(read(preset, text, tmp_path).steps.seen) == [1]
+
+
 def test_lightning_counts_over_epochs_and_through_a_resume(tmp_path):
     memory = Memory()
     rich = "Epoch 0/2  ━━━╺━ {}/3 0:00:00 • 0:00:01 29it/s val/loss: 9 train_loss: {}\r"

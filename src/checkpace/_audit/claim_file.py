@@ -17,8 +17,11 @@ from checkpace._core.documents.audit import Claim, Items
 from checkpace._core.errors import InputError, quote
 
 LARGEST_BYTES = 2**20
-_MOST_DOTS = 50
-_PLACE = re.compile(r"""\s*(?:\[\[?\s*([\w."' -]{1,80}?)\s*\]|([\w."' -]{1,80}?)\s*=)""")
+# tomllib takes quadratic time and memory on a key of many parts.
+_DEEP_KEY = re.compile(
+    r"""(?m)(?:^|[\[{,])(?:[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.){50}"""
+)
+_PLACE = re.compile(r"""(?:\[\[?\s*([\w."' -]{1,80}?)\s*\]|([\w."' -]{1,80}?)\s*=)""")
 _SHAPES = {
     "items": 'Write [items.storage], and under it evidence = "the line that states it"',
     "pairs": 'Write it like pairs = [["564 s", "57 s"]]',
@@ -35,7 +38,7 @@ class _Places:
         self._lines: dict[str, int] = {}
         table, seen = "", Counter[str]()
         for number, line in enumerate(text.split("\n"), 1):
-            if not (found := _PLACE.match(line)):
+            if not (found := _PLACE.match(" ".join(line.split()))):
                 continue
             name = ".".join(_key(each) for each in (found[1] or found[2]).split("."))
             if found[1]:
@@ -101,9 +104,7 @@ def from_claim_file(text: str, path: str) -> Claim:
 
 def _parsed(text: str, path: str) -> dict[str, Any]:
     try:
-        # tomllib takes quadratic time on a key of many parts.
-        keys = (line.partition("=")[0] for line in re.split(r"[\n{,]", text))
-        if any(each.count(".") > _MOST_DOTS and " " not in each.strip() for each in keys):
+        if _DEEP_KEY.search(text):
             raise RecursionError
         found: dict[str, Any] = _without_blanks(tomllib.loads(text))
     except RecursionError:

@@ -52,7 +52,7 @@ class Chain:
             )
         if _TORCHRUN.search(self._all):
             given = self._torchrun("shutdown.timeout", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or ""
-            grace_s = int(given) if given.isdecimal() else USUAL_S
+            grace_s = _seconds(given, USUAL_S)
             yield Link("torchrun", grace_s, lambda s: f"give torchrun --shutdown-timeout {s}")
         if pod := self._pod:
             yield Link(
@@ -149,6 +149,6 @@ def _name(given: str) -> str:
 def _seconds(text: str | None, default: int) -> int:
     """A number, or hours, minutes and seconds."""
     parts = (text or "").strip().split(":")
-    if not all(each.isdecimal() for each in parts):
+    if not all(re.fullmatch("[0-9]{1,12}", each) for each in parts):
         return default
     return sum(int(each) * 60**place for place, each in enumerate(reversed(parts)))

@@ -6,12 +6,15 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import yaml
+from yaml.constructor import SafeConstructor
 
 from checkpace._core.errors import InputError, quote
 from checkpace._drill import scripts
 
 _LARGEST_BYTES = 2**20
 _DEFAULT_S = 30
+# With a zero in front, YAML reads it as octal.
+_WHOLE = re.compile(r"0|[1-9][0-9]{0,11}")
 _REMEDY = "Give the Job's or the pod's YAML, with any template filled in."
 
 
@@ -24,45 +27,69 @@ class Pod(NamedTuple):
     """Its commands and variables."""
 
 
+class _AsText(SafeConstructor):
+    """Leaves scalars as they are written. PyYAML's own raise most of Python's errors on some."""
+
+
+for _kind in ("bool", "int", "float", "timestamp", "binary"):
+    _AsText.add_constructor(f"tag:yaml.org,2002:{_kind}", _AsText.construct_yaml_str)
+
+
 def read(path: str) -> Pod:
     """Of several pods, the one with the least time."""
-    try:
-        with Path(path).open("rb") as file:
-            data = file.read(_LARGEST_BYTES + 1)
-        if len(data) > _LARGEST_BYTES:
-            raise InputError(f"{path}: is over the limit of 1 MiB for a manifest. {_REMEDY}")
-        pods = [_pod(each, path) for each in _specs(list(yaml.safe_load_all(data)))]
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}. {_REMEDY}") from None
-    except InputError:
-        raise
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(
-            f"{path}: is not YAML ({' '.join(str(error).split())}). {_REMEDY}"
-        ) from None
+    pods = [_pod(each, path) for each in _specs(_documents(path))]
     if not pods:
         raise InputError(f"{path}: has no pod with containers. {_REMEDY}")
     shortest = min(pods, key=lambda each: each.grace_s - each.pre_stop_s)
     return shortest._replace(shell_in_the_way=any(each.shell_in_the_way for each in pods))
 
 
+def _documents(path: str) -> list[Any]:
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(_LARGEST_BYTES + 1)
+        if len(data) <= _LARGEST_BYTES:
+            nodes = list(yaml.compose_all(data, yaml.SafeLoader))
+            if _fit_written_out(nodes):
+                return [_AsText().construct_document(each) for each in nodes]
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}. {_REMEDY}") from None
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"{path}: is not YAML ({' '.join(str(error).split())}). {_REMEDY}"
+        ) from None
+    raise InputError(
+        f"{path}: is over the limit of 1 MiB for a manifest, with any aliases written out. {_REMEDY}"
+    )
+
+
+def _fit_written_out(nodes: list[yaml.Node]) -> bool:
+    """An alias can name one node many times, or itself, and a merge copies what it names."""
+    waiting, size = list(nodes), 0
+    while waiting and size <= _LARGEST_BYTES:
+        node = waiting.pop()
+        size += len(node.value)
+        if isinstance(node, yaml.MappingNode):
+            waiting += (each for pair in node.value for each in pair)
+        elif isinstance(node, yaml.SequenceNode):
+            waiting += node.value
+    return size <= _LARGEST_BYTES
+
+
 def _specs(root: Any) -> Iterator[dict[str, Any]]:
-    # An alias can name one node many times, or itself.
-    waiting, seen = [root], set()
+    waiting = [root]
     while waiting:
         node = waiting.pop()
-        if isinstance(node, dict | list) and id(node) not in seen:
-            seen.add(id(node))
-            if isinstance(node, dict) and isinstance(node.get("containers"), list):
-                yield node
-            else:
-                waiting += node.values() if isinstance(node, dict) else node
+        if isinstance(node, dict) and isinstance(node.get("containers"), list):
+            yield node
+        elif isinstance(node, dict | list):
+            waiting += node.values() if isinstance(node, dict) else node
 
 
 def _pod(spec: dict[str, Any], path: str) -> Pod:
     grace = spec.get("terminationGracePeriodSeconds")
-    if grace is not None and not (isinstance(grace, int | str) and str(grace).isdecimal()):
-        shown = quote(grace) if isinstance(grace, int | float | str) else "a list or a mapping"
+    if grace is not None and not (isinstance(grace, str) and _WHOLE.fullmatch(grace)):
+        shown = quote(grace) if isinstance(grace, str) else "a list or a mapping"
         raise InputError(f"{path}: terminationGracePeriodSeconds is {shown}. Give whole seconds.")
     containers = [each for each in spec["containers"] if isinstance(each, dict)]
     commands = [[*_words(each.get("command")), *_words(each.get("args"))] for each in containers]
@@ -83,7 +110,7 @@ def _pod(spec: dict[str, Any], path: str) -> Pod:
 
 def _words(value: Any) -> list[str]:
     given = value if isinstance(value, list) else [value]
-    return [str(each) for each in given if isinstance(each, str | int | float)]
+    return [each for each in given if isinstance(each, str)]
 
 
 def _pre_stop_s(container: dict[str, Any]) -> int:

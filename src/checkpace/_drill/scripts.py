@@ -21,13 +21,19 @@ def text(command: tuple[str, ...] | list[str], *, depth: int = 2) -> str:
     """The command, and then the shell scripts that it names and that they name, less comments."""
     found = [" ".join(command)]
     for word in dict.fromkeys(" ".join(command).split()) if depth else ():
+        if (script := _script(word)) and "python" not in script.partition("\n")[0]:
+            lines = re.sub(r"(?m)^[ \t]*#(?!SBATCH).*", "", script)
+            found.append(text([lines], depth=depth - 1))
+    return "\n".join(found)
+
+
+def _script(word: str) -> str:
+    """Empty for a word that names none which this user can read."""
+    with suppress(OSError):
         if is_script(word) or (word.endswith(".sh") and Path(word).is_file()):
             with Path(word).open(errors="replace") as file:
-                script = file.read(_LARGEST_BYTES)
-            if "python" not in script.partition("\n")[0]:
-                lines = re.sub(r"(?m)^[ \t]*#(?!SBATCH).*", "", script)
-                found.append(text([lines], depth=depth - 1))
-    return "\n".join(found)
+                return file.read(_LARGEST_BYTES)
+    return ""
 
 
 def is_script(word: str) -> bool:

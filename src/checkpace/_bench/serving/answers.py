@@ -23,7 +23,7 @@ def fields(answer: bytes, ignored: Collection[str]) -> Fields:
 def _decoded(text: bytes) -> Any:
     try:
         return msgspec.json.decode(text)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return text
 
 

@@ -15,6 +15,10 @@ from checkpace._core.errors import InputError
 _LARGEST_BYTES = 2**20
 _PLACE = re.compile(r"\{(\{\w+\})\}|(?<![$%])\{(\w+)\}")
 """Doubled braces stand for themselves."""
+# tomllib takes quadratic time and memory on a key of many parts.
+_DEEP_KEY = re.compile(
+    r"""(?m)(?:^|[\[{,])(?:[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.){50}"""
+)
 _COMMAND = "{command}"
 _SHAPE = 'It holds name, snapshot and restore, each like restore = "tool restore {dir}".'
 
@@ -91,12 +95,14 @@ def read_system(path: str) -> System:
             data = file.read(_LARGEST_BYTES + 1)
         if len(data) > _LARGEST_BYTES:
             raise ValueError("it is over the limit of 1 MiB")
-        table = tomllib.loads(data.decode("utf-8-sig"))
+        if _DEEP_KEY.search(text := data.decode("utf-8-sig")):
+            raise ValueError("a key has over 50 parts")
+        table = tomllib.loads(text)
         system = msgspec.convert({"name": Path(path).stem[:40]} | table, System)
         commands = system.commands()
     except OSError as error:
         raise InputError(f"--system {path} cannot be read: {error.strerror}. {_SHAPE}") from None
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(
             f"--system {path} is not a system in TOML and UTF-8: {error}. {_SHAPE}"
         ) from None

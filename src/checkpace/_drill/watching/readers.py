@@ -7,11 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Annotated
+
+import msgspec
 
 from checkpace._core import patterns
 from checkpace._core.errors import InputError
 from checkpace._core.patterns import NUMBER, misread, step_of
 from checkpace._drill.watching.trace import Steps
+
+_COUNT = "[0-9]{1,18}"
+_MOST = 1e18
 
 
 @dataclass
@@ -74,6 +80,12 @@ def _loss(match: re.Match[str]) -> float | None:
         raise InputError(misread("--progress", "loss", match)) from None
 
 
+class _TrainerState(msgspec.Struct):
+    global_step: Annotated[float, msgspec.Meta(ge=0, le=_MOST)]
+    epoch: Annotated[float, msgspec.Meta(gt=0)]
+    logging_steps: Annotated[float, msgspec.Meta(ge=0, le=_MOST)] = 1
+
+
 class Trainer(Reader):
     """Its bar has the step, and the logged line before a redraw has the loss.
 
@@ -81,7 +93,7 @@ class Trainer(Reader):
     """
 
     saved_file = re.compile(r"checkpoint-(?P<step>[0-9]+)/trainer_state\.json$")
-    _BAR = re.compile(r"\s*[0-9]+%\|[^|]*\| *([0-9]+)/([0-9]+) \[")
+    _BAR = re.compile(rf"\s*[0-9]+%\|[^|]*\| *({_COUNT})/({_COUNT}) \[")
     _LOG = re.compile(rf"\{{'loss': '?({NUMBER})(?:[^{{]*'epoch': '?({NUMBER}))?")
 
     def __init__(self, memory: Memory) -> None:
@@ -101,17 +113,23 @@ class Trainer(Reader):
                 self._waiting.clear()
 
     def note_saved_file(self, path: Path) -> None:
-        with suppress(OSError, ValueError, LookupError, TypeError, ZeroDivisionError):
+        with suppress(OSError, ValueError, RecursionError, msgspec.ValidationError):
             if self._memory.steps_per_epoch is None:
-                state = json.loads(path.read_bytes())
-                self._memory.steps_per_epoch = state["global_step"] / state["epoch"]
-                self._memory.logging_steps = max(int(state["logging_steps"]), 1)
+                # Its history of losses may hold NaN, which only this parser takes.
+                state = msgspec.convert(json.loads(path.read_bytes()), _TrainerState)
+                self._memory.steps_per_epoch = state.global_step / state.epoch
+                self._memory.logging_steps = max(int(state.logging_steps), 1)
         self._place_by_epoch()
 
     def _place_by_epoch(self) -> None:
         if self._total is None and (length := self._memory.steps_per_epoch):
             every = self._memory.logging_steps
             for epoch, at, loss in self._waiting:
+                if not 0 <= epoch * length <= _MOST:
+                    raise InputError(
+                        f"The Trainer logged the epoch {epoch:g}, which gives no step. Turn its "
+                        "progress bar on, or give a pattern for a step's line: --progress REGEX"
+                    )
                 # The epoch is rounded, and a line comes only every so many steps.
                 self.steps.add(round(epoch * length / every) * every or 1, at, loss)
             self._waiting.clear()
@@ -121,7 +139,7 @@ class Lightning(Reader):
     """Either of its bars. They count batches within an epoch, so a step here is a batch."""
 
     _BAR = re.compile(
-        r"\s*(?:Epoch ([0-9]+)(?:/\S+|:)|Training:)[^/]*?[ |]([0-9]+)/(?:[0-9]+|\?|-)"
+        rf"\s*(?:Epoch ({_COUNT})(?:/\S+|:)|Training:)[^/]*?[ |]({_COUNT})/(?:[0-9]+|\?|-)"
     )
     _LOSS = re.compile(rf"(?<![\w/])(?:train[_/]?)?loss(?:_step)?(?:=|: )({NUMBER})")
 
