@@ -1,0 +1,17 @@
+"""docs/findings.md has each code once, with a remedy."""
+
+import re
+
+from tests.docs.pages import ROOT, rows
+
+ROWS = rows(ROOT / "docs/findings.md")
+
+
+def test_every_finding_is_listed_once():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
+    raised = set(re.findall(r'(?:code=|_find\(\s*|messages\[|messages = \{\s*)"(\w+)"', source))
+    assert sorted(code.strip("`") for code, _, _ in ROWS) == sorted(raised)
+
+
+def test_every_finding_has_a_meaning_and_a_remedy():
+    assert [code for code, *cells in ROWS if min(len(each.split()) for each in cells) < 2] == []
