@@ -2,7 +2,7 @@ PYTHON ?= python3
 # These tests aim kills at moments or time planted delays, so they have the machine to themselves.
 ALONE = (drill and not planted_fault and not test_docs) or planted_costs
 
-.PHONY: demo test test-all quick lint bench
+.PHONY: demo test test-all test-oldest test-oldest-extras quick lint schemas interface bench
 
 demo: .venv/base
 	.venv/bin/checkpace plan examples/generated-sacct.txt --gpus 256 \
@@ -17,6 +17,12 @@ test: .venv/dev
 test-all: test
 	.venv/bin/pytest -m long
 
+test-oldest: .venv/bin/uv
+	.ci/oldest base
+
+test-oldest-extras: .venv/bin/uv
+	.ci/oldest extras
+
 quick: .venv/dev
 	.venv/bin/pytest -m "not slow"
 
@@ -26,6 +32,13 @@ lint: .venv/dev
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+schemas: .venv/dev
+	.venv/bin/python -m tests.package.schemas
+
+# It records additions. To remove or change a line, which breaks someone: make interface FORCE=1
+interface: schemas
+	.venv/bin/python -m tests.package.interface $(if $(FORCE),--force)
+
 bench: .venv/dev
 	.venv/bin/python -m benchmarks
 
@@ -33,6 +46,10 @@ bench: .venv/dev
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --editable .
 	touch $@
+
+# Apart from the dev extra, so that test-oldest need not wait for PyTorch.
+.venv/bin/uv: | .venv/base
+	.venv/bin/python -m pip install --quiet uv
 
 .venv/dev: .venv/base
 	.venv/bin/python -m pip install --quiet --editable ".[dev]"

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext as _nullcontext
 from importlib import import_module
+from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING
 
 from checkpace._core.errors import InputError, RestoreError, SaveError
@@ -65,15 +66,17 @@ _HOMES = {
     "report": "_api.report",
     "review": "_api.review",
 }
+_NEED_TORCH = ("Run", "Store")
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'checkpace' has no attribute {name!r}")
-        with _needing("torch") if name in ("Run", "Store") else _nullcontext():
+        with _needing("torch") if name in _NEED_TORCH else _nullcontext():
             return getattr(import_module(f"checkpace.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    # help() gets every name that is listed here.
+    return [name for name in __all__ if name not in _NEED_TORCH or _find_spec("torch")]

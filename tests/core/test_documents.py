@@ -6,13 +6,8 @@ import pytest
 
 import checkpace
 from checkpace import InputError
-from checkpace._core.documents.bench import Bench
-from checkpace._core.documents.checkpoints import Checkpoints
-from checkpace._core.documents.drill import Receipt
-from checkpace._core.documents.fit import Fit
-from checkpace._core.documents.plan import Plan, Replay
-from checkpace._core.documents.review import Review
-from checkpace._core.documents.serve import BenchServe
+from checkpace._core.documents.kinds import KINDS
+from checkpace._core.documents.plan import Plan
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -25,13 +20,11 @@ def holds(whole, part):
     return whole == part
 
 
-@pytest.mark.parametrize(
-    "kind", [Bench, BenchServe, Checkpoints, Fit, Plan, Receipt, Replay, Review]
-)
+@pytest.mark.parametrize("kind", KINDS)
 def test_version_1_opens_whole(kind):
     """These samples stand for what users have stored. Never write them again."""
-    path = SAMPLES / f"{kind.model_fields['kind'].default}-v1.json"
-    assert holds(json.loads(kind._load(path).to_json()), json.loads(path.read_text()))
+    path = SAMPLES / f"{kind}-v1.json"
+    assert holds(json.loads(KINDS[kind]._load(path).to_json()), json.loads(path.read_text()))
 
 
 def test_a_version_1_plan_replays(write):

@@ -19,7 +19,6 @@ from checkpace._core.version import __version__
 # Plain help: Rich's takes longer to import than the rest of --help takes to run.
 app = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -1,5 +1,7 @@
 """The errors that a caller can act on."""
 
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -32,8 +34,9 @@ def needing(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        # This Python's pip has checkpace already. Another would look for the name in the index.
         raise ModuleNotFoundError(
-            f"This needs {error.name}, which is not installed. "
-            f"In checkpace's folder, run: pip install '.[{extra}]'",
+            f"This needs {error.name}, which is not installed. Run:\n"
+            f"  {shlex.quote(sys.executable)} -m pip install 'checkpace[{extra}]'",
             name=error.name,
         ) from None

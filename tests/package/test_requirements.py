@@ -1,0 +1,34 @@
+"""pyproject.toml declares what the source imports, and nothing else."""
+
+import ast
+import sys
+from importlib.metadata import packages_distributions
+
+from packaging.utils import canonicalize_name
+
+from tests.package.requirements import ROOT, floor, groups
+
+DECLARED = [each for group in groups().values() for each in group]
+SHARED_NAMESPACES = {"google.auth": ["google-auth"]}
+
+
+def imported_modules():
+    for path in (ROOT / "src").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (each.name for each in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield node.module
+
+
+def test_the_source_imports_exactly_what_is_declared():
+    owners, imported = packages_distributions(), set()
+    for module in set(imported_modules()):
+        top, *rest = module.split(".")
+        if top not in {*sys.stdlib_module_names, "checkpace"}:
+            imported.update(SHARED_NAMESPACES.get(".".join([top, *rest[:1]])) or owners[top])
+    assert set(map(canonicalize_name, imported)) == {each.name for each in DECLARED}
+
+
+def test_every_requirement_has_a_floor():
+    assert [each.name for each in DECLARED if not floor(each)] == []
