@@ -23,8 +23,8 @@ def _filled(text):
 def _row(parameter):
     names = [] if parameter.param_type_name == "argument" else [", ".join(parameter.opts)]
     spelled = " ".join(filter(None, [*names, parameter.metavar]))
-    notes = [parameter.help, "Repeatable." * parameter.multiple, "Required." * parameter.required]
-    return f"| `{spelled}` | {' '.join(filter(None, notes))} |"
+
+    return f"| `{spelled}` | {parameter.help} |"
 
 
 def _section(title, command, first_with):

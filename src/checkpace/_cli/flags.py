@@ -6,11 +6,14 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from checkpace._core.errors import quote
+
 Command = Callable[..., None]
+_NUMBERS = {int: "a whole number, like 8", float: "a number, like 1.5"}
 
 
 class Flag(NamedTuple):
-    """Values pass on as typed, so that the Python functions read and check them."""
+    """Values other than numbers pass on as typed, so that the Python functions read and check them."""
 
     name: str
     kind: Any
@@ -27,6 +30,7 @@ class Flag(NamedTuple):
             + " Repeatable." * (self.kind == list[str])
             + " Required." * self.required,
             rich_help_panel=group,
+            parser=self._number if self.kind in _NUMBERS else None,
         )
         optional = not (self.required or self.kind is bool)
         return inspect.Parameter(
@@ -35,6 +39,13 @@ class Flag(NamedTuple):
             default=inspect.Parameter.empty if self.required else None if optional else False,
             annotation=Annotated[self.kind | None if optional else self.kind, option],
         )
+
+    def _number(self, text: str) -> Any:
+        """Typer's own words for this differ from one release to the next."""
+        try:
+            return self.kind(text)
+        except ValueError:
+            raise typer.BadParameter(f"{quote(text)}. Give {_NUMBERS[self.kind]}.") from None
 
 
 def with_flags(groups: dict[str, list[Flag]]) -> Callable[[Command], Command]:

@@ -9,7 +9,7 @@ from checkpace._cli.bench_serve import bench_serve
 from checkpace._cli.checkpoints import checkpoints
 from checkpace._cli.drill import drill
 from checkpace._cli.fit import fit
-from checkpace._cli.help import Command
+from checkpace._cli.help import Command, Root
 from checkpace._cli.plan import plan
 from checkpace._cli.replay import replay
 from checkpace._cli.report import report
@@ -18,6 +18,7 @@ from checkpace._core.version import __version__
 
 # Plain help: Rich's takes longer to import than the rest of --help takes to run.
 app = typer.Typer(
+    cls=Root,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,

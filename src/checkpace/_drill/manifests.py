@@ -59,7 +59,8 @@ def _documents(path: str) -> list[Any]:
             f"{path}: is not YAML ({' '.join(str(error).split())}). {_REMEDY}"
         ) from None
     raise InputError(
-        f"{path}: is over the limit of 1 MiB for a manifest, with any aliases written out. {_REMEDY}"
+        f"{path}: is over the limit of 1 MiB for a manifest, with any aliases written out. "
+        + _REMEDY
     )
 
 

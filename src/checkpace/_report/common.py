@@ -20,6 +20,10 @@ def percent(share: float, digits: int = 1) -> str:
     return f"{share:.{digits}%}"
 
 
+def tolerance(share: float) -> str:
+    return f"{share * 100:g} point{'s' * (share != 0.01)}"
+
+
 def points(share: float) -> str:
     return f"{share * 100:.2f} points"
 

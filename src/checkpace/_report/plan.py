@@ -67,7 +67,7 @@ def headline(plan: Plan) -> Iterator[str]:
         upper = f"to {span(plan.tolerance_to_s)}" if plan.tolerance_to_s else "up"
         yield (
             f"{best}, and anything from {span(plan.tolerance_from_s)} {upper} is within "
-            f"{plan.inputs.tolerance * 100:g} points of it."
+            f"{common.tolerance(plan.inputs.tolerance)} of it."
         )
     if plan.fit and plan.sensitivity and (robust_s := plan.sensitivity.robust_interval_s):
         yield f"To be safe at both ends of the failure rate's 95% interval, use {span(robust_s)}."

@@ -6,6 +6,7 @@ from typing import Any
 
 from checkpace._core.documents.base import Record
 from checkpace._core.wording import clock_time, exact_span, figure, listing, volume
+from checkpace._report.common import tolerance
 
 _SHARES = ("notice_share", "load_risk", "threshold", "share")
 _MOST_LISTED = 50
@@ -48,6 +49,8 @@ def _number(key: str, value: float) -> str:
         return volume(value) + "/s" * key.endswith("_s")
     if key.endswith("_s"):
         return exact_span(value)
-    if key in (*_SHARES, "tolerance"):
-        return figure(value * 100) + (" points" if key == "tolerance" else "%")
+    if key == "tolerance":
+        return tolerance(value)
+    if key in _SHARES:
+        return f"{figure(value * 100)}%"
     return f"{value:,}" if isinstance(value, int) else f"{value:,.6g}"

@@ -28,7 +28,7 @@ _MODELS = {
 def of_plan(plan: Plan) -> View:
     assert plan.mtbf
     model, _ = loss_model(plan.mtbf, plan.fit, plan.inputs)
-    tolerance = f"{plan.inputs.tolerance * 100:g} points"
+    tolerance = common.tolerance(plan.inputs.tolerance)
     return View(
         title="How often to checkpoint",
         decision=[*worded.headline(plan), *_for_the_payer(plan, model)],
