@@ -23,7 +23,6 @@ def _filled(text):
 def _row(parameter):
     names = [] if parameter.param_type_name == "argument" else [", ".join(parameter.opts)]
     spelled = " ".join(filter(None, [*names, parameter.metavar]))
-
     return f"| `{spelled}` | {parameter.help} |"
 
 

@@ -13,7 +13,7 @@ _NUMBERS = {int: "a whole number, like 8", float: "a number, like 1.5"}
 
 
 class Flag(NamedTuple):
-    """Values other than numbers pass on as typed, so that the Python functions read and check them."""
+    """All but numbers pass on as typed, so that the Python functions read and check them."""
 
     name: str
     kind: Any

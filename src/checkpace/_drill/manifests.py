@@ -6,7 +6,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import yaml
-from yaml.constructor import SafeConstructor
 
 from checkpace._core.errors import InputError, quote
 from checkpace._drill import scripts
@@ -27,7 +26,7 @@ class Pod(NamedTuple):
     """Its commands and variables."""
 
 
-class _AsText(SafeConstructor):
+class _AsText(yaml.SafeLoader):
     """Leaves scalars as they are written. PyYAML's own raise most of Python's errors on some."""
 
 
@@ -51,7 +50,7 @@ def _documents(path: str) -> list[Any]:
         if len(data) <= _LARGEST_BYTES:
             nodes = list(yaml.compose_all(data, yaml.SafeLoader))
             if _fit_written_out(nodes):
-                return [_AsText().construct_document(each) for each in nodes]
+                return [_AsText("").construct_document(each) for each in nodes]
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}. {_REMEDY}") from None
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
