@@ -114,7 +114,7 @@ def test_it_plans_and_reports(installed):
     installed.checkpace("report plan.json -o report.html")
     page = (installed.folder / "report.html").read_text("utf-8")
     assert "Checkpoint every 3h" in page
-    assert "<svg" in page
+    assert "data:image/svg+xml;base64," in page
 
 
 def test_the_advice_for_an_extra_adds_only_its_dependencies(installed):
