@@ -7,7 +7,7 @@ from checkpace._bench.training.measure import measure
 from checkpace._bench.training.shapes import SHAPES
 from checkpace._core import units
 from checkpace._core.documents.bench import Bench, BenchInputs
-from checkpace._core.errors import InputError, needing, quote
+from checkpace._core.errors import InputError, not_installed, quote
 from checkpace._core.samples import MOST_RUNS
 from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import listing
@@ -30,8 +30,7 @@ def bench(
     KeyboardInterrupt's `document` holds the results so far. Raises `InputError` for bad input.
     """
     if not find_spec("torch"):
-        with needing("torch"):
-            raise ModuleNotFoundError(name="torch")
+        raise not_installed("torch", "torch")
     given = items(engine) if isinstance(engine, Iterable) else [engine]
     names = [name for each in given for name in _engines(each, "--engine")]
     if baseline is not None:
@@ -67,6 +66,5 @@ def _engines(given: str, flag: str) -> list[str]:
     names = list(engines.KNOWN) if name == "all" else [name]
     for each in names:
         if each in engines.KNOWN and not engines.is_installed(each):
-            with needing("bench"):
-                raise ModuleNotFoundError(name=engines.KNOWN[each].package)
+            raise not_installed(engines.KNOWN[each].package, "bench")
     return names

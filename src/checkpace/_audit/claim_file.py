@@ -1,7 +1,6 @@
 """Reading a claim file, which a person fills in."""
 
 import re
-import tomllib
 from collections import Counter
 from difflib import get_close_matches
 from pathlib import PurePath
@@ -12,15 +11,12 @@ from pydantic import ValidationError
 from checkpace._audit.arithmetic import computed, judged
 from checkpace._audit.claim_fields import ClaimFile, ItemTable, Table, states
 from checkpace._audit.reading.names import parameters_in
+from checkpace._core import toml
 from checkpace._core.documents import audit
 from checkpace._core.documents.audit import Claim, Items
 from checkpace._core.errors import InputError, quote
 
 LARGEST_BYTES = 2**20
-# tomllib takes quadratic time and memory on a key of many parts.
-_DEEP_KEY = re.compile(
-    r"""(?m)(?:^|[\[{,])(?:[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.){50}"""
-)
 _PLACE = re.compile(r"""(?:\[\[?\s*([\w."' -]{1,80}?)\s*\]|([\w."' -]{1,80}?)\s*=)""")
 _SHAPES = {
     "items": 'Write [items.storage], and under it evidence = "the line that states it"',
@@ -104,9 +100,7 @@ def from_claim_file(text: str, path: str) -> Claim:
 
 def _parsed(text: str, path: str) -> dict[str, Any]:
     try:
-        if _DEEP_KEY.search(text):
-            raise RecursionError
-        found: dict[str, Any] = _without_blanks(tomllib.loads(text))
+        found: dict[str, Any] = _without_blanks(toml.loads(text))
     except RecursionError:
         raise InputError(f"{path}: is nested too deeply for a claim file. Flatten it.") from None
     except ValueError as error:

@@ -1,11 +1,8 @@
 """A file of any format as a claim."""
 
 import re
-from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Literal
-
-import msgspec
 
 from checkpace._audit import claim_file
 from checkpace._audit.claims import shipped
@@ -15,6 +12,7 @@ from checkpace._audit.pages.aligned import add_lines
 from checkpace._audit.pages.page import MOST_CHARACTERS, Cell, Page, TooLargeError
 from checkpace._core.documents.audit import Claim
 from checkpace._core.documents.bench import Bench
+from checkpace._core.documents.peek import kind_of
 from checkpace._core.documents.serve import BenchServe
 from checkpace._core.errors import InputError, quote
 from checkpace._core.wording import listing
@@ -42,10 +40,6 @@ _STARTS: dict[Format, bytes] = {
 }
 _WEB_ARCHIVE = re.compile(rb"From: <Saved by|MIME-Version:|bplist00")
 _CUT_DOWN = "Save only the part with the benchmark."
-
-
-class _Head(msgspec.Struct):
-    kind: str
 
 
 def read_claim(path: str) -> Claim:
@@ -130,9 +124,7 @@ def _page(text: str, kind: Format) -> Page:
 
 
 def _measurement(text: str, path: str) -> Bench | BenchServe:
-    kind = None
-    with suppress(msgspec.DecodeError, RecursionError):
-        kind = msgspec.json.decode(text, type=_Head).kind
+    kind = kind_of(text)
     if kind not in (None, "bench", "bench-serve"):
         raise InputError(
             f"{path}: is a document of kind {quote(kind)}, which holds no benchmark to audit. "

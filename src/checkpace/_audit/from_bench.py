@@ -19,13 +19,12 @@ from checkpace._core.documents.audit import (
     Row,
     Setup,
 )
-from checkpace._core.documents.bench import MACHINE, Bench, Result
+from checkpace._core.documents.bench import LIMIT_OF, MACHINE, Bench, Result
 from checkpace._core.documents.measured import Comparison, Samples
 from checkpace._core.documents.serve import COLD_START, BenchServe, ServeResult
 from checkpace._core.wording import figure, seconds
 
 _CLOCKS: dict[Clock, str] = {"save": "added_s", "load": "load_s", "restore": "restore_s"}
-_LIMITS = {"blocked_s": "copy_s", "durable_s": "write_s", "load_s": "read_s"}
 Timings = dict[tuple[str, str, str], Samples | None]
 """By the name, the storage and the clock."""
 
@@ -106,7 +105,7 @@ def _of_training(bench: Bench) -> Timings:
         first = each.warm_up.blocked_s if each.warm_up else None
         timings[each.engine, each.storage, "first_blocked_s"] = first
     for limits in bench.limits:
-        for clock, key in _LIMITS.items():
+        for clock, key in LIMIT_OF.items():
             timings[MACHINE, limits.storage, clock] = getattr(limits, key)
     return timings
 

@@ -28,15 +28,19 @@ def quote(value: object, most: int = 60) -> str:
     return repr(text if len(text) <= most else text[: most - 3] + "...")
 
 
+def not_installed(name: str | None, extra: str) -> ModuleNotFoundError:
+    # This Python's pip has checkpace already. Another would look for the name in the index.
+    return ModuleNotFoundError(
+        f"This needs {name}, which is not installed. Run:\n"
+        f"  {shlex.quote(sys.executable)} -m pip install 'checkpace[{extra}]'",
+        name=name,
+    )
+
+
 @contextmanager
 def needing(extra: str) -> Iterator[None]:
     """Around imports that only an extra provides."""
     try:
         yield
     except ModuleNotFoundError as error:
-        # This Python's pip has checkpace already. Another would look for the name in the index.
-        raise ModuleNotFoundError(
-            f"This needs {error.name}, which is not installed. Run:\n"
-            f"  {shlex.quote(sys.executable)} -m pip install 'checkpace[{extra}]'",
-            name=error.name,
-        ) from None
+        raise not_installed(error.name, extra) from None

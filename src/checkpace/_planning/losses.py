@@ -34,6 +34,11 @@ def rescued_share(costs: Costs) -> float:
     return costs.notice_share * (1 - costs.load_risk)
 
 
+def fallback_share(costs: Costs) -> float:
+    """The interruptions that lose one more interval: their newest periodic save does not load."""
+    return (1 - costs.notice_share) * costs.load_risk
+
+
 def restore_mix(costs: Costs, within: Callable[[float], Floats]) -> list[tuple[float, Floats]]:
     """Each restore time with its probability.
 
@@ -152,7 +157,7 @@ class LossModel:
         mix = restore_mix(costs, lambda time_s: np.minimum(time_s / interval_s, 1))
         restore = sum((time_s * share for time_s, share in mix), np.zeros_like(interval_s))
         lost = (1 - rescued_share(costs)) * (interval_s / 2 + costs.lag_s)
-        lost += (1 - costs.notice_share) * costs.load_risk * interval_s
+        lost += fallback_share(costs) * interval_s
         return Losses(
             costs.save_s / interval_s + costs.notice_share * costs.save_s / self.mtbf_s,
             lost / self.mtbf_s,
@@ -176,11 +181,7 @@ class LossModel:
             saving = np.minimum(saving, np.maximum(life - restoring - kept, 0))
             lost = (1 - rescued_share(costs)) * (life - restoring - saving - kept)
             if costs.load_risk:
-                lost += (
-                    (1 - costs.notice_share)
-                    * costs.load_risk
-                    * _newest_work(pace, restore_s, opening)
-                )
+                lost += fallback_share(costs) * _newest_work(pace, restore_s, opening)
             save += share * (saving + notice_saves)
             rework += share * np.maximum(lost, 0)
             restart += share * (restoring + (costs.downtime_s or 0))

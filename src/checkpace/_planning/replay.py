@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from checkpace._core.documents.plan import Costs, Replayed
 from checkpace._failures.sample import Indices
 from checkpace._planning.constraints import Constraints
-from checkpace._planning.losses import rescued_share, restore_mix
+from checkpace._planning.losses import fallback_share, rescued_share, restore_mix
 from checkpace._planning.survival import Floats
 
 Schedule = tuple[float, ...]
@@ -137,7 +137,7 @@ def replay_attempts(
             saving, kept = ended.outcome(schedule)
             rework = (1 - rescued_share(costs)) * (ended.total - saving - kept)
             if costs.load_risk:
-                rework += (1 - costs.notice_share) * costs.load_risk * ended.newest(schedule)
+                rework += fallback_share(costs) * ended.newest(schedule)
             restoring = ended.restoring + censored.restoring
             parts += share * np.stack([saving + censored.outcome(schedule)[0], rework, restoring])
         return np.asarray(np.maximum(parts, 0))

@@ -7,7 +7,7 @@ import numpy as np
 
 from checkpace._core import intervals
 from checkpace._planning.constraints import Constraints
-from checkpace._planning.losses import LossModel, rescued_share
+from checkpace._planning.losses import LossModel, fallback_share, rescued_share
 from checkpace._planning.survival import Floats
 
 MOST_SAVES = 1500
@@ -30,7 +30,7 @@ def best_schedule(
     costs, survival = model.costs, model.survival
     ages, horizon = _grid(model, shortest_s, longest_s)
     rescued = rescued_share(costs)
-    risk = (1 - costs.notice_share) * costs.load_risk
+    risk = fallback_share(costs)
 
     def reward(work: Floats, durable: Floats, next_durable: Floats) -> Floats:
         # Where a notice rescues the work, a periodic save only costs its time.

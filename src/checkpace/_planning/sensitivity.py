@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 import numpy as np
 
 from checkpace._core.documents.fit import Mtbf
-from checkpace._core.documents.plan import PlanInputs, Scenario, Sensitivity
+from checkpace._core.documents.plan import PlanInputs, Scenario, ScenarioName, Sensitivity
 from checkpace._core.solve import boundary
 from checkpace._planning.choice import Choice, choose
 from checkpace._planning.constraints import Constraints
 from checkpace._planning.losses import LossModel
-
-Name = Literal["low", "high", "half", "double", "without_crashes"]
 
 _FARTHEST = 100.0
 _ROUNDING = 1e-9
@@ -32,7 +29,7 @@ def sensitivity(
 ) -> Sensitivity:
     """The plan holds at a rate if it is within the tolerance of the best candidate there."""
 
-    def judge(name: Name, other: LossModel) -> tuple[Scenario, Choice]:
+    def judge(name: ScenarioName, other: LossModel) -> tuple[Scenario, Choice]:
         choice = choose(other, constraints, inputs)
         loss = adopted_loss(other)
         regret = max(loss - choice.lowest_loss, 0.0)
@@ -53,7 +50,7 @@ def sensitivity(
         far_s = model.mtbf_s * factor
         return boundary(holds, model.mtbf_s, far_s, 10) if in_full and not holds(far_s) else None
 
-    ends: dict[Name, float | None] = {"low": mtbf.low_s, "high": mtbf.high_s}
+    ends: dict[ScenarioName, float | None] = {"low": mtbf.low_s, "high": mtbf.high_s}
     if mtbf.low_s is None:
         ends = {"half": model.mtbf_s / 2, "double": model.mtbf_s * 2}
     models = {name: model.at_mtbf(mtbf_s) for name, mtbf_s in ends.items() if mtbf_s}

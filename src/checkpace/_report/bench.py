@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 
-from checkpace._core.documents.bench import CLOCKS, MACHINE, Bench, Result
+from checkpace._core.documents.bench import CLOCKS, LIMIT_OF, MACHINE, Bench, Result
 from checkpace._core.documents.measured import Comparison, Samples
 from checkpace._core.wording import listing, seconds, volume
 from checkpace._report import measured
 from checkpace._report.layout import notes, page, paragraph
 from checkpace._report.measured import times
-
-_LIMITS = {"blocked_s": "copy", "durable_s": "write", "load_s": "read"}
 
 
 def render(bench: Bench) -> str:
@@ -54,6 +52,10 @@ def _name(bench: Bench, result: Result) -> str:
     return result.engine + f" on {result.storage}" * (len(bench.storages) > 1)
 
 
+def _plain(clock: str) -> str:
+    return f"plain {measured.clock_name(LIMIT_OF[clock])}"
+
+
 def worse(bench: Bench) -> list[str]:
     compared = any(e.name == "checkpace" and e.against != MACHINE for e in bench.comparisons)
     none = ["checkpace was behind no other engine, on any clock."] * compared
@@ -83,8 +85,8 @@ def series(bench: Bench, storage: str, clock: str) -> Iterator[tuple[str, Sample
             name = each.engine.rpartition(":")[2][:14]
             yield name, timed, "state differed" if each.identical is False else speed
     for limits in bench.limits:
-        if limits.storage == storage and clock in _LIMITS:
-            yield f"(plain {_LIMITS[clock]})", getattr(limits, f"{_LIMITS[clock]}_s"), ""
+        if limits.storage == storage and clock in LIMIT_OF:
+            yield f"({_plain(clock)})", getattr(limits, LIMIT_OF[clock]), ""
     if clock == "restore_s" and bench.fresh:
         yield "(fresh start)", bench.fresh.start_s, ""
 
@@ -108,9 +110,9 @@ def _ratios(bench: Bench) -> Iterator[str]:
 
 def _limits(bench: Bench) -> Iterator[str]:
     for each in [e for e in bench.results if e.engine == "checkpace"] or bench.results[:1]:
-        found = {clock: comparison(bench, each, MACHINE, clock) for clock in _LIMITS}
+        found = {clock: comparison(bench, each, MACHINE, clock) for clock in LIMIT_OF}
         parts = [
-            f"{measured.clock_name(clock)} is {times(ratio)} a plain {_LIMITS[clock]}"
+            f"{measured.clock_name(clock)} is {times(ratio)} a {_plain(clock)}"
             for clock, ratio in found.items()
             if ratio
         ]

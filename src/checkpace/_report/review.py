@@ -1,7 +1,6 @@
 """A review, for the terminal."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
 
 from checkpace._core.documents.review import Check, Loss, Measured, Review
 from checkpace._core.wording import clock_time, counted, figure, listing, span
@@ -100,8 +99,8 @@ def verdict(review: Review) -> Iterator[str]:
 
 def _afterwards(review: Review) -> str:
     """Held against what came before it, the new plan would fail as the old one did."""
-    last = datetime.fromtimestamp(review.attempts[-1].end_s, UTC)
-    return f"From then on, review with --plan new-plan.json --since {last:%Y-%m-%dT%H:%M}."
+    last = clock_time(review.attempts[-1].end_s)
+    return f"From then on, review with --plan new-plan.json --since {last}."
 
 
 def part_rows(review: Review) -> Iterator[dict[str, str]]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from checkpace._api.costs import kinds
+from checkpace._core.documents.peek import kind_of
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 
@@ -48,7 +49,7 @@ def _of_document(path: str, given: dict[str, Any]) -> _Found:
     if kinds.is_claim(path):
         return of_claim(path, given)
     text = Bench._read(path)
-    kind = kinds.kind_of(text)
+    kind = kind_of(text)
     if kind == "audit":
         return of_claim(path, given)
     if kind != "drill":

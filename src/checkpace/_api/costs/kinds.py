@@ -4,18 +4,13 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from checkpace._audit.claims import shipped
+from checkpace._core.documents.peek import Head, head
 from checkpace._core.errors import InputError
 
 # Not .txt, which is as often a log.
 _PAGES = (".md", ".markdown", ".mdx", ".rst", ".html", ".htm", ".xhtml", ".pdf")
 _HEAD_BYTES = 2**16
-
-
-class _Head(msgspec.Struct):
-    kind: str | None = None
 
 
 def is_claim(path: str) -> bool:
@@ -40,15 +35,5 @@ def is_a_runs(path: str) -> bool:
         if Path(path).is_file() and not path.lower().endswith(".toml"):
             with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
                 first, _, rest = file.read(_HEAD_BYTES).strip().partition("\n")
-            return not first.startswith("{") or bool(rest and _head(first) == _Head())
+            return not first.startswith("{") or bool(rest and head(first) == Head())
     return False
-
-
-def kind_of(document: str) -> str | None:
-    return (_head(document) or _Head()).kind
-
-
-def _head(text: str) -> _Head | None:
-    with suppress(msgspec.DecodeError, RecursionError):
-        return msgspec.json.decode(text, type=_Head)
-    return None

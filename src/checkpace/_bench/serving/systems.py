@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,15 +9,12 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from checkpace._core import toml
 from checkpace._core.errors import InputError
 
 _LARGEST_BYTES = 2**20
 _PLACE = re.compile(r"\{(\{\w+\})\}|(?<![$%])\{(\w+)\}")
 """Doubled braces stand for themselves."""
-# tomllib takes quadratic time and memory on a key of many parts.
-_DEEP_KEY = re.compile(
-    r"""(?m)(?:^|[\[{,])(?:[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.){50}"""
-)
 _COMMAND = "{command}"
 _SHAPE = 'It holds name, snapshot and restore, each like restore = "tool restore {dir}".'
 
@@ -95,9 +91,7 @@ def read_system(path: str) -> System:
             data = file.read(_LARGEST_BYTES + 1)
         if len(data) > _LARGEST_BYTES:
             raise ValueError("it is over the limit of 1 MiB")
-        if _DEEP_KEY.search(text := data.decode("utf-8-sig")):
-            raise ValueError("a key has over 50 parts")
-        table = tomllib.loads(text)
+        table = toml.loads(data.decode("utf-8-sig"))
         system = msgspec.convert({"name": Path(path).stem[:40]} | table, System)
         commands = system.commands()
     except OSError as error:

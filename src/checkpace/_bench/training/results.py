@@ -8,12 +8,11 @@ from checkpace._bench.training.engines import KNOWN, OURS
 from checkpace._bench.training.messages import Timed
 from checkpace._bench.training.rounds import Case, Rounds
 from checkpace._core import samples
-from checkpace._core.documents.bench import CLOCKS, MACHINE, Fresh, Limits, Result, WarmUp
+from checkpace._core.documents.bench import CLOCKS, LIMIT_OF, MACHINE, Fresh, Limits, Result, WarmUp
 from checkpace._core.documents.measured import Comparison, Overhead, Samples
 from checkpace._core.locations.folder import Folder
 
 T = TypeVar("T")
-_LIMIT_OF = {"blocked_s": "copy_s", "durable_s": "write_s", "load_s": "read_s"}
 
 
 def _slowest(runs: Sequence[Sequence[T]], clock: Callable[[T], float]) -> Samples | None:
@@ -30,7 +29,7 @@ def limits(rounds: Rounds) -> Iterator[Limits]:
     for at, storage in enumerate(rounds.inputs.storages if rounds.limits else ()):
         clocks = {
             name: samples.summary(max(getattr(r, name)[at] for r in run) for run in rounds.limits)
-            for name in _LIMIT_OF.values()
+            for name in LIMIT_OF.values()
         }
         yield Limits(storage=storage, **clocks)
 
@@ -117,6 +116,6 @@ def comparisons(
                         above, below, against=other.engine, clock=clock, **labels
                     )
         for limit in (each for each in machine if each.storage == one.storage):
-            for clock, name in _LIMIT_OF.items():
+            for clock, name in LIMIT_OF.items():
                 above, below = getattr(one, clock), getattr(limit, name)
                 yield from samples.compared(above, below, against=MACHINE, clock=clock, **labels)

@@ -6,6 +6,8 @@ from checkpace._core.documents.base import Record
 from checkpace._core.documents.measured import Measurement, Overhead, Ratio, Samples
 
 CLOCKS = ("blocked_s", "added_s", "durable_s", "load_s", "restore_s")
+LIMIT_OF = {"blocked_s": "copy_s", "durable_s": "write_s", "load_s": "read_s"}
+"""For a clock, its key in `Limits`."""
 MACHINE = "the machine"
 """Stands in a comparison for the limit of that clock."""
 

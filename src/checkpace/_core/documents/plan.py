@@ -8,6 +8,8 @@ from checkpace._core.documents.logs import LogInputs, Rows
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Model
 
+ScenarioName = Literal["low", "high", "half", "double", "without_crashes"]
+
 
 class RestoreTier(Record):
     """A restore time for checkpoints up to an age, or for a share of all restores."""
@@ -95,7 +97,7 @@ class Candidate(Outcome):
 class Scenario(Record):
     """The decision made again at another failure rate."""
 
-    name: Literal["low", "high", "half", "double", "without_crashes"]
+    name: ScenarioName
     mtbf_s: float
     interval_s: float
     total_loss: float

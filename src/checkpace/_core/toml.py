@@ -1,0 +1,17 @@
+"""TOML that a user wrote."""
+
+import re
+import tomllib
+from typing import Any
+
+# tomllib takes quadratic time and memory on a key of many parts.
+_DEEP_KEY = re.compile(
+    r"""(?m)(?:^|[\[{,])(?:[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.){50}"""
+)
+
+
+def loads(text: str) -> dict[str, Any]:
+    """Raises RecursionError for what is nested too deeply, and ValueError for other mistakes."""
+    if _DEEP_KEY.search(text):
+        raise RecursionError("a key has over 50 parts")
+    return tomllib.loads(text)
