@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from checkpace._bench import noise
+from checkpace._bench import noise, ratios
 from checkpace._core import samples
 
 
@@ -21,7 +21,7 @@ def test_an_interval_covers_as_often_as_it_says(runs):
         # Timings are skewed, with a rare stall.
         return samples.summary(scale * (1 + dice.pareto(3, runs)))
 
-    found = [samples.ratio(draw(3), draw(2)) for _ in range(1500)]
+    found = [ratios.ratio(draw(3), draw(2)) for _ in range(1500)]
     covered = np.mean([each.low <= 1.5 <= each.high for each in found])
     assert found[0].confidence - 0.03 < covered < min(found[0].confidence + 0.045, 0.99)
 
@@ -29,7 +29,7 @@ def test_an_interval_covers_as_often_as_it_says(runs):
 def test_the_ends_are_where_scipys_exact_test_turns():
     dice = np.random.default_rng(1)
     above, below = dice.lognormal(size=10), dice.lognormal(size=10)
-    found = samples.ratio(samples.summary(above), samples.summary(below))
+    found = ratios.ratio(samples.summary(above), samples.summary(below))
 
     def p(scale):
         return stats.mannwhitneyu(above, below * scale, method="exact").pvalue
@@ -41,12 +41,12 @@ def test_the_ends_are_where_scipys_exact_test_turns():
 @pytest.mark.parametrize("runs", [6, 10, 25])
 def test_paired_ratios_agree_with_scipy(runs):
     values = np.random.default_rng(runs).lognormal(size=runs)
-    found = samples.paired(samples.summary(values))
+    found = ratios.paired(samples.summary(values))
     assert (found.low, found.high) == stats.quantile_test(values).confidence_interval(0.95)
 
 
 def test_one_run_gives_no_interval():
-    found = samples.ratio(samples.summary([2.0]), samples.summary([1.0]))
+    found = ratios.ratio(samples.summary([2.0]), samples.summary([1.0]))
     assert (found.ratio, found.low, found.beyond_noise) == (2, None, False)
 
 

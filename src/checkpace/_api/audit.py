@@ -2,7 +2,7 @@ import os
 from collections.abc import Iterable
 from typing import overload
 
-from checkpace._api.options import Path, paths
+from checkpace._api.arguments import Path, paths
 from checkpace._audit import claim_form
 from checkpace._audit.assess import assess
 from checkpace._audit.compare import compare

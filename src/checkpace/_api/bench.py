@@ -1,14 +1,14 @@
 from collections.abc import Iterable
 from importlib.util import find_spec
 
-from checkpace._api.options import Names, Path, items, storages
+from checkpace._api.arguments import Names, Path, items, storages
+from checkpace._bench.runs import MOST_RUNS
 from checkpace._bench.training import engines, own
 from checkpace._bench.training.measure import measure
 from checkpace._bench.training.shapes import SHAPES
 from checkpace._core import units
 from checkpace._core.documents.bench import Bench, BenchInputs
 from checkpace._core.errors import InputError, not_installed, quote
-from checkpace._core.samples import MOST_RUNS
 from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import listing
 

@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Iterable, Sequence
 from urllib.parse import urljoin
 
-from checkpace._api.options import Names, Pairs, Path, choice, items, pairs, paths, storages
+from checkpace._api.arguments import Names, Pairs, Path, choice, items, pairs, paths, storages
+from checkpace._bench.runs import MOST_RUNS
 from checkpace._bench.serving import phases
 from checkpace._bench.serving.client import check_url
 from checkpace._bench.serving.measure import measure
@@ -12,7 +13,6 @@ from checkpace._core import units
 from checkpace._core.documents.measured import Disclosure
 from checkpace._core.documents.serve import BenchServe, ServeInputs
 from checkpace._core.errors import InputError, quote
-from checkpace._core.samples import MOST_RUNS
 from checkpace._core.vocabulary import Progress
 
 

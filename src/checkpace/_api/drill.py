@@ -3,7 +3,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from checkpace._api.options import Path, choice
+from checkpace._api.arguments import Path, choice
 from checkpace._core import patterns, units
 from checkpace._core.documents.drill import DrillInputs, Receipt
 from checkpace._core.errors import InputError

@@ -1,7 +1,8 @@
 from collections.abc import Iterable
 from typing import Unpack
 
-from checkpace._api.options import FitOptions, Path, read_options
+from checkpace._api.arguments import Path
+from checkpace._api.options import FitOptions, read_options
 from checkpace._core.documents.fit import Fit
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.vocabulary import Progress

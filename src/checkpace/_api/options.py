@@ -8,24 +8,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from difflib import get_close_matches
 from functools import partial
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict
 
+from checkpace._api.arguments import Names, Pairs, Path, choice, items, pairs, paths
 from checkpace._core import patterns, units
 from checkpace._core.documents.logs import Condition
-from checkpace._core.documents.plan import Costs, Limits, RestoreTier
+from checkpace._core.documents.plan import RestoreTier
 from checkpace._core.errors import InputError, quote
-from checkpace._core.locations import open_location
 from checkpace._core.units import Duration, Size
 from checkpace._core.vocabulary import CAUSES, MODELS, TREATMENTS
-from checkpace._core.wording import listing
-
-Path = str | os.PathLike[str]
-Names = str | Sequence[str]
-Pairs = Mapping[str, str] | Names
-"""A mapping, or texts like "KEY=VALUE"."""
 
 MOST_CANDIDATES = 1000
-T = TypeVar("T")
 
 
 class LogOptions(TypedDict, total=False):
@@ -91,45 +84,20 @@ class ReplayOptions(LogOptions, CostOptions, total=False):
     plan: Path | None
 
 
-def choice(value: str, flag: str, choices: Sequence[str]) -> str:
-    if (word := value.strip().lower()) not in choices:
-        raise InputError(f"{flag} {quote(value)} is not known. Use {listing(choices, 20, 'or')}.")
-    return word
-
-
-def items(value: str | Iterable[T]) -> list[str | T]:
-    """A list, in which a text may hold several items between commas."""
-    found: list[str | T] = []
-    for each in [value] if isinstance(value, str) else value:
-        found += filter(None, map(str.strip, each.split(","))) if isinstance(each, str) else [each]
-    return list(dict.fromkeys(found))
-
-
-def pairs(value: Pairs, flag: str, form: str) -> list[tuple[str, str]]:
-    if isinstance(value, Mapping):
-        return [(str(key), str(each)) for key, each in value.items()]
-    found = []
-    for text in [value] if isinstance(value, str) else value:
-        key, sign, each = text.partition("=")
-        if not (sign and key.strip()):
-            raise InputError(f"{flag} {quote(text)} is not of the form {form}. Write it so.")
-        found.append((key.strip(), each.strip()))
-    return found
-
-
-def paths(value: Path | Iterable[Path]) -> list[str]:
-    given = [value] if isinstance(value, str | os.PathLike) else value
-    return [os.fspath(each) for each in given]
-
-
-def storages(value: Path | Iterable[Path]) -> tuple[str, ...]:
-    """Each place once, however it is spelled."""
-    by_place: dict[str, str] = {}
-    for name in paths(value):
-        by_place.setdefault(open_location(name).url, name)
-    if not by_place:
-        raise InputError("--storage is empty. Give a folder.")
-    return tuple(by_place.values())
+class ReviewOptions(TypedDict, total=False):
+    plan: Path | None
+    threshold: str | float | None
+    since: str | datetime | None
+    scheduler_log: Path | Iterable[Path] | None
+    treat: Pairs | None
+    progress: str | None
+    saved: str | None
+    column: Pairs | None
+    date_format: str | None
+    gpus: int | None
+    step_flops: str | float | None
+    peak_flops: str | float | None
+    prometheus: Path | None
 
 
 def _causes(value: Names, flag: str) -> tuple[str, ...]:
@@ -276,22 +244,3 @@ def read_options(
     if inputs.get("since_s", -float("inf")) >= inputs.get("until_s", float("inf")):
         raise InputError("--since is not before --until. Swap them.")
     return inputs
-
-
-def require_save(inputs: Mapping[str, object]) -> None:
-    if "save_s" not in inputs:
-        raise InputError(
-            "--save is missing. Give the wall time that one save adds, like --save 90s, or "
-            "measure it with checkpace bench -o FILE and give --costs FILE."
-        )
-
-
-def check_costs(costs: Costs, limits: Limits) -> None:
-    if costs.restore_tiers and not costs.restore_s:
-        raise InputError("--restore-tier needs --restore, the time of every other restore. Add it.")
-    for flag, given in (
-        ("--bandwidth", limits.bandwidth_bytes_per_s),
-        ("--capacity", limits.capacity_bytes),
-    ):
-        if given and not limits.size_bytes:
-            raise InputError(f"{flag} needs the size of a checkpoint. Add it, like --size 800GB.")

@@ -1,8 +1,10 @@
 from collections.abc import Iterable
 from typing import Unpack
 
+from checkpace._api.arguments import Path
 from checkpace._api.costs import with_costs
-from checkpace._api.options import Path, PlanOptions, check_costs, read_options, require_save
+from checkpace._api.costs.checks import check_costs, require_save
+from checkpace._api.options import PlanOptions, read_options
 from checkpace._core.documents.fit import Fit, FitSegment, Mtbf
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.documents.plan import Decision, Plan, PlanInputs, PlanSegment

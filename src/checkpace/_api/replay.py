@@ -2,8 +2,10 @@ import os
 from collections.abc import Iterable
 from typing import Any, Unpack
 
+from checkpace._api.arguments import Path
 from checkpace._api.costs import with_costs
-from checkpace._api.options import Path, ReplayOptions, check_costs, read_options, require_save
+from checkpace._api.costs.checks import check_costs, require_save
+from checkpace._api.options import ReplayOptions, read_options
 from checkpace._core import intervals
 from checkpace._core.documents.plan import Costs, Limits, Plan, Replay, ReplayInputs
 from checkpace._core.findings import Finding

@@ -2,11 +2,11 @@ import os
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from checkpace._api.options import Path
+from checkpace._api.arguments import Path
 from checkpace._core.documents import kinds
-from checkpace._core.documents.base import Document, write_text
+from checkpace._core.documents.base import Document
 from checkpace._core.errors import InputError
-from checkpace._core.files import check_output
+from checkpace._core.files import check_output, write_text
 from checkpace._core.vocabulary import Progress
 
 _MOST_DOCUMENTS = 50

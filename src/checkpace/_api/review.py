@@ -1,9 +1,9 @@
 import shlex
 from collections.abc import Iterable
-from datetime import datetime
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
-from checkpace._api.options import Pairs, Path, read_options
+from checkpace._api.arguments import Path
+from checkpace._api.options import ReviewOptions, read_options
 from checkpace._api.plan import plan
 from checkpace._core import files
 from checkpace._core.documents.review import Proposal, Review, ReviewInputs
@@ -11,22 +11,6 @@ from checkpace._core.errors import InputError
 from checkpace._core.vocabulary import Progress
 from checkpace._review.next_plan import next_flags
 from checkpace._review.reviewing import Reviewed, review_run
-
-
-class ReviewOptions(TypedDict, total=False):
-    plan: Path | None
-    threshold: str | float | None
-    since: str | datetime | None
-    scheduler_log: Path | Iterable[Path] | None
-    treat: Pairs | None
-    progress: str | None
-    saved: str | None
-    column: Pairs | None
-    date_format: str | None
-    gpus: int | None
-    step_flops: str | float | None
-    peak_flops: str | float | None
-    prometheus: Path | None
 
 
 def review(

@@ -31,6 +31,20 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
     sync_folder(target.parent)
 
 
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    try:
+        if Path(path).exists() and not Path(path).is_file():
+            # Renaming onto a pipe or a device would replace it.
+            Path(path).write_text(text, encoding="utf-8")
+        else:
+            with replacing(Path(path).resolve()) as file:
+                file.write(text.encode())
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot be written: {error.strerror}. Choose another file."
+        ) from None
+
+
 def check_output(output: str, inputs: Iterable[str], flag: str) -> None:
     """Before the work, so that none is lost to a file that cannot be written."""
     path = Path(output)

@@ -1,11 +1,10 @@
-"""A folder of a command's own in a storage, and work on whole trees."""
+"""A folder of a command's own in a storage, and its removal."""
 
 import os
 import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from checkpace._core.errors import InputError
 from checkpace._core.locations import open_location
@@ -77,15 +76,3 @@ def remove(place: Location, folder: str = "") -> None:
             raise error
 
     return shutil.rmtree(place.path / folder, onerror=unless_gone)
-
-
-def real_files(path: Path) -> list[Path]:
-    """With links followed, since a model hub's cache is made of them."""
-    return [each.resolve() for each in (path, *path.rglob("*")) if each.is_file()]
-
-
-def evict(path: Path) -> None:
-    """Drop a tree from this node's page cache. Pages that are dirty or mapped would stay."""
-    for each in real_files(path):
-        with suppress(OSError, AttributeError), each.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from checkpace._core import drilling
 from checkpace._core.documents.drill import DrillInputs
+from checkpace._core.endings import final_lines
 from checkpace._core.patterns import step_of
-from checkpace._core.processes import Family, family, final_lines
+from checkpace._core.processes import Family, family
 from checkpace._core.stopping import undisturbed
 from checkpace._drill import scripts
 from checkpace._drill.jobs import slurm

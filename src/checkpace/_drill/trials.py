@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from checkpace._core import ledger, scratch
+from checkpace._core import ledger, page_cache
 from checkpace._core.documents.drill import Kind
+from checkpace._core.endings import ending
 from checkpace._core.errors import InputError
-from checkpace._core.processes import ending
 from checkpace._drill import damage
 from checkpace._drill.launch import Launch, Setup, launched
 from checkpace._drill.reference import Reference
@@ -176,7 +176,7 @@ class Trials:
 
     def _relaunch(self, place: Path, every: int | None) -> Trace:
         # A real relaunch is on another machine, or long after.
-        scratch.evict(place / "run")
+        page_cache.evict(place / "run")
         slowest_s = max(run.ended - run.began for run in self._reference.runs)
         with launched(self._setup, place, "relaunch", every) as launch:
             launch.finish(within_s=5 * slowest_s + 60)

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 
 from checkpace._core import ledger
+from checkpace._core.endings import ending
 from checkpace._core.errors import InputError, quote
-from checkpace._core.processes import ending
 from checkpace._core.wording import counted, span
 from checkpace._drill.launch import Launch, Setup, launched
 from checkpace._drill.reference import Reference

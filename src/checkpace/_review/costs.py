@@ -3,17 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, takewhile
-from statistics import NormalDist, fmean, median
+from statistics import fmean, median
 
 from checkpace._core.documents.review import Measured, RunCosts
 from checkpace._core.findings import Finding
+from checkpace._core.samples import Z_95
 from checkpace._core.vocabulary import DAY
 from checkpace._history.runs import windows
 from checkpace._history.runs.timeline import Save, Timeline
 from checkpace._review.accounting import Spent
 
 ENOUGH_SAVES = 10
-_Z = NormalDist().inv_cdf(0.975)
 
 
 def _latest_alike(spent: Sequence[Spent]) -> list[Spent]:
@@ -73,7 +73,7 @@ def _measured(values: Sequence[float]) -> Measured | None:
     if not (count := len(values)):
         return None
     ordered = sorted(values)
-    rank = round(count / 2 - _Z * math.sqrt(count) / 2 - 0.25) if count > 5 else 0
+    rank = round(count / 2 - Z_95 * math.sqrt(count) / 2 - 0.25) if count > 5 else 0
     rank = max(rank, count > 5)
     low_s, high_s = (ordered[rank - 1], ordered[-rank]) if rank else (None, None)
     return Measured(median_s=median(ordered), low_s=low_s, high_s=high_s, count=count)

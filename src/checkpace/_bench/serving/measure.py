@@ -5,7 +5,7 @@ import shlex
 from collections import Counter
 from datetime import UTC, datetime
 
-from checkpace._bench import items, repeating
+from checkpace._bench import items, ratios, repeating
 from checkpace._bench.findings import ending_findings
 from checkpace._bench.serving import checks, results
 from checkpace._bench.serving.client import Client, read_request
@@ -13,7 +13,7 @@ from checkpace._bench.serving.criu import criu
 from checkpace._bench.serving.disclosure import disclosure
 from checkpace._bench.serving.rounds import Rounds
 from checkpace._bench.serving.systems import read_system
-from checkpace._core import host, samples
+from checkpace._core import host
 from checkpace._core.documents.serve import BenchServe, ServeInputs
 from checkpace._core.errors import InputError
 from checkpace._core.stopping import Interrupted, stoppable
@@ -61,7 +61,7 @@ def _document(rounds: Rounds, started_at: datetime, *, interrupted: bool) -> Ben
         storages=tuple(rounds.storages),
         versions=repeating.versions() | versions,
         disclosure=stated,
-        worse=samples.worse_first(comparisons),
+        worse=ratios.worse_first(comparisons),
         comparisons=comparisons,
         inputs=inputs,
         baseline=base,

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
+from checkpace._bench import ratios
 from checkpace._bench.serving import answers
 from checkpace._bench.serving.client import Served
 from checkpace._bench.serving.rounds import Case, Rounds
@@ -58,7 +59,7 @@ def result(rounds: Rounds, case: Case, base: Baseline, workload: str, hardware: 
     before = _service([each.life.before for each in runs])
     after = _service([each.after for each in runs])
     usual = _latency(base.service)
-    slower = samples.ratio_if_any(_latency(before), usual)
+    slower = ratios.ratio_if_any(_latency(before), usual)
     where = {
         "workload": workload,
         "hardware": hardware,
@@ -77,12 +78,12 @@ def result(rounds: Rounds, case: Case, base: Baseline, workload: str, hardware: 
         cold_start_s=samples.summary_if_any(each.life.cold_start_s for each in runs),
         snapshot_s=samples.summary_if_any(each.snapshot_s for each in runs),
         restore_s=restore_s,
-        speedup=samples.ratio_if_any(base.cold_start_s, restore_s),
+        speedup=ratios.ratio_if_any(base.cold_start_s, restore_s),
         equal_answers=False if changed(rounds, case) else equal,
         before=before,
         after=after,
-        latency_over_baseline=samples.ratio_if_any(_latency(after), usual),
-        overhead=Overhead.model_validate(samples.excess(slower) | where) if slower else None,
+        latency_over_baseline=ratios.ratio_if_any(_latency(after), usual),
+        overhead=Overhead.model_validate(ratios.excess(slower) | where) if slower else None,
         warm_up={
             name: seconds
             for each in case.runs[:1]
@@ -99,6 +100,6 @@ def comparisons(results: Sequence[ServeResult], base: Baseline) -> Iterator[Comp
     usual = _latency(base.service)
     for each in results:
         labels = {"name": each.system, "against": COLD_START, "storage": each.storage}
-        yield from samples.compared(each.restore_s, base.cold_start_s, clock="restore_s", **labels)
+        yield from ratios.compared(each.restore_s, base.cold_start_s, clock="restore_s", **labels)
         latency_s = _latency(each.after)
-        yield from samples.compared(latency_s, usual, clock="latency_s", **labels)
+        yield from ratios.compared(latency_s, usual, clock="latency_s", **labels)

@@ -10,11 +10,12 @@ from functools import partial
 from pathlib import Path
 
 from checkpace._bench.noise import Usage
+from checkpace._bench.runs import rotated
 from checkpace._bench.serving import answers
 from checkpace._bench.serving.client import Client, Failure, Served
 from checkpace._bench.serving.server import Server
 from checkpace._bench.serving.systems import System
-from checkpace._core import host, processes, samples, scratch
+from checkpace._core import host, page_cache, processes, scratch
 from checkpace._core.documents.measured import Storage
 from checkpace._core.documents.serve import COLD_START, ServeInputs
 from checkpace._core.errors import InputError
@@ -74,7 +75,7 @@ class Rounds:
             self._open(stack)
             done, runs = 0, self.inputs.runs
             for run in range(runs + 1):
-                for case in samples.rotated([None, *self.cases], run):
+                for case in rotated([None, *self.cases], run):
                     if self.baseline_error or all(each.error for each in self.cases):
                         return
                     name = case.system.name if case else COLD_START
@@ -144,7 +145,7 @@ class Rounds:
                 lines = server.run(system.filled("show_version", (), {}), 60).strip().splitlines()
                 case.version = next(iter(lines), "").removeprefix("Version:").strip()[:100]
         life = self._live(server)
-        evicted = {real for path in self.inputs.evict for real in scratch.real_files(Path(path))}
+        evicted = {real for path in self.inputs.evict for real in page_cache.real_files(Path(path))}
         case.mapped = {path: size for path, size in server.mapped().items() if path not in evicted}
         snapshot_s = server.snapshot(system)
         size = sum(scratch.files(Folder(case.folder, 0)).values())
@@ -158,7 +159,7 @@ class Rounds:
 
     def _evict(self, *also: Path) -> None:
         for path in (*map(Path, self.inputs.evict), *also):
-            scratch.evict(path)
+            page_cache.evict(path)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from checkpace._bench.serving.client import Broken, Client, Failure, NotYet
 from checkpace._bench.serving.systems import System
 from checkpace._core import processes
 from checkpace._core.documents.serve import ServeInputs
+from checkpace._core.endings import ending, last_lines
 from checkpace._core.errors import quote
 from checkpace._core.files import sync_tree
 from checkpace._core.stopping import undisturbed
@@ -126,8 +127,8 @@ class Server:
         while process.poll() is None and time.monotonic() < deadline:
             time.sleep(_POLL_S / 5)
         if (status := process.poll()) != 0:
-            how = f"ran past {span(timeout_s)}" if status is None else processes.ending(status)
-            raise Failure(f"{_named(process)} {how}. {processes.last_lines(log)}")
+            how = f"ran past {span(timeout_s)}" if status is None else ending(status)
+            raise Failure(f"{_named(process)} {how}. {last_lines(log)}")
 
     def _first_answer(self, process: "subprocess.Popen[bytes]", log: Path, began: float) -> bytes:
         """A command that ends well may have left the server behind it, or with a daemon."""
@@ -147,14 +148,14 @@ class Server:
                 looked, gone = now, not self._family.members()
             if status or gone:
                 raise Failure(
-                    f"{_named(process)} {processes.ending(status or 0)} before the server "
-                    f"answered. {processes.last_lines(log)}"
+                    f"{_named(process)} {ending(status or 0)} before the server "
+                    f"answered. {last_lines(log)}"
                 )
             if now > min(deadline, sound + _BROKEN_S):
                 limit = f"within --timeout {span(self._inputs.timeout_s)}"
                 raise Failure(
                     f"The server did not answer {limit if now > deadline else 'the request'}: "
-                    f"{self.waiting_for} {processes.last_lines(self._family.log)}"
+                    f"{self.waiting_for} {last_lines(self._family.log)}"
                 )
             time.sleep(_POLL_S)
 

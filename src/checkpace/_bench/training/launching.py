@@ -14,6 +14,7 @@ import msgspec
 
 from checkpace._bench.training.messages import Answer, Failed, Job, Saved, Sync
 from checkpace._core import processes
+from checkpace._core.endings import ending, last_lines
 from checkpace._core.files import sync_tree
 from checkpace._core.locations.base import described
 from checkpace._core.wording import span
@@ -109,8 +110,8 @@ class Launchers:
                     return None
         if status and not any(isinstance(each, Failed) for each in answers):
             # At 0, so that it comes before the errors that it caused on the other ranks.
-            last = processes.last_lines(family.log, 4)
-            answers.append(Failed(f"Its process {processes.ending(status)}. {last}", 0))
+            last = last_lines(family.log, 4)
+            answers.append(Failed(f"Its process {ending(status)}. {last}", 0))
         return None
 
 

@@ -13,7 +13,7 @@ import torch
 
 from checkpace._bench.training.keeping import PART_BYTES
 from checkpace._bench.training.team import Team
-from checkpace._core import scratch
+from checkpace._core import page_cache
 from checkpace._core.files import reserve
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import PAGE, Folder
@@ -70,7 +70,7 @@ class Machine:
         write_s = self._timed(write)
         if isinstance(place, Folder):
             for name in self._names:
-                scratch.evict(place.path / name)
+                page_cache.evict(place.path / name)
         read_s = self._timed(read)
         place.delete(self._names)
         place.sync("")

@@ -5,7 +5,7 @@ from collections import Counter
 from datetime import UTC, datetime
 from importlib import metadata
 
-from checkpace._bench import items, repeating
+from checkpace._bench import items, ratios, repeating
 from checkpace._bench.findings import ending_findings
 from checkpace._bench.training import checks, results
 from checkpace._bench.training.disclosure import disclosure
@@ -13,7 +13,7 @@ from checkpace._bench.training.engines import KNOWN, OURS
 from checkpace._bench.training.launching import Launchers
 from checkpace._bench.training.rounds import Rounds
 from checkpace._bench.training.shapes import SHAPES
-from checkpace._core import host, samples
+from checkpace._core import host
 from checkpace._core.documents.bench import MACHINE, Bench, BenchInputs, Workload
 from checkpace._core.stopping import Interrupted, stoppable
 from checkpace._core.vocabulary import Progress
@@ -66,7 +66,7 @@ def _document(rounds: Rounds, started_at: datetime, *, interrupted: bool) -> Ben
         storages=tuple(rounds.storages),
         versions=versions,
         disclosure=disclosure(rounds, workload, machine, versions, found),
-        worse=samples.worse_first(
+        worse=ratios.worse_first(
             each for each in comparisons if each.name == OURS and each.against != MACHINE
         ),
         comparisons=comparisons,

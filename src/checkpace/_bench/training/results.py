@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from checkpace._bench import ratios
 from checkpace._bench.training.engines import KNOWN, OURS
 from checkpace._bench.training.messages import Timed
 from checkpace._bench.training.rounds import Case, Rounds
@@ -71,7 +72,7 @@ def result(case: Case, start: Fresh | None, workload: str, hardware: str) -> Res
         identical=not differed if case.restores else None,
         differed=tuple(differed),
         step_s=step_s,
-        step_over_fresh=samples.ratio_if_any(step_s, start.step_s if start else None),
+        step_over_fresh=ratios.ratio_if_any(step_s, start.step_s if start else None),
     )
 
 
@@ -85,7 +86,7 @@ def _overhead(case: Case, workload: str, hardware: str) -> Overhead:
     # Within each run, as the count of steps varies between them.
     slower = samples.summary(each.busy_s / each.quiet_s for each in timed)
     return Overhead.model_validate(
-        samples.excess(samples.paired(slower))
+        ratios.excess(ratios.paired(slower))
         | {
             "workload": workload,
             "hardware": hardware,
@@ -112,10 +113,10 @@ def comparisons(
             if wanted and other is not one and other.storage == one.storage:
                 for clock, above in _clocks(one).items():
                     below = _clocks(other)[clock]
-                    yield from samples.compared(
+                    yield from ratios.compared(
                         above, below, against=other.engine, clock=clock, **labels
                     )
         for limit in (each for each in machine if each.storage == one.storage):
             for clock, name in LIMIT_OF.items():
                 above, below = getattr(one, clock), getattr(limit, name)
-                yield from samples.compared(above, below, against=MACHINE, clock=clock, **labels)
+                yield from ratios.compared(above, below, against=MACHINE, clock=clock, **labels)

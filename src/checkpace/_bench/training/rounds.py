@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from checkpace._bench.noise import Usage
+from checkpace._bench.runs import rotated
 from checkpace._bench.training import room
 from checkpace._bench.training.engines import KNOWN, OURS
 from checkpace._bench.training.launching import Launchers, failure, of_kind
 from checkpace._bench.training.messages import Facts, Job, Limit, Restored, Saved, Started
-from checkpace._core import host, samples, scratch
+from checkpace._core import host, page_cache, scratch
 from checkpace._core.documents.bench import BenchInputs
 from checkpace._core.documents.measured import Storage
 from checkpace._core.errors import InputError
@@ -64,7 +65,7 @@ class Rounds:
             total, done = (self.inputs.runs + 1) * (len(self.cases) + 1) - 1, 0
             for run in range(self.inputs.runs + 1):
                 fresh: list[Case | None] = [None] * (run < self.inputs.runs)
-                for case in samples.rotated([*fresh, *self.cases], run):
+                for case in rotated([*fresh, *self.cases], run):
                     if all(each.error for each in self.cases):
                         return
                     doing = case.engine if case else "a fresh start, and the machine's limits"
@@ -131,7 +132,7 @@ class Rounds:
         if case.error:
             return
         if self.launchers.leads_node and isinstance(case.place, Folder):
-            scratch.evict(case.place.path)
+            page_cache.evict(case.place.path)
         job = Job(
             workload=self.inputs.workload,
             engine=case.engine,

@@ -1,7 +1,6 @@
 """The entry of each timed process. Its standard input is a socket to the benchmark."""
 
 import os
-import re
 import signal
 import sys
 import sysconfig
@@ -19,6 +18,7 @@ from typing import Any
 import msgspec
 
 from checkpace._bench.training.messages import Answer, Failed, Job, Sync
+from checkpace._core.endings import without_colours
 from checkpace._core.errors import InputError
 from checkpace._core.locations.base import described
 
@@ -112,7 +112,7 @@ def _explained(error: BaseException) -> str:
     # The user's own line says more than the library's below it.
     frames[:] = [each for each in frames if not each.filename.startswith(installed)] or frames
     where = "".join(f" (at {Path(each.filename).name}:{each.lineno})" for each in frames[-1:])
-    text = " ".join(re.sub(r"\x1b\[\d*m", "", described(error)).split())[:1000] + where
+    text = " ".join(without_colours(described(error)).split())[:1000] + where
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -8,25 +8,11 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from checkpace._core.errors import InputError
-from checkpace._core.files import replacing
+from checkpace._core.files import write_text
 from checkpace._core.findings import Finding
 from checkpace._core.version import __version__
 
 _LARGEST_BYTES = 256 * 2**20
-
-
-def write_text(path: str | os.PathLike[str], text: str) -> None:
-    try:
-        if Path(path).exists() and not Path(path).is_file():
-            # Renaming onto a pipe or a device would replace it.
-            Path(path).write_text(text, encoding="utf-8")
-        else:
-            with replacing(Path(path).resolve()) as file:
-                file.write(text.encode())
-    except OSError as error:
-        raise InputError(
-            f"{path}: cannot be written: {error.strerror}. Choose another file."
-        ) from None
 
 
 class Record(BaseModel):

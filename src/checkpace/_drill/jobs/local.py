@@ -10,8 +10,9 @@ from pathlib import Path
 
 import psutil
 
+from checkpace._core.endings import ending, last_lines
 from checkpace._core.errors import InputError
-from checkpace._core.processes import Family, ending, last_lines
+from checkpace._core.processes import Family
 
 _INTERRUPT_WITHIN_S = 120
 _EXIT_WITHIN_S = 30

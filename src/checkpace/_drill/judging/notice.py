@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from checkpace._core import ledger
 from checkpace._core.documents.measured import NoticeShare
-from checkpace._core.processes import ending
+from checkpace._core.endings import ending
 from checkpace._core.samples import notice_share
 from checkpace._core.wording import seconds, span
 from checkpace._drill.judging import resume

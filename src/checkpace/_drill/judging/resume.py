@@ -1,8 +1,8 @@
 """Did the relaunch go on from the last finished save, and what did that cost?"""
 
 from checkpace._core import ledger
+from checkpace._core.endings import ending
 from checkpace._core.errors import quote
-from checkpace._core.processes import ending
 from checkpace._drill.judging.outcome import Outcome
 from checkpace._drill.launch import LEDGER
 from checkpace._drill.reference import Reference

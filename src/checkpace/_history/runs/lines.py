@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from checkpace._core import patterns
+from checkpace._core.endings import without_colours
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
-from checkpace._core.processes import without_colours
 from checkpace._core.vocabulary import Ending
 from checkpace._history.runs.events import Event
 from checkpace._history.runs.stamps import Stamps
