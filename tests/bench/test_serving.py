@@ -143,6 +143,7 @@ def test_a_failed_system_is_left_out_and_sampling_is_not_called_equal(options, w
         ("", {"command": ["no-such-server"]}, "could not be started"),
         ("", {"ready": "localhost:8000"}, "not a plain URL"),
         ("", {"phase": "a=("}, "not a pattern"),
+        ("", {"phase": "a=x{99999999999}"}, "not a pattern"),
         ("", {"disclose": "modle=x"}, "Use model"),
         ("", {"storage": "s3://bucket"}, "not a folder"),
         ("", {"criu": "no-such-criu"}, "Install CRIU"),

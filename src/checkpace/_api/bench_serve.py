@@ -9,7 +9,7 @@ from checkpace._bench.runs import MOST_RUNS
 from checkpace._bench.serving import phases
 from checkpace._bench.serving.client import check_url
 from checkpace._bench.serving.measure import measure
-from checkpace._core import units
+from checkpace._core import patterns, units
 from checkpace._core.documents.measured import Disclosure
 from checkpace._core.documents.serve import BenchServe, ServeInputs
 from checkpace._core.errors import InputError, quote
@@ -75,15 +75,9 @@ def bench_serve(
 def _phases(given: Pairs) -> dict[str, str]:
     found: dict[str, str] = {}
     for name, pattern in pairs(given, "--phase", "NAME=REGEX"):
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise InputError(
-                f"--phase {quote(pattern)} is not a pattern: {error}. Mend it."
-            ) from None
         if name in (*found, phases.LAST) or not pattern:
             raise InputError(f"--phase {quote(name)} needs a name and a pattern of its own.")
-        found[name] = pattern
+        found[name] = patterns.compiled(pattern, "--phase").pattern
     return found
 
 
