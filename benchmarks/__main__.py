@@ -20,6 +20,7 @@ NAMES = (
     "review_speed",
     "experiment",
     "audit",
+    "fuzz",
 )
 
 

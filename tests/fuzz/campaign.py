@@ -1,79 +1,175 @@
-"""Coverage-guided fuzzing of the parsers: each input must be read, or refused with a message.
+"""Fuzz the parsers: each input must be read, or refused with a message.
 
-    python -m tests.fuzz.campaign logs.sacct -max_total_time=60
+    python -m tests.fuzz.campaign FOLDER logs.jobs reports.page -max_total_time=60
 
-A target is a function in `targets/` that is marked with `@target`. libFuzzer ends the campaign at
-the first input that raises anything else, or passes a cap, and keeps that input in a file.
+A target is a function in `targets/` that is marked with `@target`. The flags are libFuzzer's.
+FOLDER keeps each target's corpus and log, and each input that failed with its traceback.
 """
 
 import os
+import pkgutil
+import resource
 import subprocess
 import sys
-import tempfile
-from contextlib import suppress
+import traceback
+import zlib
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
+
+from checkpace._core.errors import InputError
+from tests.fuzz import mutations
 
 ROOT = Path(__file__).parents[2]
-CAPS = ["-timeout=30", "-rss_limit_mb=2048", "-max_len=65536"]
+# Each input's time, the whole process's memory with its libraries, and each input's length.
+CAPS = {"timeout": 30, "rss_limit_mb": 2048, "max_len": 65536}
+UNGUIDED = "--unguided"
+"""Follow no coverage, which takes longer to set up than a short campaign takes to run."""
 
 
-def target(seeds, name="input", refusals=()):
-    """`seeds()` gives valid inputs as bytes. The function gets each variation as a file."""
+class Tally(NamedTuple):
+    read: int
+    refused: int
+    failed: int
+    faults: list[str]
+    """One account of each distinct failure."""
+
+    @property
+    def tried(self):
+        return self.read + self.refused + self.failed
+
+
+def target(seeds, name="input"):
+    """`seeds()` gives valid inputs as bytes. The function gets each variation as a file.
+
+    It refuses one by raising `InputError`, or by returning False.
+    """
 
     def mark(read):
-        read.fuzzed = seeds, name, refusals
+        read.fuzzed = seeds, name
         return read
 
     return mark
 
 
-def names():
-    return [
-        f"{path.stem}.{name}"
-        for path in sorted((ROOT / "tests/fuzz/targets").glob("*.py"))
-        for name, each in vars(import_module(f"tests.fuzz.targets.{path.stem}")).items()
-        if callable(each) and "fuzzed" in getattr(each, "__dict__", ())
-    ]
+def any_reads(*readers):
+    """Whether any of them reads its input. Each is called, whatever the others do."""
+    refusals = 0
+    for read in readers:
+        try:
+            read()
+        except InputError:
+            refusals += 1
+    return refusals < len(readers)
 
 
-def launch(name, *flags):
-    return subprocess.run(
-        [sys.executable, "-m", "tests.fuzz.campaign", name, *flags],
+def names(group):
+    found = vars(import_module(f"tests.fuzz.targets.{group}")).items()
+    return [f"{group}.{name}" for name, each in found if "fuzzed" in getattr(each, "__dict__", ())]
+
+
+def groups():
+    return [each.name for each in pkgutil.iter_modules([str(ROOT / "tests/fuzz/targets")])]
+
+
+def launch(folder, chosen, *flags):
+    """Run the targets in turn, away from this process, and give each one's tally."""
+    subprocess.run(
+        [sys.executable, "-m", "tests.fuzz.campaign", folder, *chosen, *flags],
         cwd=ROOT,
         env=os.environ | {"PYTHONHASHSEED": "0"},
         capture_output=True,
-        text=True,
-        errors="replace",
     )
+    return {name: _tally(Path(folder, name)) for name in chosen}
 
 
-def main(name, *flags):
+def _tally(folder):
+    marks = (folder / "outcomes").read_text()
+    faults = [f"{each}\n{each.read_text()}" for each in sorted(folder.glob("fault-*.txt"))]
+    # An input that ended the process has no outcome.
+    if cut_short := not (folder / "done").exists():
+        faults.append((folder / "log").read_text(errors="replace")[-4000:])
+    return Tally(marks.count("r"), marks.count("x"), marks.count("f") + cut_short, faults)
+
+
+def _function(name):
+    module, _, function = name.rpartition(".")
+    package = "" if "." in module else "tests.fuzz.targets."
+    return getattr(import_module(package + module), function)
+
+
+def _keep(folder, data, error):
+    """The first input that fails at each place."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [(each.filename, each.lineno) for each in frames if "checkpace" in each.filename]
+    kept = folder / f"fault-{zlib.crc32(repr((type(error), ours[-2:])).encode()):08x}"
+    if not kept.exists():
+        kept.write_bytes(data)
+        account = "".join(traceback.format_exception(error))
+        kept.with_suffix(".txt").write_text(account, errors="backslashreplace")
+
+
+def _fuzz(read, folder, flags, outcomes):
     import atheris
 
-    module, _, function = name.rpartition(".")
-    # libFuzzer leaves the process without Python's clean-up, so the caller may name the folder.
-    folder = Path(os.environ.get("FUZZ_FOLDER") or tempfile.mkdtemp(prefix="fuzz-"))
-    (corpus := folder / "corpus").mkdir(exist_ok=True)
-    with atheris.instrument_imports(include=["checkpace"], enable_loader_override=False):
-        from checkpace import InputError
+    seeds, file = read.fuzzed
+    path, corpus = folder / file, folder / "corpus"
+    corpus.mkdir(exist_ok=True)
+    # This also makes the lazy imports, and shows that the seeds get past the first check.
+    for number, seed in enumerate(seeds()):
+        (corpus / f"seed{number}").write_bytes(seed)
+        path.write_bytes(seed)
+        read(path)
+    options = CAPS | dict(each[1:].split("=", 1) for each in flags)
+    known = set(map(Path.read_bytes, corpus.glob("seed*")))
 
-        read = getattr(import_module(f"tests.fuzz.targets.{module}"), function)
-        seeds, file, refusals = read.fuzzed
-        path = folder / file
-        # This also makes the lazy imports, and shows that the seeds get past the first check.
-        for number, seed in enumerate(seeds()):
-            (corpus / f"seed{number}").write_bytes(seed)
-            path.write_bytes(seed)
-            read(path)
-
+    @atheris.instrument_func
     def attempt(data):
+        if data in known:
+            return
         path.write_bytes(data)
-        with suppress(InputError, *refusals):
-            read(path)
+        try:
+            outcome = b"x" if read(path) is False else b"r"
+        except InputError:
+            outcome = b"x"
+        except Exception as error:
+            outcome = b"f"
+            _keep(folder, data, error)
+        # libFuzzer looks only once a second, and would blame a later input or none.
+        peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        if peak_mb > int(options["rss_limit_mb"]):
+            raise MemoryError(f"out-of-memory: {peak_mb} MB")
+        outcomes.write(outcome)
 
-    atheris.Setup([name, str(corpus), f"-artifact_prefix={folder}/", *CAPS, *flags], attempt)
+    # Few changes at once, as one that is refused hides the rest.
+    steady = {"keep_seed": 1, "len_control": 0, "cross_over": 0, "mutate_depth": 2}
+    options = steady | {"artifact_prefix": f"{folder}/"} | options
+    words = ["fuzz", str(corpus), *(f"-{key}={value}" for key, value in options.items())]
+    atheris.Setup(words, attempt, custom_mutator=mutations.mutated)
     atheris.Fuzz()
+
+
+def main(folder, *words):
+    import atheris
+
+    chosen = [each for each in words if not each.startswith("-")]
+    flags = [each for each in words if each.startswith("-") and each != UNGUIDED]
+    guide = atheris.instrument_imports(include=["checkpace"], enable_loader_override=False)
+    with nullcontext() if UNGUIDED in words else guide:
+        for name, read in {name: _function(name) for name in chosen}.items():
+            (place := Path(folder, name).resolve()).mkdir(parents=True, exist_ok=True)
+            (place / "done").unlink(missing_ok=True)
+            # libFuzzer runs once in a process, and ends it. A fork spares each one the imports.
+            if (child := os.fork()) == 0:
+                with (place / "log").open("w") as log, (place / "outcomes").open("wb", 0) as marks:
+                    os.dup2(log.fileno(), sys.stderr.fileno())
+                    _fuzz(read, place, flags, marks)
+            if os.waitpid(child, 0)[1] == 0:
+                (place / "done").touch()
+            tally = _tally(place)
+            print(f"{name}: {tally.tried} tried, {tally.refused} refused, {tally.failed} failed")
+            sys.stdout.flush()
 
 
 if __name__ == "__main__":

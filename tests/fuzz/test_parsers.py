@@ -8,9 +8,25 @@ pytest.importorskip("atheris", reason="Atheris is built for Linux on x86-64 only
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", campaign.names())
-def test_each_input_is_read_or_refused(name, tmp_path, monkeypatch):
-    monkeypatch.setenv("FUZZ_FOLDER", str(tmp_path))
-    done = campaign.launch(name, "-seed=1", "-runs=100")
-    assert done.returncode == 0, done.stderr[-4000:]
-    assert "Done " in done.stderr
+@pytest.mark.parametrize("group", campaign.groups())
+def test_each_input_is_read_or_refused(group, tmp_path):
+    # Each report takes Matplotlib about a second.
+    flags = [campaign.UNGUIDED, "-seed=1", f"-runs={25 if group == 'reports' else 150}"]
+    tallies = campaign.launch(tmp_path, campaign.names(group), *flags)
+    faults = [each for tally in tallies.values() for each in tally.faults]
+    assert not faults, "\n".join(faults)
+    assert all(each.read for each in tallies.values()), tallies
+
+
+@pytest.mark.slow
+def test_planted_faults_are_caught(tmp_path):
+    chosen = [f"tests.fuzz.planted.{each}" for each in ("crash", "hang", "allocation", "refusal")]
+    caps = ["-timeout=3", "-rss_limit_mb=250"]
+    crash, hang, allocation, refusal = campaign.launch(tmp_path, chosen, "-runs=9", *caps).values()
+    assert crash.failed == crash.tried > 1
+    assert len(crash.faults) == 1
+    assert "KeyError" in crash.faults[0]
+    assert (hang.failed, allocation.failed) == (1, 1)
+    assert "timeout after" in hang.faults[0]
+    assert "out-of-memory" in allocation.faults[0]
+    assert refusal.refused == refusal.tried > 1

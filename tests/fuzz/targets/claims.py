@@ -8,6 +8,7 @@ from pathlib import Path
 import checkpace
 from checkpace import InputError
 from checkpace._audit.claims import shipped
+from checkpace._bench.serving.answers import differing, fields
 from checkpace._bench.serving.systems import read_system
 from checkpace._core.documents.drill import DrillInputs, Grace
 from checkpace._core.wording import span
@@ -129,6 +130,12 @@ def system(path):
     for name in found.commands():
         known = {"launch": ("dir", "id"), "show_version": ()}.get(name, ("dir", "id", "pid"))
         assert found.filled(name, ["serve"], dict.fromkeys(known, "1"))
+
+
+@target(lambda: [b'{"id": "a", "choices": [{"text": "b"}]}', b'data: {"n": 1.5}\n\ndata: [DONE]'])
+def answer(path):
+    """A server's, which is compared with the one that it gave before its restore."""
+    assert not differing([fields(path.read_bytes(), ()) for _ in range(2)])
 
 
 def chained(command, pod):

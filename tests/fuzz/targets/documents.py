@@ -1,9 +1,35 @@
-"""The documents that commands read back."""
+"""Saved documents, in the commands that compute from them. `claims.py` has those of `audit`."""
 
-from checkpace._core.documents.plan import Plan
-from tests.fuzz.campaign import ROOT, target
+import checkpace
+from checkpace._pacing.settings import default_keep, read_settings
+from checkpace._report import plan as plan_text
+from checkpace._report import replay as replay_text
+from checkpace._report import review as review_text
+from tests.fuzz.campaign import ROOT, any_reads, target
+
+SAMPLES = ROOT / "tests/samples"
+EVENTS = ROOT / "examples/generated-events.csv"
+LOG = "state,duration,gpus\n" + "node_fail,9000,8\npreempted,20000,8\ncompleted,50000,8\n" * 3
 
 
-@target(lambda: [(ROOT / "tests/samples/plan-v1.json").read_bytes()], name="plan.json")
+def samples(*kinds):
+    return lambda: [(SAMPLES / f"{kind}-v1.json").read_bytes() for kind in kinds]
+
+
+@target(samples("plan"), name="plan.json")
 def plan(path):
-    Plan._load(path)
+    """As a Pacer, `review` and `replay` take it."""
+    (log := path.with_name("jobs.csv")).write_text(LOG)
+    return any_reads(
+        lambda: default_keep(read_settings({"plan": path})),
+        lambda: review_text.render(checkpace.review(EVENTS, plan=path)),
+        lambda: replay_text.render(checkpace.replay(log, plan=path)),
+    )
+
+
+@target(samples("drill", "bench", "audit"), name="costs.json")
+def costs(path):
+    def planned(**options):
+        plan_text.render(checkpace.plan(mtbf="8h", costs=path, **options))
+
+    return any_reads(planned, lambda: planned(size="1TB", save="1m"))

@@ -49,7 +49,8 @@ FAULTS = [
     "cluster,node,time,repair_hours\nx,a,1767225600,24\ny,a,1767325600,2.5\n",
     "NodeName|TimeStart|TimeEnd|State|Reason\n|2026-01-01T00:00:00|Unknown||Registered\n"
     "a|2026-01-02T00:00:00|2026-01-03T00:00:00|DOWN*|Not|responding\n"
-    "a|2026-01-03T00:00:00|Unknown|IDLE+DRAIN|ticket 7\n",
+    "a|2026-01-03T00:00:00|Unknown|IDLE+DRAIN|ticket 7\n"
+    "b|2026-01-05T00:00:00|2026-01-09T00:00:00|DOWN|Xid 79\n",
 ]
 TEXT_LOGS = [
     "2026-01-01 00:00:00,000 - INFO - step: 1  loss:  5.25\n"

@@ -23,19 +23,20 @@ import torch
 from xxhash import xxh3_64_hexdigest
 
 from checkpace import InputError, PerRank, RestoreError, SaveError, Store, checkpoints
-from checkpace._core import units
+from checkpace._core import patterns, units
 from checkpace._core.findings import FindingLog
 from checkpace._core.locations import open_location
 from checkpace._pacing import clouds
 from checkpace._pacing.settings import read_settings
 from checkpace.integrations._markers import COMPLETE, INCOMPLETE
 from checkpace.integrations._shelf import Shelf
-from tests.fuzz.campaign import ROOT, target
+from tests.fuzz.campaign import ROOT, any_reads, target
+from tests.fuzz.mutations import places
 
 TYPED = (
     "17s|1h 30m|3748.25d|01:30:00|2-00:00:00|PT1H30M|P1W2D|1 year, 2 months|500ms|1,000 steps|"
     "800GB|1.5 GiB|10Gbit/s|80%|0.8|989 TFLOP/s|2.4e18|2026-03-30T08:00+01:00|2026-W14-1|now-30d|"
-    "1767225600|TERM"
+    r"1767225600|TERM|step (?<step>[0-9]{1,9})\b"
 )
 
 
@@ -44,12 +45,17 @@ def typed(path):
     # As the command line gives it.
     text = path.read_bytes().decode(errors="surrogateescape")
     rate = partial(units.size, per_second=True)
-    for read in (units.duration, units.size, rate, units.share, units.flops, units.moment):
-        with suppress(InputError):
-            assert math.isfinite(read(text, "--flag"))
-    for name in ("every", "deadline", "signals"):
-        with suppress(InputError):
-            read_settings({"every": "1h", name: text})
+    readers = (units.duration, units.size, rate, units.share, units.flops, units.moment)
+    settings = ({"every": "1h", name: text} for name in ("every", "deadline", "signals"))
+
+    def finite(read):
+        assert math.isfinite(read(text, "--flag"))
+
+    return any_reads(
+        *(partial(finite, each) for each in readers),
+        *(partial(read_settings, each) for each in settings),
+        partial(patterns.of_progress, text, ()),
+    )
 
 
 SHARD, RECORD, MANIFEST = FILES = ("rank-00000-000.safetensors", "rank-00000.json", "manifest.json")
@@ -154,7 +160,7 @@ def checkpoint_seeds():
 def checkpoint(path):
     """The first byte says which file the rest is, and whether the checksums are made to fit it."""
     if not (data := path.read_bytes()):
-        return
+        return False
     forged, name = data[0] % 6 >= 3, FILES[data[0] % 3]
     files = original() | {name: data[1:]}
     if forged:
@@ -166,6 +172,7 @@ def checkpoint(path):
     elif restored and not forged:
         assert name == MANIFEST
         assert restored["model"].weight.all()
+    return bool(restored)
 
 
 VALUES = [
@@ -174,15 +181,6 @@ VALUES = [
     [10**5, 10**5], ["1e999999999"], [[]], {}, {"$": "code"}, {"$": "later"},
     {"$": "range", "value": [10**15]},
 ]  # fmt: skip
-
-
-def places(node):
-    """Each container in a JSON value with each key in it, but for a long list's middle."""
-    if isinstance(node, dict | list):
-        for key in node if isinstance(node, dict) else range(len(node)):
-            if len(node) < 100 or key in (0, len(node) - 1):
-                yield node, key
-                yield from places(node[key])
 
 
 def edited(value, edits):
@@ -206,7 +204,8 @@ def forged(path):
     record = edited(json.loads(original()[RECORD]), [each for each in edits if each[0] % 4])
     files = original() | {RECORD: record}
     files[MANIFEST] = sealed(edited(listing(files), [each for each in edits if not each[0] % 4]))
-    assert use(files, path.parent) or edits
+    assert (restored := use(files, path.parent)) or edits
+    return bool(restored)
 
 
 MIRROR = ROOT / "tests/samples/mirror-v1"
@@ -216,7 +215,7 @@ BEGUN = b'{"kind":"framework-checkpoint","version":1,"step":1,"files":{},"theirs
 @target(lambda: [(MIRROR / "checkpoint-1" / COMPLETE).read_bytes(), BEGUN])
 def marker(path):
     """As either marker, on the disk and in the mirror: resumed from, saved over, and pruned."""
-    root = path.parent / "shelf"
+    root, resumed = path.parent / "shelf", False
     for place, name in (("local", COMPLETE), ("mirror", COMPLETE), ("local", INCOMPLETE)):
         shutil.rmtree(root, ignore_errors=True)
         folder = shutil.copytree(MIRROR, root / place) / "checkpoint-1"
@@ -225,11 +224,12 @@ def marker(path):
         (root / place / "mine").touch()
         shelf = Shelf(open_location(root / "local"), open_location(root / "mirror"), FindingLog())
         with suppress(RestoreError):
-            shelf.latest()
+            resumed |= shelf.latest() is not None
         with suppress(RestoreError, SaveError):
             shelf.begin(1, written=False)
         shelf.prune(shelf.mirror, 2, 0, None, bool)
         assert (root / place / "mine").exists()
+    return resumed
 
 
 NOTICES = [
@@ -242,6 +242,5 @@ NOTICES = [
 
 @target(lambda: NOTICES)
 def notice(path):
-    for read in (clouds.read_aws, clouds.read_gcp, clouds.read_azure):
-        with suppress(InputError):
-            read(path.read_bytes())
+    readers = (clouds.read_aws, clouds.read_gcp, clouds.read_azure)
+    return any_reads(*(partial(each, path.read_bytes()) for each in readers))
