@@ -6,7 +6,7 @@ import pytest
 
 import checkpace
 from tests.package import interface
-from tests.package.interface import SNAPSHOT, function_lines, record, recorded
+from tests.package.interface import SNAPSHOT, broken, function_lines, record, recorded
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +15,7 @@ def current():
 
 
 def test_nothing_public_was_removed_or_changed(current):
-    lost = sorted(set(recorded(SNAPSHOT)) - current)
+    lost = broken(recorded(SNAPSHOT), current)
     assert not lost, "\n".join(["Someone relies on these:", *lost])
 
 
@@ -41,10 +41,20 @@ def test_a_signature_loses_a_line_only_when_a_caller_would_break():
     def reordered(b: int, a: int, *, c: int = 1) -> None: ...
     def new_default(a: int, b: int, *, c: int = 2) -> None: ...
     def new_type(a: str, b: int, *, c: int = 1) -> None: ...
+    def wider(a: int | None, b: int, *, c: int | str = 1) -> None: ...
+    def removed(a: int, b: int) -> None: ...
 
-    before = set(function_lines("f", first))
-    later = optional, required, reordered, new_default, new_type
-    assert [each for each in later if before <= set(function_lines("f", each))] == [optional]
+    before = function_lines("f", first)
+    later = optional, required, reordered, new_default, new_type, wider, removed
+    harmless = [each for each in later if not broken(before, function_lines("f", each))]
+    assert harmless == [optional, wider]
+
+
+def test_a_key_may_gain_only_a_named_value():
+    before = ["<plan>.model: 'a' | 'b'"]
+    assert not broken(before, ["<plan>.model: 'a' | 'b' | 'c'"])
+    assert broken(before, ["<plan>.model: 'a' | 'b' | None"]) == before
+    assert broken(before, ["<plan>.model: 'a'"]) == before
 
 
 def test_every_module_beside_the_public_ones_is_private():

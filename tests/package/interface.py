@@ -7,6 +7,7 @@ import argparse
 import ast
 import inspect
 import pkgutil
+import re
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -14,16 +15,22 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, Unpack, get_args, get_origin, get_type_hints
 
+from pydantic import BaseModel
 from typer.main import get_command
 
 import checkpace
 from checkpace import integrations
+from checkpace._audit.claim_fields import ClaimFile
+from checkpace._bench.serving.systems import System
 from checkpace._cli.main import app
+from checkpace._core import ledger
 from checkpace._core.documents.base import Document, Record
 from checkpace._core.documents.kinds import KINDS
+from tests.docs.pages import ROOT, rows
 
 SNAPSHOT = Path(__file__).parents[1] / "interface.txt"
 HEADING = "# The public interface. `make interface` records additions. A lost line breaks someone."
+TYPED = re.compile(r"(?P<name>.*?): (?P<type>.*?)(?P<default> = .*)?$")
 
 
 def is_ours(kind):
@@ -49,7 +56,7 @@ def spelled(kind):
         return f"{origin.__name__}[{', '.join(map(spelled, parts))}]"
     if is_a(kind, Document) and kind is not Document:
         return f"<{kind.model_fields['kind'].default}>"
-    if is_a(kind, Record):
+    if is_ours(kind) and issubclass(kind, BaseModel):
         return "<document>" if kind is Document else "<record>"
     return {None: "None", NoneType: "None", ...: "..."}.get(kind) or kind.__name__
 
@@ -70,7 +77,9 @@ def function_lines(name, function):
         shown = form.get(each.kind, "{}").format(each.name)
         if not (optional and each.kind == each.KEYWORD_ONLY):
             call.append(shown)
-        lines.append(f"{name}({shown}): {spelled(hint)}" + f" = {each.default!r}" * optional)
+        # A signal's number varies with the system.
+        default = re.sub(r"<Signals\.(\w+): \d+>", r"\1", f" = {each.default!r}")
+        lines.append(f"{name}({shown}): {spelled(hint)}" + default * optional)
     return [f"{name}({', '.join(call)}) -> {spelled(hints['return'])}", *lines]
 
 
@@ -165,15 +174,29 @@ def key_lines(path, hint):
 
 def record_lines(path, kind):
     hints = get_type_hints(kind)
-    for key in kind.model_fields if is_a(kind, Record) else hints:
+    for key in kind.model_fields if is_a(kind, BaseModel) else hints:
         yield f"{path}.{key}: {spelled(hints[key])}"
         yield from key_lines(f"{path}.{key}", hints[key])
-    yield from member_lines(path, kind)
+    # Only documents reach the user as objects.
+    yield from member_lines(path, kind) if is_a(kind, Record) else ()
+
+
+def file_lines():
+    for each in get_args(ledger.Record):
+        yield from record_lines(f"<ledger {each.__struct_config__.tag}>", each)
+    yield from record_lines("<claim file>", ClaimFile)
+    yield from record_lines("<system file>", System)
+
+
+def finding_lines():
+    """Another test holds this page to the source."""
+    return [f"finding {code.strip('`')}" for code, *_ in rows(ROOT / "docs/findings.md")]
 
 
 def current():
     documents = [line for kind, model in KINDS.items() for line in record_lines(f"<{kind}>", model)]
-    parts = python_lines(), command_lines("checkpace", get_command(app)), documents
+    commands = command_lines("checkpace", get_command(app))
+    parts = python_lines(), commands, documents, file_lines(), finding_lines()
     return [line for part in parts for line in sorted(set(part))]
 
 
@@ -181,8 +204,23 @@ def recorded(path):
     return [line for line in path.read_text().splitlines() if line != HEADING]
 
 
+def is_widened(old, new):
+    """An argument may come to take more types, and anything to have more named values."""
+    before, after = (set(each["type"].split(" | ")) for each in (old, new))
+    harmless = old["name"].endswith(")") or all(each.startswith("'") for each in after - before)
+    return old["default"] == new["default"] and before <= after and harmless
+
+
+def broken(before, after):
+    """The lines that someone may rely on, and that hold no longer."""
+    typed = {each["name"]: each for each in map(TYPED.match, after) if each}
+    gone = set(before) - set(after)
+    changed = (each for each in map(TYPED.match, gone) if each and each["name"] in typed)
+    return sorted(gone - {old.string for old in changed if is_widened(old, typed[old["name"]])})
+
+
 def record(path, lines, force=False):
-    if not force and (lost := sorted(set(recorded(path)) - set(lines))):
+    if not force and (lost := broken(recorded(path), lines)):
         advice = "These would be removed or changed. If that is meant: make interface FORCE=1"
         sys.exit("\n".join([*lost, "", advice]))
     path.write_text("\n".join([HEADING, *lines]) + "\n")

@@ -29,25 +29,29 @@ checkpace.plan(mtbf="8h", gpus="many")
 """
 
 
+def run(folder, *command, status=0, **variables):
+    # PYTHONPATH could lead back to the checkout.
+    outer = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env=outer | {"MPLCONFIGDIR": str(folder / "matplotlib")} | variables,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
+    return done
+
+
 class Environment:
     def __init__(self, folder, requirement):
         self.folder, self.python = folder, folder / "venv/bin/python"
         venv.create(folder / "venv", with_pip=True, symlinks=True)
         self.run(self.python, "-m", "pip", "install", "--no-compile", requirement)
 
-    def run(self, *command, status=0, **variables):
-        # PYTHONPATH could lead back to the checkout.
-        outer = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
-        done = subprocess.run(
-            command,
-            cwd=self.folder,
-            env=outer | {"MPLCONFIGDIR": str(self.folder / "matplotlib")} | variables,
-            capture_output=True,
-            text=True,
-            timeout=900,
-        )
-        assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
-        return done
+    def run(self, *command, **options):
+        return run(self.folder, *command, **options)
 
     def checkpace(self, line, **options):
         return self.run(self.python.with_name("checkpace"), *shlex.split(line), **options)
@@ -123,6 +127,18 @@ def test_the_advice_for_an_extra_adds_only_its_dependencies(installed):
     added = {each["metadata"]["name"] for each in report["install"]}
     assert {each.name for each in groups()["orbax"]} <= added
     assert "checkpace" not in added
+
+
+def test_the_advice_works_where_uv_made_the_environment(tmp_path, wheel):
+    uv, python = ROOT / ".ci/uv", tmp_path / "bin/python"
+    venv.create(tmp_path, symlinks=True)
+    run(tmp_path, uv, "pip", "install", "--python", python, wheel)
+    said = run(tmp_path, python, "-c", "import checkpace.integrations.orbax", status=1).stderr
+    program, *arguments = shlex.split(said.splitlines()[-1])
+    assert program == "uv"
+    changes = run(tmp_path, uv, *arguments, "--dry-run").stderr
+    assert "+ orbax-checkpoint" in changes
+    assert "checkpace" not in changes.replace(str(tmp_path), "")
 
 
 def test_the_base_install_has_no_pytorch_and_works_without(from_wheel):

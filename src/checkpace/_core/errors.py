@@ -4,6 +4,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 
 class InputError(ValueError):
@@ -30,10 +31,11 @@ def quote(value: object, most: int = 60) -> str:
 
 def not_installed(name: str | None, extra: str) -> ModuleNotFoundError:
     # This Python's pip has checkpace already. Another would look for the name in the index.
+    python = shlex.quote(sys.executable)
+    # An environment that uv made has no pip.
+    pip = f"{python} -m pip install" if find_spec("pip") else f"uv pip install -p {python}"
     return ModuleNotFoundError(
-        f"This needs {name}, which is not installed. Run:\n"
-        f"  {shlex.quote(sys.executable)} -m pip install 'checkpace[{extra}]'",
-        name=name,
+        f"This needs {name}, which is not installed. Run:\n  {pip} 'checkpace[{extra}]'", name=name
     )
 
 

@@ -27,7 +27,9 @@ Where = str | os.PathLike[str]
 _EPOCH_FROM = 1e9
 
 
-class PacerOptions(TypedDict, total=False):
+class TorchOptions(TypedDict, total=False):
+    """A Pacer's arguments where the ranks always agree over torch.distributed."""
+
     plan: Where | Plan | None
     mtbf: Duration | None
     every: Duration | None
@@ -40,6 +42,9 @@ class PacerOptions(TypedDict, total=False):
     cloud: str | None
     cloud_endpoint: str | None
     distributed: bool
+
+
+class PacerOptions(TorchOptions, total=False):
     reduce: Reduce | None
     rank: int | None
 

@@ -18,7 +18,7 @@ _ROOM = WIDTH - 2
 _LABEL_WIDTH = 12
 _WORD = r"""(?:'[^']*'|"[^"]*"|\S)+"""
 _PHRASE = re.compile(rf"{_WORD}(?: +(?!-){_WORD})*")
-_TOGETHER = re.compile(r"(\d[dhm](?= \d+[hms])|--[a-z-]+(?= [\d'A-Z])) ")
+_TOGETHER = re.compile(r"(\d[dhm](?= \d+[hms])|--[a-z-]+(?= [\d'A-Z])|\S(?=.{1,300}'checkpace\[)) ")
 
 
 def printable(text: str) -> str:
@@ -27,7 +27,7 @@ def printable(text: str) -> str:
 
 
 def paragraph(text: str, first: str = "", rest: str = "") -> str:
-    # Words stay whole, as do durations and a flag with its value, so that they can be copied.
+    # To be copied, words stay whole, as do durations, a flag with its value and an install command.
     return textwrap.fill(
         _TOGETHER.sub("\\1\0", printable(text)),
         WIDTH,

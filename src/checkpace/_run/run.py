@@ -16,7 +16,7 @@ from checkpace._core.findings import Finding
 from checkpace._core.locations import location_text
 from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.live import Live, batch_part
-from checkpace._pacing.settings import PacerOptions, default_keep, read_settings
+from checkpace._pacing.settings import TorchOptions, default_keep, read_settings
 from checkpace._pacing.workers import protect
 from checkpace._run import feed
 from checkpace._run.digests import digests
@@ -46,14 +46,14 @@ class Run:
         local: str | os.PathLike[str] | None = None,
         skip: str | Iterable[str] | None = (),
         exit_on_notice: bool = True,
-        **options: Unpack[PacerOptions],
+        **options: Unpack[TorchOptions],
     ) -> None:
         check_state(state)
         if options.get("reduce"):
             raise InputError("A Run's ranks agree over torch.distributed. Leave reduce out.")
         root = location_text(location).rstrip("/")
         options.setdefault("ledger", f"{root}/ledger")
-        settings = read_settings(options)
+        settings = read_settings({**options})
         self._most_steps, self._signals = _most_steps(), settings.signals
         self._state, self._exit_on_notice = state, exit_on_notice
         self._feed: Feed | None = None

@@ -16,7 +16,7 @@ with needing("lightning"):
 
 from checkpace._core.findings import FindingLog
 from checkpace._pacing import signals
-from checkpace._pacing.settings import PacerOptions, Where, read_settings
+from checkpace._pacing.settings import TorchOptions, Where, read_settings
 from checkpace._pacing.workers import protect
 from checkpace.integrations import _lightning_resume as resume
 from checkpace.integrations._options import Options
@@ -40,9 +40,9 @@ class CheckpaceCallback(Callback):
         keep: int | None = None,
         mirror: Where | None = None,
         exit_on_notice: bool = True,
-        **options: Unpack[PacerOptions],
+        **options: Unpack[TorchOptions],
     ) -> None:
-        self._options = Options(location, keep, mirror, exit_on_notice, options).checked()
+        self._options = Options(location, keep, mirror, exit_on_notice, {**options}).checked()
         self._session: Session | None = None
         self._handlers: dict[int, Any] = {}
         self._step, self._owed = 0, False

@@ -14,7 +14,7 @@ with needing("transformers"):
 
 from checkpace._core.findings import FindingLog
 from checkpace._pacing import signals
-from checkpace._pacing.settings import PacerOptions, Where
+from checkpace._pacing.settings import TorchOptions, Where
 from checkpace._pacing.workers import protect
 from checkpace.integrations._options import Options
 from checkpace.integrations._session import Session
@@ -36,9 +36,9 @@ class CheckpaceCallback(TrainerCallback):
         keep: int | None = None,
         mirror: Where | None = None,
         exit_on_notice: bool = True,
-        **options: Unpack[PacerOptions],
+        **options: Unpack[TorchOptions],
     ) -> None:
-        self._options = Options(location, keep, mirror, exit_on_notice, options).checked()
+        self._options = Options(location, keep, mirror, exit_on_notice, {**options}).checked()
         self._running: Session | None = None
         self._limit: int | None = None
         self._owed = False
