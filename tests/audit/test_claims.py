@@ -198,7 +198,7 @@ def test_comparable_claims_are_ranked(tmp_path):
     [
         ('"Lustre"', '"S3"', "comparable_with_caveats", "storage differs"),
         ('"torch.save"', '"DCP"', "comparable_with_caveats", "baselines differ"),
-        ('stops = "first-step"', "", "comparable_with_caveats", "where the clock stops"),
+        ('stops = "first-step"', "", "not_comparable", "where the clock stops"),
         ("112 GB", "30 GB", "comparable_with_caveats", "differ in size"),
         ("application-level", "system-level", "not_comparable", "different levels"),
         ('capture = "application-level"', "", "not_comparable", "capture scope"),

@@ -255,3 +255,14 @@ TABLE = "| Model | Checkpoint | Restore |\n|-|-|-|\n| Qwen3-32B | 66 GB | 3.0 s 
 def test_flags(tmp_path, code, flagged, sound, says):
     assert says in message(audited(tmp_path, BARE + flagged), code)
     assert code not in codes(audited(tmp_path, BARE + sound))
+
+
+def test_the_baselines_storage_is_not_the_vendors(tmp_path):
+    rows = [["Model", "Legacy NFS", "Bolt", "Speedup"], ["Llama-3-8B", "90 s", "5 s", "18x"]]
+    audit = audited(tmp_path, markdown([("h1", "Faster checkpoints"), ("table", rows)]))
+    assert (audit.items.storage.status, audit.setup.storage) == ("partial", ())
+
+
+def test_the_gpus_that_were_used_count_and_not_those_installed(tmp_path):
+    text = "We tested on 4 A10G GPUs (only one GPU was used). The model loads in 5 s."
+    assert audited(tmp_path, text).setup.accelerators == 1

@@ -27,6 +27,7 @@ def table(*rows):
         ("Our restore takes 80 s, versus 20 s for a cold start: a 4x speedup.", NO),
         ("Cold start takes 20 s with snapshots, versus 80 s: a 4x speedup.", YES),
         ("Save time fell from 10 minutes to 30 seconds, a 50% reduction.", NO),
+        ("Save time fell from 10 minutes to 30 seconds, a 30x speedup.", NO),
         ("Restore fell from 120 to 12 seconds: 10 times faster.", YES),
         ("A restore takes 500 ms against 2 minutes, a 240x speedup.", YES),
         ("A restore takes 500 ms against 2 minutes, a 250x speedup.", ROUNDING),

@@ -79,6 +79,35 @@ def test_audits_stand_side_by_side_with_their_evidence():
             assert all(each.text in cell.text_content() for each in item.evidence)
 
 
+def test_a_comparison_leads_with_a_false_ratio_and_keeps_each_claims_notes(tmp_path):
+    false = tmp_path / "bolt.md"
+    false.write_text("A checkpoint's restore fell from 600 s to 30 s, a 30x speedup.\n")
+    tree = page(checkpace.audit(false, "coreweave"))
+    assert "bolt.md claims 30x on line 1, but its figures give 20x" in text(tree, "decision")
+    assert "headline figures only" in text(tree, "decision")
+    assert "Source: CoreWeave's white paper" in text(tree, "method")
+
+
+def test_the_page_that_was_audited_is_not_overwritten(tmp_path):
+    saved = tmp_path / "vendor.html"
+    saved.write_text(content := "<p>A checkpoint's restore takes 3 s.</p>")
+    with pytest.raises(checkpace.InputError, match="would overwrite an input"):
+        checkpace.report(checkpace.audit(saved), output=saved)
+    assert saved.read_text() == content
+
+
+def test_a_plan_from_failures_alone_is_not_shown_as_sure(write):
+    log = write("state,duration,gpus\n" + "".join(f"NODE_FAIL,{n}000,8\n" for n in range(1, 200)))
+    tree = page(checkpace.plan(log, gpus=8, save="1m", model="exact"))
+    assert tree.xpath("//article/@class")[0] == "card unsure"
+    assert "may give a wrong rate. See filtered_by_state" in text(tree, "decision")
+
+
+def test_documents_without_files_are_told_apart():
+    tree = page([checkpace.plan(mtbf=each, save="1m") for each in ("8h", "9h")])
+    assert tree.xpath("//article/h3/span/text()") == ["1 of 2", "2 of 2"]
+
+
 def test_thousands_of_segments_make_a_small_page_that_says_what_it_left_out(tmp_path):
     fit = checkpace.fit(named_log(tmp_path / "log", list(map(str, range(300)))), by="jobname")
     many = fit.model_copy(update={"segments": fit.segments * 20})

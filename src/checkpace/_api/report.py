@@ -37,6 +37,12 @@ def report(
             on_progress(name, done, len(names))
         read.append((name, each if isinstance(each, Document) else _load(name)))
 
+    if output is not None:
+        # A vendor's saved page has the same suffix as a report.
+        inputs = [dict(dict(each)["inputs"]) for _, each in read]
+        sources = [name for each in inputs for name in each.get("files", each.get("logs", ()))]
+        check_output(os.fspath(output), sources, "-o")
+
     # Here, so that a mistyped name does not wait for Matplotlib.
     from checkpace._report.html.page import render
 

@@ -48,7 +48,8 @@ _RULES = {
     "accelerators": _Rule(
         lambda s: [str(s.accelerators or "")], "They ran on different numbers of accelerators"
     ),
-    "clocks": _Rule(lambda s: [s.stops], "Their clocks stop on different events"),
+    # Else a page would win by leaving out that its clock stops early.
+    "clocks": _Rule(lambda s: [s.stops], "Their clocks stop on different events", needed=True),
     "baseline": _Rule(
         lambda s: [s.baseline],
         "Their baselines differ, so compare the times and not the multiples",

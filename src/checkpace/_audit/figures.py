@@ -61,7 +61,8 @@ def figures(text: str, unit: str = "") -> Iterator[Figure]:
         dimension, scale = measure(found["unit"] or unit)
         value, error = number(found["number"])
         if scale >= 60 and dimension == "time" and value % 10 == 0 and error == 0.5:
-            error = 5  # Nobody who writes "50 minutes" means 49.5 to 50.5.
+            # Nobody who writes "50 minutes" means 49.5 to 50.5, nor by "10 minutes" 15.
+            error = min(5, value * ABOUT_ERROR)
         value = value * scale + 60 * int(found["minutes"] or 0) + 3600 * int(found["hours"] or 0)
         error = max(error * scale, value * ABOUT_ERROR * bool(found["about"]))
         shown = " ".join(found[0].split()) + f" {unit}" * bool(unit and not found["unit"])

@@ -78,13 +78,14 @@ def _bytes(path: str) -> tuple[bytes, PurePath]:
         raise InputError(f"{path}: is an address, and audit fetches nothing. Save the page first.")
     file = Path(path)
     try:
-        file = file if file.is_file() else shipped().get(path.removesuffix(".toml"), file)
+        file = file if file.is_file() else shipped().get(path.lower().removesuffix(".toml"), file)
         with file.open("rb") as opened:
             data = opened.read(_LARGEST_BYTES + 1)
     except OSError as error:
         raise InputError(
             f"{path}: cannot be read: {error.strerror}. Give a saved page, a claim file, a bench "
-            f"document, or a claim that comes with checkpace: {listing(shipped(), word='or')}."
+            f"document, or a claim that comes with checkpace: {listing(shipped(), word='or')}. "
+            "Put quotes around a name that has spaces."
         ) from None
     if not data.removeprefix(b"\xef\xbb\xbf").strip():
         raise InputError(f"{path}: is empty. Save it again.")
@@ -95,6 +96,8 @@ def _format(data: bytes, file: PurePath) -> Format:
     start = data[:4096].removeprefix(b"\xef\xbb\xbf").lstrip()
     if start.startswith(b"%PDF-"):
         return "pdf"
+    if file.name.lower().endswith(".toml.txt"):  # As Notepad saves it.
+        return "claim"
     named = (each for each in _SUFFIXES if file.suffix.lower() in _SUFFIXES[each])
     seen = (each for each in _STARTS if re.match(_STARTS[each], start))
     return next(named, None) or next(seen, "markdown")

@@ -72,7 +72,7 @@ def _items(page: Page, said: Statements, timed: list[Sheet], *, system_level: bo
         engine=machine.engine(said).item(page),
         clocks=clocks(said).item(page),
         baseline=method.baseline(said, arms, rivals, hardware=bool(hardware.hits)).item(page),
-        storage=machine.storage(said).item(page),
+        storage=machine.storage(said, arms).item(page),
         runs=method.runs(said).item(page),
         after_restore=method.after_restore(said).item(page),
     )

@@ -20,6 +20,8 @@ class Flag(NamedTuple):
     metavar: str | None
     help: str
     required: bool = False
+    choices: tuple[str, ...] = ()
+    """For the shell's completion."""
 
     def parameter(self, group: str) -> inspect.Parameter:
         option = typer.Option(
@@ -30,6 +32,7 @@ class Flag(NamedTuple):
             + " Repeatable." * (self.kind == list[str])
             + " Required." * self.required,
             rich_help_panel=group,
+            autocompletion=(lambda: list(self.choices)) if self.choices else None,
             parser=self._number if self.kind in _NUMBERS else None,
         )
         optional = not (self.required or self.kind is bool)

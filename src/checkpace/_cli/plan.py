@@ -26,6 +26,7 @@ _CHOICE = [
         "NAME",
         "first-order, exact or empirical. Default: exact, or empirical if the log rejects a "
         "constant hazard.",
+        choices=("first-order", "exact", "empirical"),
     ),
     Flag("fixed", bool, None, "Give one fixed interval, never a schedule."),
     Flag("time_limit", str, "TIME", "The job's time limit, to place the last save."),

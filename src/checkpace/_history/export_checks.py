@@ -11,6 +11,7 @@ from checkpace._core.wording import clock_time, counted, span
 from checkpace._history import merge
 from checkpace._history.states import End
 from checkpace._history.table import Table
+from checkpace._history.times import are_dates_only
 
 _RUNAWAY_S = 180 * DAY
 
@@ -36,6 +37,12 @@ def check_file(table: Table, attempts: pl.DataFrame, inputs: LogInputs) -> Itera
             code="overlap_unknown",
             message=f"{table.name} joins several exports, and lacks the job id or start time that "
             "would show an attempt to be in two of them. Pass each export as its own file.",
+        )
+    if table.from_slurm and are_dates_only(attempts["start"]):
+        yield Finding(
+            code="dates_only",
+            message=f"The times in {table.name} are dates only, so a job's runs on one day count "
+            "as one, and the hours at which jobs fail are unknown. Export the times too.",
         )
     window = table.window_start_s
     if window and inputs.since_s is None and (early := int((attempts["start"] < window).sum())):

@@ -55,7 +55,7 @@ def find_header(name: str, block: bytes, mapped: Iterable[str]) -> Header:
         )
         raise NotJobs(
             f"{name}: has no header row that checkpace recognises; line {number} is "
-            f"{quote(first, 100)}. Export it with its header (sacct without -n), or name your "
+            f"{quote(first, 70)}. Export it with its header (sacct without -n), or name your "
             "columns, as in --column state=NAME --column duration=NAME --column gpus=NAME."
         )
     if len(best.names) > MOST_COLUMNS:

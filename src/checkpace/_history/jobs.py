@@ -14,7 +14,7 @@ from checkpace._history.identity import Identity
 from checkpace._history.selection import NOT_SELECTED, Selection, derived
 from checkpace._history.states import End, States
 from checkpace._history.table import LINE, Table
-from checkpace._history.times import Clock
+from checkpace._history.times import Clock, are_dates_only
 
 _UNITS_MISTAKEN = {60.0: "min", 3600.0: "h", 86400.0: "d", 1e-3: "ms"}
 
@@ -65,6 +65,8 @@ class JobReader:
                 f"{self.table.name}: has no column for {', nor for '.join(missing)}. "
                 f"{columns.describe(self.table.header)}"
             )
+            if "sacct " in self.table.header[0]:
+                message += " If it was pasted from a terminal, long lines may have been wrapped."
             if self.table.from_slurm:
                 raise InputError(f"{message} Export it with:\n{SACCT_COMMAND}")
             raise columns.NotJobs(message)
@@ -130,8 +132,7 @@ class JobReader:
         duration = unknown
         if "duration" in self.fields:
             duration = quantities.durations(self._cells(batch, "duration"))
-            if not self.table.from_slurm:
-                self._check_unit(batch, duration, (end - start) / duration)
+            self._check_unit(batch, duration, (end - start) / duration)
         if duration.has_nulls() and "end" in self.fields:
             # Only now: Elapsed survives clock changes and excludes suspension, and this does not.
             spanned = end - start
@@ -139,6 +140,12 @@ class JobReader:
                 duration.is_null() & (spanned < 0),
                 "is before the start. If the clocks changed then, export a duration too.",
             )
+            if are_dates_only(start) and are_dates_only(end) and (spanned == 0).any():
+                self._cells(batch, "end").refuse(
+                    duration.is_null() & (spanned == 0),
+                    "has no time of day, so that job's length is unknown. Export the times too, "
+                    "or a duration.",
+                )
             if "suspended" in self.fields and self.table.from_slurm:
                 paused = quantities.durations(self._cells(batch, "suspended"))
                 spanned = (spanned - paused.fill_null(0)).clip(0)
@@ -152,15 +159,22 @@ class JobReader:
         ]
 
     def _check_unit(self, batch: pl.DataFrame, duration: pl.Series, ratios: pl.Series) -> None:
-        ratio = ratios.filter(ratios.is_finite()).median()
+        # A sample, as this runs on every batch of a large export.
+        some = ratios.gather_every(1 + len(ratios) // 2000)
+        some = some.filter(some.is_finite())
         for scale, unit in _UNITS_MISTAKEN.items():
-            if isinstance(ratio, float) and abs(ratio / scale - 1) < 0.05:
+            # A spreadsheet changes only the cells that it takes for times.
+            if ((some / scale - 1).abs() < 0.05).sum() > len(some) / 4:
                 self._cells(batch, "duration").refuse(
-                    ratios.is_finite(),
+                    (ratios / scale - 1).abs() < 0.05,
                     "does not match that row's start and end, as if it were in another unit. "
-                    f"End the column's name with its unit, as in duration_{unit}.",
+                    f"End the column's name with its unit, as in duration_{unit}, or use the start "
+                    "and end instead: --column duration=",
                 )
-        name = self.fields["duration"]
+        # Slurm's Elapsed excludes suspension, so it may be any share of that span.
+        if self.table.from_slurm:
+            return
+        name, ratio = self.fields["duration"], some.median()
         if not self.table.findings and (doubt := _doubt(batch[name], duration, ratio)):
             self._find(
                 "doubtful_durations",

@@ -7,9 +7,11 @@ import numpy as np
 import polars as pl
 
 from checkpace._core.findings import Finding
+from checkpace._core.vocabulary import MINUTE
 from checkpace._history.large import joined, rebuilt
 from checkpace._history.states import End
 from checkpace._history.table import without
+from checkpace._history.times import are_whole
 
 _REPEAT = "repeats an attempt"
 _ROW = "row"
@@ -97,11 +99,16 @@ def across_files(
             Finding(code="overlap_unknown", message=message)
         ]
 
+    # A spreadsheet saves times without their seconds.
+    cut = {are_whole(each["start"], MINUTE) for each in frames}
+    tick_s = MINUTE if len(cut) > 1 and "job" in common else 1
+
     def comparable(values: pl.Series) -> pl.Series:
         # Zones differ by whole quarters of an hour, so this much of a local time is comparable.
         if values.name != "start":
             return values
-        return values.floor() if same_clock else values.floor() % 900
+        ticked = (values / tick_s).floor() * tick_s
+        return ticked if same_clock else ticked % 900
 
     keys = pl.concat(
         [

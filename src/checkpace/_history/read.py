@@ -176,6 +176,9 @@ def _with_both_sizes(attempts: pl.DataFrame, inputs: LogInputs) -> pl.DataFrame:
     if not inputs.gpus_per_node:
         return attempts
     gpus, nodes = pl.col("gpus"), pl.col("nodes")
+    if not (attempts["gpus"] > 0).any():
+        # A cluster that does not account for GPUs lists none for any job.
+        gpus = pl.lit(None, attempts["gpus"].dtype).alias("gpus")
     return attempts.with_columns(
         gpus.fill_null(nodes * inputs.gpus_per_node),
         nodes.fill_null((gpus / inputs.gpus_per_node).ceil()),

@@ -3,6 +3,7 @@
 import polars as pl
 
 from checkpace._core.errors import InputError, quote
+from checkpace._core.vocabulary import DAY
 from checkpace._history.cells import Cells
 from checkpace._history.columns import unit_s
 from checkpace._history.quantities import plain_numbers
@@ -10,6 +11,7 @@ from checkpace._history.quantities import plain_numbers
 EARLIEST_DATE_S = 1e8
 """Smaller times are taken as offsets from the start of a trace."""
 _LATEST_S = 5e9
+_FEWEST_TO_TELL = 5
 
 _CLOCKS = (
     " %H:%M:%S%.f",
@@ -41,6 +43,7 @@ class Clock:
         elif self._format:
             seconds = self._spelled(cells, None)
         else:
+            _refuse_rounded(cells)
             numbers, others = plain_numbers(cells)
             seconds = self._from_numbers(cells, numbers)
             if others is not None and others.sum() > len(others) / 2:
@@ -100,7 +103,10 @@ class Clock:
             if results.has_nulls():
                 results = self._day_and_month(cells, written, text, results)
         self.has_zone |= bool(text.str.contains(r":\d\d(\.\d+)?[+-]\d\d").any())
-        cells.refuse_texts(written.filter(results.is_null()), f"is not a date and time. {_HOW}")
+        problem = f"is not a date and time. {_HOW}"
+        if self._format:
+            problem = f"does not match --date-format, which must also find a year. {_HOW}"
+        cells.refuse_texts(written.filter(results.is_null()), problem)
         return cells.spread(written, results)
 
     def _day_and_month(
@@ -114,6 +120,27 @@ class Clock:
             written.filter(first != last), f"could have the day or the month first. {_HOW}"
         )
         return first
+
+
+def are_whole(times: pl.Series, unit_s: float) -> bool:
+    """Whether they were cut to that unit, going by the first thousand."""
+    some = times.head(1000).drop_nulls()
+    return len(some) >= _FEWEST_TO_TELL and bool((some % unit_s == 0).all())
+
+
+def are_dates_only(times: pl.Series) -> bool:
+    return are_whole(times, DAY) and bool((times.head(1000) > EARLIEST_DATE_S).any())
+
+
+def _refuse_rounded(cells: Cells) -> None:
+    if cells.values.dtype == pl.String:
+        rounded = cells.values.head(20).str.contains(r"^\d[.,]\d{1,5}E\+(?:09|12)$")
+        if 2 * rounded.sum() > len(rounded):
+            cells.refuse(
+                rounded,
+                "is a time that a spreadsheet has rounded to its first digits. Give the export "
+                "as it was before it was opened.",
+            )
 
 
 def _first_match(text: pl.Series, dates: tuple[str, ...], results: pl.Series) -> pl.Series:

@@ -179,8 +179,8 @@ def _worse(said: tuple[str, ...]) -> Iterator[str]:
 def _scaling(audit: Audited) -> Iterator[str]:
     found = audit.scaling
     yield _FOLLOWS.get(found.follows) or (
-        f"Too few rows with a size or a count ({found.rows}) to tell whether restore time follows "
-        "bytes or parameters."
+        f"Too few restores with a size or a count ({found.rows}) to tell whether their time "
+        "follows bytes or parameters."
     )
 
     def line(trend: Trend, each: float, unit: str) -> str:

@@ -1,10 +1,11 @@
 """Several claims side by side, for the terminal."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
-from checkpace._core.documents.audit import AuditComparison, Audited
+from checkpace._core.documents.audit import Aspect, AuditComparison, Audited
 from checkpace._core.wording import seconds
 from checkpace._report.audit_common import clipped, numbered, tally
 from checkpace._report.layout import WIDTH, Row, command, page, paragraph, table
@@ -16,6 +17,19 @@ HEADLINES = {
 }
 _MACHINE_READ = "Pages are machine-read. To correct one, use --write-claim and audit that file."
 _MARKS = {"same": "", "differs": " !", "unknown": " ?"}
+_STOPS = {
+    "returned": "stop when the call returns",
+    "durable": "stop when it is safely stored",
+    "loaded": "stop when the weights are in",
+    "running": "stop when the process runs",
+    "ready": "stop when ready to serve",
+    "first-answer": "stop at the first answer",
+    "first-step": "stop when training goes on",
+}
+SETTLING = (
+    "To settle it, have an engineer measure them on your own hardware, with checkpace's bench "
+    "extra. They fill in the capitals"
+)
 _LABEL_WIDTH = 14
 _ABREAST = 3
 _MOST_RANKED = 30
@@ -26,10 +40,7 @@ WORDS = ("Model", "Clock", "Fastest first", "System")
 def render(found: AuditComparison) -> str:
     rows = [
         ("", [each.name for each in found.claims]),
-        *(
-            (each.name + _MARKS[each.agreement], [value or "not stated" for value in each.values])
-            for each in found.aspects
-        ),
+        *((each.name + _MARKS[each.agreement], stated(each)) for each in found.aspects),
         ("disclosed", list(map(tally, found.claims))),
         ("ratios", list(map(ratios_held, found.claims))),
         ("read", ["machine-read" if e.machine_read else "as given" for e in found.claims]),
@@ -45,6 +56,11 @@ def render(found: AuditComparison) -> str:
     return page(
         "\n".join([HEADLINES[found.verdict], *why, *[_MACHINE_READ] * read_by_rules]),
         "\n\n".join(blocks) + "\n! differs, ? not stated by all",
+        *(
+            paragraph(f"About {each.name}: {' '.join(said)}", rest="  ")
+            for each in found.claims
+            if (said := caveats_of(each))
+        ),
         _ranking(found),
         _commands(found.commands),
         *(
@@ -62,8 +78,23 @@ def _lines(label: str, cells: Sequence[str]) -> Iterator[str]:
 
 
 def ratios_held(claim: Audited) -> str:
-    held = sum(each.verdict in ("reproduces", "within_rounding") for each in claim.ratios)
-    return f"{held} of {len(claim.ratios)} hold" if claim.ratios else "none"
+    counts = Counter(each.verdict for each in claim.ratios)
+    loose, wrong = counts["within_rounding"], counts["does_not_reproduce"]
+    parts = [f"{counts['reproduces'] + loose} of {len(claim.ratios)} hold"]
+    parts += [f"{loose} only by rounding"] * bool(loose) + [f"{wrong} wrong"] * bool(wrong)
+    return ", ".join(parts) if claim.ratios else "none"
+
+
+def stated(aspect: Aspect) -> list[str]:
+    """Each claim's value, in words for someone who has not seen a claim file."""
+    words = _STOPS if aspect.name == "clocks" else {}
+    return [words.get(each, each) if each else "not stated" for each in aspect.values]
+
+
+def caveats_of(claim: Audited) -> list[str]:
+    """What whoever wrote the claim down would have its reader know."""
+    worse = [f"Came out worse: {clipped(each, 200)}" for each in claim.worse[:3]]
+    return [*claim.notes, *worse, *[f"Source: {claim.source}"] * bool(claim.source)]
 
 
 def ranking_rows(found: AuditComparison, width: int) -> list[Row]:
@@ -90,5 +121,4 @@ def _ranking(found: AuditComparison) -> str:
 
 
 def _commands(commands: Sequence[str]) -> str:
-    lead = "To settle it, measure them on your own hardware. Fill in the capitals:"
-    return "\n".join([lead, *map(command, commands)]) if commands else ""
+    return "\n".join([paragraph(f"{SETTLING}:"), *map(command, commands)]) if commands else ""

@@ -11,6 +11,10 @@ from checkpace._report.layout import Row, table
 
 Segment = TypeVar("Segment", FitSegment, PlanSegment)
 _MOST_SEGMENTS = 50
+ABOUT_SEGMENTS = (
+    "A segment with few events is assumed to fail in proportion to size, so it can look worse than "
+    "the whole log. Follow it only where its 95% interval leaves out the whole log's mean time."
+)
 
 
 def percent(share: float, digits: int = 1) -> str:

@@ -82,7 +82,8 @@ def _cause(cause: CauseFit) -> Iterator[str]:
     if high - low == 1:
         yield "The log does not show how the rate grows with size."
     elif low < high:
-        yield f"The rate grows as size^{cause.size_exponent:.2f} ({low:.2f} to {high:.2f})."
+        times = [f"{2**each:.2f}" for each in (cause.size_exponent, low, high)]
+        yield "A job twice the size meets it {} times as often ({} to {}).".format(*times)
     if cause.age:
         yield from _age(cause.age)
 

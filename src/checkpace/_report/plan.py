@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 
 from checkpace._core.documents.plan import Candidate, Outcome, Plan, PlanSegment
-from checkpace._core.wording import counted, exact_span, span
+from checkpace._core.wording import counted, exact_span, listing, span
 from checkpace._report import common
 from checkpace._report.layout import Row, notes, page, paragraph, table
 from checkpace._report.plan_notes import plan_notes
 
 _MOST_CANDIDATES = 6
 _MOST_STAGES = 8
+_OF_A_BAD_LOG = ("filtered_by_state", "doubtful_durations", "dates_only", "size_unknown")
 
 
 def render(plan: Plan) -> str:
@@ -20,6 +21,7 @@ def render(plan: Plan) -> str:
         table(candidate_rows(plan), left=[""]),
         notes(plan_notes(plan)),
         common.segment_table(segment_row, plan.segments),
+        paragraph(common.ABOUT_SEGMENTS) if plan.segments else "",
     )
 
 
@@ -33,6 +35,12 @@ def _limit(outcome: Outcome) -> str:
 
 def is_provisional(plan: Plan) -> bool:
     return any(each.code in ("few_events", "no_events") for each in plan.findings)
+
+
+def doubt(plan: Plan) -> str:
+    """The findings come last, where one that voids the answer would be missed."""
+    codes = dict.fromkeys(each.code for each in plan.findings if each.code in _OF_A_BAD_LOG)
+    return f"Provisional: the log may give a wrong rate. See {listing(codes)}." if codes else ""
 
 
 def headline(plan: Plan) -> Iterator[str]:
@@ -60,6 +68,9 @@ def headline(plan: Plan) -> Iterator[str]:
         yield f"Keep your interval of {every}. {expected}."
     else:
         yield f"Checkpoint every {every}. {expected}."
+    if plan.last_save_s and any(each.code == "only_last_save" for each in plan.findings):
+        yield f"The time limit comes first, so save once, {span(plan.last_save_s)} after launch."
+    yield from filter(None, [doubt(plan)])
     best = f"The best {'fixed ' * bool(plan.schedule_s)}interval is {spelled(plan.optimum_s or 0)}"
     if plan.optimum and plan.optimum.rejected_by:
         yield f"{best}, but the {_limit(plan.optimum)} limit rules it out."
@@ -136,6 +147,7 @@ def segment_row(segment: PlanSegment) -> Row:
     return {
         "Events": f"{segment.events:,}",
         "Mean between": common.mean_time(segment.mtbf) if segment.candidates else "",
+        "95%": common.mean_time_range(segment.mtbf) if segment.candidates else "",
         "Interval": span(adopted.interval_s) if adopted else "",
         "Goodput": goodput(adopted) if adopted else "",
         "": ("has a schedule" if segment.schedule_s else "") if adopted else why_not,

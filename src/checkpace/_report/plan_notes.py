@@ -53,8 +53,9 @@ def _sureness(plan: Plan) -> Iterator[str]:
         ends += [f"up to {span(high_s)}"] if high_s else ["up"]
         yield f"It holds for a mean time {' '.join(ends)}."
     if sure.exposure_factor:
-        more = "Over 100" if sure.exposure_factor > 100 else f"About {sure.exposure_factor:.2g}"
-        yield f"{more} times the exposure would settle it."
+        factor = sure.exposure_factor
+        more = "over 100" if factor > 100 else f"about {max(factor, 1.1):.2g}"
+        yield f"A log {more} times as long would settle it."
 
 
 def _scenario(each: Scenario) -> str:
@@ -92,7 +93,7 @@ def _compute(plan: Plan) -> Iterator[str]:
     elif bill.node_hours_lost_per_day is not None:
         yield f"{figure(bill.node_hours_lost_per_day)} node-hours lost a day."
     if bill.tolerance_gpu_hours_per_day:
-        yield f"The tolerance costs {figure(bill.tolerance_gpu_hours_per_day)} of them."
+        yield f"The best interval would save {figure(bill.tolerance_gpu_hours_per_day)} of them."
     if plan.downtime_s and (bill.gpu_hours_lost_per_day or bill.node_hours_lost_per_day):
         yield "Downtime counts as lost, and as paid for."
     if plan.gain and plan.gain > 0:
@@ -128,7 +129,8 @@ def _money(plan: Plan) -> Iterator[str]:
             "storage": bill.storage_cost_per_productive_hour,
             "I/O": bill.io_cost_per_productive_hour,
         }
-        priced = (f"{name} {cost:,.2f}" for name, cost in parts.items() if cost is not None)
-        yield f"{bill.cost_per_productive_hour:,.2f} for each productive hour: {', '.join(priced)}."
+        priced = [f"{name} {cost:,.2f}" for name, cost in parts.items() if cost is not None]
+        total = f"At your prices, each productive hour costs {bill.cost_per_productive_hour:,.2f}"
+        yield f"{total}: {', '.join(priced)}." if len(priced) > 1 else f"{total}."
         if unpriced := [name for name, cost in parts.items() if cost is None]:
             yield f"Not priced: {listing(unpriced)}."

@@ -7,6 +7,10 @@ from checkpace._core.wording import counted, listing, span
 from checkpace._report import common
 from checkpace._report.layout import Notes, Row, notes, page, paragraph, table
 
+_RESTARTS = (
+    "A replay pays a restore at every launch in the log, and a plan only after an interruption."
+)
+
 
 def render(replay: Replay) -> str:
     return page(
@@ -56,6 +60,7 @@ def spread_rows(replay: Replay) -> list[Row]:
 def remarks(replay: Replay) -> Notes:
     return [
         ("Costs", common.cost_sentences(replay.inputs, replay.downtime_s)),
+        ("Restarts", [_RESTARTS] * bool(replay.planned_loss and replay.inputs.restore_s)),
         ("Log", common.row_sentences(replay.rows)),
     ]
 

@@ -29,6 +29,9 @@ def remedy(
     best_s = intervals.exact(costs.save.median_s, mtbf_s) if costs.save and mtbf_s else 0
     near_s = round(best_s / MINUTE) * MINUTE if best_s > 5 * MINUTE else best_s
     better = f"It saves every {span(interval_s)}, and the best interval is near {span(near_s)}"
+    # Within a plan's tolerance, the plan that the review proposes would keep the interval.
+    excess = (interval_s - best_s) ** 2 / (2 * interval_s * mtbf_s) if interval_s and mtbf_s else 0
+    best_s *= excess > _WORTH_TELLING
     if loss in ("save_blocked", "save_slowdown"):
         if 0 < _FAR * interval_s < best_s:
             return f"{better}: failures are too rare to pay for these saves."

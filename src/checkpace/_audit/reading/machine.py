@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 from checkpace._audit.figures import figures
 from checkpace._audit.reading import names
@@ -25,6 +26,7 @@ _IMPLIED_COUNT = pattern(
 )
 _NODES = pattern(rf"(?<![\d.,])({QUANTITY})[ x-]{{1,3}}(?:nodes?|machines|servers|hosts)\b")
 _EACH_NODE = pattern(r"each|per (?:node|machine|server|host)|nodes (?:x|of|with) ")
+_ONLY_USED = re.compile(r"(?i)only @ (?:was|were|is|are) used|used only @")
 _ANY_GPU = pattern(r"gpus?\b|tpus?\b")
 _CPU_ONLY = pattern(r"cpu[ -]only")
 _CORES = pattern(r"\d{1,3}[ -](?:cpu |v)?(?:cores?|cpus?)\b")
@@ -40,7 +42,8 @@ _CONFIGURED = pattern(
     r"(?<![\w-])--[a-z][\w-]{2,30}|(?:tp|pp|dp|ep) ?[=:-]? ?\d|zero-?\d|recipes?\b|unmodified"
     r"|(?:tensor|pipeline|data|expert).parallel|(?:default|stock) (?:setting|config|option|flag)"
     r"|(?:its|their|with|the) defaults|batch.size|concurrency|max.model.len|eager|context length"
-    r"|\d{1,3} (?:threads|workers|readers|streams)|(?:thread|worker)s?(?: counts?)?: \d"
+    r"|\d{1,3} (?:[a-z/]{2,10} )?(?:threads|workers|readers|streams)"
+    r"|(?:thread|worker)s?(?: counts?)?: \d"
     r"|memory.utilization|async\w{0,7} (?:save )?enabled|cuda.?graph.mode"
 )
 _RELEASE = re.compile(
@@ -99,8 +102,15 @@ def accelerators(page: Statements) -> int | None:
         count = names.quantity(hit.match)
         return count * (names.quantity(nodes) if nodes and count <= _MOST_IN_A_NODE else 1)
 
-    counts = Counter(map(total, gpu_counts(page)))
+    hits = gpu_counts(page)
+    # "It has 4 GPUs, and only one GPU was used."
+    used = [each for each in hits if _ONLY_USED.search(_around(each))]
+    counts = Counter(map(total, used or hits))
     return next((count for count, _ in counts.most_common(1) if count), None)
+
+
+def _around(hit: Hit) -> str:
+    return f"{hit.before(12)}@{hit.text[hit.match.end() :][:12]}"
 
 
 def gpu_counts(page: Statements) -> list[Hit]:
@@ -125,11 +135,13 @@ def engine(page: Statements) -> Found:
     return of_parts({"the engine": named, "its version": versions, "its configuration": settings})
 
 
-def storage(page: Statements) -> Found:
+def storage(page: Statements, baselines: Sequence[str]) -> Found:
     def in_use(hit: Hit) -> bool:
         sentence, before = hit.statement.sentence, hit.before(70)
         # "Reading from tmpfs is quick" holds anywhere, and so says nothing of these runs.
         if sentence.kind == "code" or (_GENERAL.match(hit.text) and not hit.of_a_run):
+            return False
+        if _names_a_baseline(hit, baselines):
             return False
         if hit.of_a_run or ": " in before or sentence.kind == "header":
             return True
@@ -148,8 +160,14 @@ def storage(page: Statements) -> Found:
     return of_parts({"the storage": exact or named or vague, gap: exact})
 
 
-def storage_names(page: Statements) -> list[str]:
-    hits = (each for each in page.find(STORAGE) if each.firm)
+def _names_a_baseline(hit: Hit, baselines: Sequence[str]) -> bool:
+    """A column called "Legacy NFS" does not say where the other column's runs wrote."""
+    cell = hit.before(40) + re.split("[;:]", hit.text[hit.match.start() :][:40])[0]
+    return hit.statement.sentence.kind in ("header", "row") and cell.strip() in baselines
+
+
+def storage_names(page: Statements, baselines: Sequence[str]) -> list[str]:
+    hits = (e for e in page.find(STORAGE) if e.firm and not _names_a_baseline(e, baselines))
     found = dict.fromkeys(names.storage_name(each.match) for each in hits)
     # "NVMe" adds nothing to "one NVMe drive".
     return [each for each in found if not any(each in other != each for other in found)]

@@ -40,7 +40,7 @@ def setup(page: Statements, rows: list[Row], baseline: str | None) -> tuple[Setu
     hardware, other_hardware = _timed(page, names.ACCELERATOR, [])
     engines, other_engines = _timed(page, names.ENGINE, [])
     processors = (e.match[0] for rule in (names.INSTANCE, names.CPU) for e in page.find(rule))
-    storage = machine.storage_names(page)
+    storage = machine.storage_names(page, [baseline or ""])
     stops, baseline_stops = stop_events(page)
     saves = {"training": "the training state", "serving": "the weights"}.get(purpose or "")
     found = Setup(

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from checkpace._core.errors import InputError
+from checkpace._core.errors import InputError, quote
 from checkpace._core.files import write_text
 from checkpace._core.findings import Finding
 from checkpace._core.version import __version__
@@ -68,8 +68,11 @@ class Document(Record):
         except ValidationError as error:
             first = error.errors()[0]
             if first["loc"] == ("version",):
-                remedy = "Upgrade checkpace to read it."
-            elif first["loc"] == ("kind",) and first["input"] == "bench-serve":
+                raise InputError(
+                    f"{path}: has format version {quote(first['input'], 9)}, and this checkpace "
+                    "reads version 1. Upgrade checkpace to read it."
+                ) from None
+            if first["loc"] == ("kind",) and first["input"] == "bench-serve":
                 remedy = f"A server's restore says nothing of what a training job's costs. {remedy}"
             place = ".".join(map(str, first["loc"])) or "text"
             raise InputError(

@@ -32,7 +32,10 @@ KINDS: dict[str, type[Document]] = {each.model_fields["kind"].default: each for 
 class _Heading(Document):
     @classmethod
     def _kind_and_remedy(cls) -> tuple[str, str]:
-        return "document", "A command saves one with -o, like: checkpace plan ... -o plan.json"
+        return "document", (
+            "A command saves one with -o. Give a log to plan, or a vendor's page to audit, "
+            "like: checkpace audit page.html -o audit.json"
+        )
 
 
 def load(path: str | os.PathLike[str]) -> Document:

@@ -31,7 +31,8 @@ ITEM_NAMES = {
     "after_restore": "After the restore",
 }
 _TONES: dict[str, Tone] = {
-    **dict.fromkeys(["disclosed", "reproduces", "within_rounding", "same", "comparable"], "good"),
+    **dict.fromkeys(["disclosed", "reproduces", "same", "comparable"], "good"),
+    "within_rounding": "unsure",
     **dict.fromkeys(["partial", "no_operands", "unknown", "comparable_with_caveats"], "unsure"),
     **dict.fromkeys(["missing", "does_not_reproduce", "differs", "not_comparable"], "bad"),
 }
@@ -50,10 +51,10 @@ def status_mark(status: Status) -> tuple[str, Tone]:
 
 def of_audit(audit: Audit, among: Sequence[Audit]) -> View:
     """The items of all the page's audits stand side by side, under the first."""
-    wrong = any(each.verdict == "does_not_reproduce" for each in audit.ratios)
+    wrong = list(_wrong(audit))
     return View(
         title="What the claim discloses",
-        decision=[*worded.headline(audit), worded.rebuilding(audit).replace("_", " ")],
+        decision=[*worded.headline(audit), *wrong, worded.rebuilding(audit).replace("_", " ")],
         tone="bad" if wrong else "good" if audit.rebuildable else "unsure",
         pictures=[_items(among[each]) for each in _groups(among) if audit is among[0]],
         details=list(_details(audit)),
@@ -70,12 +71,15 @@ def of_comparison(found: AuditComparison) -> View:
         decision=[
             compared.HEADLINES[found.verdict],
             *(found.reasons or found.caveats),
+            *(sentence for each in found.claims for sentence in _wrong(each)),
+            *(f"{each.name}: {each.notes[0]}" for each in found.claims if each.notes),
+            "The nine items are what a benchmark must state for someone else to repeat it.",
             *["Rules read the pages, so check what they found against the quoted lines."]
             * read_by_rules,
         ],
         tone=_TONES[found.verdict],
         tiles=[
-            Tile(each.name, tally(each), f"ratios: {compared.ratios_held(each)}")
+            Tile(f"{each.name} discloses", tally(each), f"ratios: {compared.ratios_held(each)}")
             for each in found.claims
         ],
         pictures=[
@@ -85,12 +89,19 @@ def of_comparison(found: AuditComparison) -> View:
         ],
         details=[
             *(block for each in found.claims for block in _details(each)),
-            Listing(
-                "To settle it on your own hardware, fill in the capitals", found.commands, True
-            ),
+            Listing(compared.SETTLING, found.commands, True),
         ],
+        notes=[(each.name, compared.caveats_of(each)) for each in found.claims],
         method=[_METHOD, "Claims are ranked only where they timed the same thing in the same way."],
     )
+
+
+def _wrong(claim: Audited) -> Iterator[str]:
+    """The first ratio that its own figures do not give."""
+    wrong = [each for each in claim.ratios if each.verdict == "does_not_reproduce"]
+    for each in wrong[:1]:
+        values = " to ".join(worded.computed(each, value) for value in each.computed)
+        yield f"{claim.name} claims {each.claimed} on line {each.line}, but its figures give {values}."
 
 
 def _groups(claims: Sequence[Audited]) -> list[slice]:
@@ -101,7 +112,7 @@ def _aspects(found: AuditComparison, group: slice) -> Table:
     rows = [
         [
             Cell(each.name.capitalize(), (each.agreement, _TONES[each.agreement])),
-            *(Cell(value or "not stated") for value in each.values[group]),
+            *map(Cell, compared.stated(each)[group]),
         ]
         for each in found.aspects
     ]

@@ -2,9 +2,11 @@
 
 import base64
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
+from itertools import count
 from typing import Any
 
 import jinja2
@@ -59,6 +61,7 @@ class _Section:
 def render(documents: Sequence[tuple[str, Document]], title: str) -> str:
     """Each document comes with the name of its file, or with none."""
     ordered = sorted(_with_their_fits(documents), key=lambda each: list(KINDS).index(each[1].kind))
+    ordered = _told_apart(ordered)
     with charts.styled():
         sections = [_section(*each, [other for _, other in ordered]) for each in ordered]
     environment = jinja2.Environment(
@@ -84,6 +87,17 @@ def _with_their_fits(documents: Sequence[tuple[str, Document]]) -> Iterator[tupl
         if isinstance(each, Plan) and each.fit and each.fit not in shown:
             shown.append(each.fit)
             yield source, each.fit
+
+
+def _told_apart(documents: list[tuple[str, Document]]) -> list[tuple[str, Document]]:
+    """Several of one kind that come from no file are numbered."""
+    totals = Counter(each.kind for _, each in documents)
+    places = {kind: count(1) for kind in totals}
+    return [
+        (source or f"{place} of {totals[each.kind]}" * (totals[each.kind] > 1), each)
+        for source, each in documents
+        for place in [next(places[each.kind])]
+    ]
 
 
 def _section(source: str, document: Document, among: list[Document]) -> _Section:

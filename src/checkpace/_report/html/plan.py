@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from checkpace._core.documents.plan import Plan, Replay, Scenario
-from checkpace._core.wording import figure, span
+from checkpace._core.wording import figure, job_size, span
 from checkpace._planning.decision import loss_model
 from checkpace._planning.losses import LossModel
 from checkpace._report import common
@@ -28,9 +28,9 @@ _MODELS = {
 def of_plan(plan: Plan) -> View:
     assert plan.mtbf
     model, _ = loss_model(plan.mtbf, plan.fit, plan.inputs)
-    tolerance = common.tolerance(plan.inputs.tolerance)
+    tolerance, job = common.tolerance(plan.inputs.tolerance), plan.inputs.job
     return View(
-        title="How often to checkpoint",
+        title="How often to checkpoint" + (f" on {job_size(*job)}" if job else ""),
         decision=[*worded.headline(plan), *_for_the_payer(plan, model)],
         tone=_tone(plan),
         tiles=list(_tiles(plan)),
@@ -47,6 +47,7 @@ def of_plan(plan: Plan) -> View:
             f"Limits rule out intervals first. Of the rest, the longest within {tolerance} of the "
             "lowest loss is adopted, as it is easiest on storage, unless the current one is that "
             "close too. The choice is then made again at a lower and a higher failure rate.",
+            *[common.ABOUT_SEGMENTS] * bool(plan.segments),
         ],
     )
 
@@ -55,7 +56,7 @@ def _tone(plan: Plan) -> Tone:
     if not plan.expected:
         return "bad"
     unsure = plan.fit and not (plan.sensitivity and plan.sensitivity.holds)
-    return "unsure" if unsure or worded.is_provisional(plan) else "good"
+    return "unsure" if unsure or worded.is_provisional(plan) or worded.doubt(plan) else "good"
 
 
 def _ends(plan: Plan) -> tuple[str, list[Scenario]]:
@@ -147,8 +148,12 @@ def _replayed(replay: Replay) -> Chart:
             axes.vlines(at, lows, highs, color=colour, linewidth=1)
     at = [each.interval_s for each in replay.candidates]
     for each in replay.candidates if len(at) <= _MOST_NAMED else ():
-        point = (each.interval_s, each.total_loss)
-        axes.annotate(span(each.interval_s), point, (6, 4), textcoords="offset points", fontsize=9)
+        # Upright, as neighbouring intervals may lie close together.
+        point = (each.interval_s, each.total_loss_high or each.total_loss)
+        name = span(each.interval_s) + ", planned" * (each.interval_s == replay.planned_interval_s)
+        place = {"textcoords": "offset points", "ha": "center", "rotation": 90, "fontsize": 9}
+        axes.annotate(name, point, (0, 4), **place)
+    axes.margins(y=0.35)
     axes.set(xscale="log", xlim=(min(at) / 1.5, max(at) * 1.5), ylim=(0, None))
     axes.set(xlabel="Interval between checkpoints", ylabel="Share of wall time lost")
     charts.in_durations(axes.xaxis)

@@ -170,7 +170,9 @@ def _storage(plan: Plan, constraints: Constraints, grid: Floats) -> Chart:
         for name, interval_s, colour in _marks(plan):
             levels.append(value := float(np.interp(interval_s, grid, values)))
             axes.plot(interval_s, value, "o", color=colour, label=f"{name} {span(interval_s)}")
-            offset, side = ((-5, -12), "right") if _side(plan, interval_s) < 0 else ((5, 5), "left")
+            # There is no room on the left near the axis.
+            left = _side(plan, interval_s) < 0 and interval_s > 3 * grid[0]
+            offset, side = ((-5, -12), "right") if left else ((5, 5), "left")
             point = (interval_s, value)
             axes.annotate(spelled(value), point, offset, textcoords="offset points", ha=side)
         axes.set_ylim(0, 1.3 * max(levels))
