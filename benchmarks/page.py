@@ -121,6 +121,7 @@ def section(title, document, headline, blocks, remarks, items=None):
     yield wrapped(" ".join(headline))
     yield from map(table, blocks)
     yield bullets([*remarks, *stated, *found])
+    yield "Measured with:"
     yield f"    {document.command}"
 
 

@@ -63,6 +63,13 @@ def export(folder, rows, *style):
     return path
 
 
+def report_size(results, plan, folder):
+    once([*plan, "-o", folder / "plan.json"])
+    took_s, _ = once([*CHECKPACE, "report", folder / "plan.json", "-o", folder / "report.html"])
+    results.add("Report on 10M attempts in 1,000 segments, s", took_s)
+    results.add("Its size, MB", (folder / "report.html").stat().st_size / 1e6, at_most=3)
+
+
 def large_logs(results):
     with tempfile.TemporaryDirectory() as folder:
         small, large = export(folder, 3_000_000), export(folder, 10_000_000)
@@ -78,6 +85,7 @@ def large_logs(results):
             "fit 10M": [*fit, large],
         }
         seconds, memory = in_turns(results, commands, 7)
+        report_size(results, [*plan, large, "--by", "account"], Path(folder))
     ours = seconds["fit 3M"]
     results.add(
         "Speed-up over pandas and lifelines", seconds["pandas and lifelines 3M"] / ours, at_least=5

@@ -164,7 +164,7 @@ def test_a_file_that_cannot_be_read_exits_2(tmp_path, name):
     result = CliRunner().invoke(app, ["audit", str(saved(tmp_path, content, name))])
     assert result.exit_code == 2
     assert name in result.stderr
-    assert cause in result.stderr
+    assert cause in " ".join(result.stderr.split())
 
 
 @pytest.mark.parametrize(

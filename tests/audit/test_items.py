@@ -6,7 +6,7 @@ import pytest
 
 import checkpace
 from benchmarks.audit import agreement
-from tests.audit.pages import audited, statuses
+from tests.audit.pages import audited, markdown, statuses
 from tests.support.logs import codes, message
 
 BARE = "# Thaw\n\nA restore is 12x faster.\n\n"

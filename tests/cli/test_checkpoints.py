@@ -129,9 +129,9 @@ def test_the_folder_above_gets_a_hint(models, tmp_path):
     ("code", "status", "words"),
     [
         ("app(['checkpoints', 'run', '--verify'])", 0, "verified"),
-        ("app(['checkpoints', 'run', '--export', 'out'])", 2, "pip install '.[torch]'"),
-        ("app(['checkpoints', 's3://bucket'])", 2, "pip install '.[cloud]'"),
-        ("checkpace.Store", 1, "pip install '.[torch]'"),
+        ("app(['checkpoints', 'run', '--export', 'out'])", 2, "pip install 'checkpace[torch]'"),
+        ("app(['checkpoints', 's3://bucket'])", 2, "pip install 'checkpace[cloud]'"),
+        ("checkpace.Store", 1, "pip install 'checkpace[torch]'"),
     ],
 )
 def test_without_the_extras(models, tmp_path, code, status, words):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import checkpace
 from checkpace import InputError, RestoreError, SaveError
 from checkpace._core.findings import FindingLog
 from checkpace.integrations import _checksums
@@ -99,10 +100,10 @@ def test_only_what_was_saved_through_it_is_deleted(tmp_path):
         latest(chosen := options(tmp_path, keep=1))
     save(chosen, 1)
     (tmp_path / "checkpoint-1/notes").touch()
-    with pytest.raises(KeyError), (session := Session(chosen, "test", 0)).saving(5) as folder:
+    with pytest.raises(KeyError), (session := Session(chosen, "test", 1)).saving(5) as folder:
         {}[(folder / "half").touch()]
     session.attempt.close()
-    save(chosen, 5, 6)
+    save(chosen, 5, 6, resumed=1)
     left = {str(each.relative_to(tmp_path)) for each in tmp_path.glob("checkpoint-[015]/*")}
     assert left == {"checkpoint-0/mine", "checkpoint-1/notes", "checkpoint-5/mine"}
 
@@ -117,7 +118,7 @@ def test_a_marker_cannot_name_a_file_outside_its_folder(tmp_path, name):
     )
     with pytest.raises(RestoreError, match="cannot be understood"):
         latest(chosen)
-    save(chosen, 2)
+    save(chosen, 2, resumed=1)
     assert (tmp_path / "outside").exists()
 
 
@@ -125,7 +126,7 @@ def test_a_marker_whose_files_cannot_be_removed(tmp_path):
     save(chosen := options(tmp_path), 1)
     marker = tmp_path / "checkpoint-1/checkpace-complete.json"
     marker.write_text(json.dumps(json.loads(marker.read_text()) | {"files": {"inner": 0}}))
-    session = Session(chosen, "test", 0)
+    session = Session(chosen, "test", 1)
     with pytest.raises(SaveError, match="Move that checkpoint"), session.saving(1):
         pass
     session.attempt.close()
@@ -170,3 +171,27 @@ def test_bad_arguments(tmp_path):
     for arguments in [(tmp_path, tmp_path), (tmp_path, None, 0), (tmp_path, "ftp://x")]:
         with pytest.raises(InputError):
             options(*arguments)
+
+
+@pytest.mark.parametrize("which", ["local", "mirror"])
+def test_the_checkpoints_command_lists_and_verifies_them(tmp_path, which):
+    def statuses(**options):
+        found = checkpace.checkpoints(tmp_path / which, **options)
+        return {each.step: each.status for each in found.checkpoints}
+
+    save(options(tmp_path / "local", tmp_path / "mirror", keep=3), 1, 2, 10)
+    flip(tmp_path / which / "checkpoint-10/inner/weights")
+    (tmp_path / which / "checkpoint-1/empty").unlink()
+    assert statuses() == {1: "damaged", 2: "complete", 10: "complete"}
+    assert statuses(verify=True) == {1: "damaged", 2: "verified", 10: "damaged"}
+    assert statuses(step=2) == {2: "complete"}
+    with pytest.raises(InputError, match="need no export"):
+        statuses(export=tmp_path / "model")
+    with pytest.raises(InputError, match="Give the folder above"):
+        checkpace.checkpoints(tmp_path / which / "checkpoint-2")
+
+
+def test_a_fresh_start_is_refused_where_only_the_mirror_has_a_run(tmp_path):
+    save(options(tmp_path / "old", tmp_path / "mirror"), 5)
+    with pytest.raises(InputError, match="has a checkpoint of step 5"):
+        save(options(tmp_path / "new", tmp_path / "mirror"), 1)

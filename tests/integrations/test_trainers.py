@@ -2,6 +2,7 @@
 
 import gc
 import random
+import shutil
 import signal
 
 import lightning
@@ -100,6 +101,16 @@ def test_the_best_model_outlives_the_limit(tmp_path, strategy):
     assert marked(tmp_path, "complete") == [4, 12 if strategy == "epoch" else 10]
 
 
+@pytest.mark.parametrize("strategy", ["no", "steps", "epoch"])
+def test_a_finished_job_that_is_launched_again_changes_nothing(tmp_path, strategy):
+    arguments = {"max_steps": 6, "lr_scheduler_type": "constant", "save_strategy": strategy}
+    expected = frozen(train(tmp_path, {"every": "1h"}, **arguments).model)
+    before = marked(tmp_path, "complete")
+    again = train(tmp_path, {"every": "1 steps"}, **arguments)
+    assert (frozen(again.model), again.state.global_step) == (expected, 6)
+    assert marked(tmp_path, "complete") == before
+
+
 def test_what_cannot_work_fails_as_the_trainer_is_made(tmp_path):
     with pytest.raises(InputError, match="save_only_model"):
         train(tmp_path, {"every": "1h"}, save_only_model=True)
@@ -189,6 +200,9 @@ def test_lightning_resumes_exactly(tmp_path, monkeypatch, relaunch, limit, own_s
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         monkeypatch.setenv(name, "0")
     losses = fit("1h")
+    with pytest.raises(InputError, match="starts from step 0"):
+        fit("2 steps")
+    shutil.rmtree(tmp_path / "checkpoint-12")
     assert fit("2 steps") == losses
     for step in (4, 6):
         assert fit("1h", tmp_path / f"checkpoint-{step}/checkpoint.ckpt") == losses[step:]

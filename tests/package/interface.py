@@ -20,7 +20,9 @@ from typer.main import get_command
 
 import checkpace
 from checkpace import integrations
+from checkpace._audit.arithmetic import Claimed
 from checkpace._audit.claim_fields import ClaimFile
+from checkpace._audit.figures import Figure
 from checkpace._bench.serving.systems import System
 from checkpace._cli.main import app
 from checkpace._core import ledger
@@ -30,6 +32,7 @@ from tests.docs.pages import ROOT, rows
 
 SNAPSHOT = Path(__file__).parents[1] / "interface.txt"
 HEADING = "# The public interface. `make interface` records additions. A lost line breaks someone."
+WRITTEN_AS_TEXT = (Claimed, Figure)
 TYPED = re.compile(r"(?P<name>.*?): (?P<type>.*?)(?P<default> = .*)?$")
 
 
@@ -54,6 +57,8 @@ def spelled(kind):
         return f"Callable[[{', '.join(map(spelled, parts[0]))}], {spelled(parts[1])}]"
     if origin:
         return f"{origin.__name__}[{', '.join(map(spelled, parts))}]"
+    if kind in WRITTEN_AS_TEXT:
+        return "str"
     if is_a(kind, Document) and kind is not Document:
         return f"<{kind.model_fields['kind'].default}>"
     if is_ours(kind) and issubclass(kind, BaseModel):
@@ -165,7 +170,7 @@ def command_lines(name, command):
 
 def key_lines(path, hint):
     """Everything below a value of this type. A document inside another has its own lines."""
-    if is_ours(hint) and not is_a(hint, Document):
+    if is_ours(hint) and not is_a(hint, Document) and hint not in WRITTEN_AS_TEXT:
         yield from record_lines(path, hint)
     step = {tuple: "[]", list: "[]", dict: ".*"}.get(get_origin(hint), "")
     for each in get_args(hint):

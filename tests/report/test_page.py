@@ -34,7 +34,7 @@ def test_the_decision_comes_first_in_the_terminals_words(tmp_path):
     printed = run("plan", *flags.split(), "-o", tmp_path / "plan.json").stdout
     tree = page(DOCUMENTS["audit"], tmp_path / "plan.json")
     assert tree.xpath("//main/section/@id") == ["decision", "pictures", "method"]
-    assert tree.xpath("//article/h3/text()")[0].strip() == "How often to checkpoint"
+    assert tree.xpath("//article/h3/text()")[0].strip() == "How often to checkpoint on 100 GPUs"
     assert " ".join(printed.split("\n\n")[0].split()) in text(tree, "decision")
     plan = checkpace.plan(mtbf="72h", save="6m", current="1h")
     hours = (plan.candidate(3600).total_loss - plan.expected.total_loss) * 24 * 100

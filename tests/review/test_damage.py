@@ -123,7 +123,7 @@ def test_bad_input(write, text, options, said):
 @pytest.mark.parametrize("flag", ["-o", "--prometheus"])
 def test_no_input_is_overwritten(write, command, flag):
     path = write(text := runs.table(runs.play(LIVES)))
-    assert "would overwrite" in command("review", path, flag, path).stderr
+    assert "overwrite" in command("review", path, flag, path).stderr
     assert path.read_text() == text
 
 

@@ -10,7 +10,9 @@ from checkpace._core.locations.base import described
 from checkpace._core.locations.folder import Folder
 from checkpace._core.vocabulary import Progress
 from checkpace._store import names
+from checkpace._store.catalog import Catalog
 from checkpace._store.survey import survey
+from checkpace.integrations import _survey as trainers
 
 
 def checkpoints(
@@ -23,7 +25,7 @@ def checkpoints(
     storage_options: Mapping[str, Any] | None = None,
     on_progress: Progress | None = None,
 ) -> Checkpoints:
-    """The checkpoints that a `Store` wrote to `location`. It is safe beside a running job.
+    """The checkpoints of a `Store` or a trainer's callback. It is safe beside a running job.
 
     `verify` reads every byte against its checksum. `export` writes the model named `part`, from
     the newest checkpoint or that of `step`, as one safetensors file. Raises `InputError` for a
@@ -44,6 +46,8 @@ def checkpoints(
         part=part,
     )
     try:
+        if not Catalog(place).names() and (steps := trainers.marked_steps(place)):
+            return trainers.survey(place, steps, inputs, on_progress)
         return survey(place, inputs, on_progress)
     except OSError as error:
         raise InputError(f"{described(error)}. Check the place, and your access to it.") from None

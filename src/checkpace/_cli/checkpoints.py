@@ -13,7 +13,9 @@ _FLAGS = [
     Flag("export", str, "FILE", "Write the newest model as one safetensors file."),
     Flag("part", str, "NAME", "The model to export. Default: the only one, or 'model'."),
 ]
-_LOCATION = typer.Argument(metavar="LOCATION", help="A Store's folder, s3://... or gs://...")
+_LOCATION = typer.Argument(
+    metavar="LOCATION", help="A Store's or a callback's folder, s3://... or gs://..."
+)
 
 
 @flags.with_flags({"What to do": _FLAGS, "Output": flags.OUTPUT})

@@ -31,7 +31,7 @@ class _AsText(yaml.SafeLoader):
 
 
 for _kind in ("bool", "int", "float", "timestamp", "binary"):
-    _AsText.add_constructor(f"tag:yaml.org,2002:{_kind}", _AsText.construct_yaml_str)
+    _AsText.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: str(node.value))
 
 
 def read(path: str) -> Pod:

@@ -97,7 +97,7 @@ def _check_end(setup: Setup, trace: Trace, *, again: bool) -> None:
     if trace.status:
         raise InputError(
             f"The command {ending(trace.status)} by itself{' in a second run' * again}, with no "
-            f"interruption. Make it run first. {trace.output}"
+            f"interruption. Mend the cause that its last lines name. {trace.output}"
         )
 
 

@@ -28,7 +28,8 @@ def fit_age(
     """
     ages = np.sort(sample.exit[events.rows])
     longest_s = float(sample.exit.max())
-    exposure_s = (sample.sizes / size) ** exponent.value @ sample.total_past(events.from_age_s)
+    weights = (sample.sizes / size) ** exponent.value
+    exposure_s = float(weights @ sample.total_past(events.from_age_s))
     fit = AgeFit(
         best="constant",
         p_value=None,

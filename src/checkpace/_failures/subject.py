@@ -90,8 +90,9 @@ class Subject:
         if not self.inputs.job or self.unit in self.samples:
             return
         have, other = ("GPU", "nodes") if self.unit == "gpus" else ("node", "gpus")
+        cut = any("tres" in each.columns for each in self.history.rows.sources)
         raise InputError(
             f"--{self.unit} needs attempts with a {have} count, and the log has none. Use "
             f"--{other} N, or --gpus-per-node N if it has only the other count, or --column "
-            f"{self.unit}=COLUMN. sacct cuts AllocTRES short unless it is run with -P."
+            f"{self.unit}=COLUMN." + " sacct cuts AllocTRES short unless it is run with -P." * cut
         )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
 from checkpace._core import drilling, units
 from checkpace._core.documents.plan import Plan
@@ -66,7 +66,8 @@ class Settings:
     rank: int | None
 
 
-def read_settings(options: PacerOptions) -> Settings:
+def read_settings(given: TorchOptions) -> Settings:
+    options = cast(PacerOptions, given)
     for name in options.keys() - PacerOptions.__annotations__.keys():
         near = get_close_matches(name, PacerOptions.__annotations__, 1)
         raise TypeError(f"There is no argument {name!r}." + "".join(f" Try {n}." for n in near))

@@ -20,6 +20,7 @@ def plan_notes(plan: Plan) -> list[tuple[str, Iterator[str]]]:
         ("Failures", _failures(plan)),
         ("How sure", _sureness(plan)),
         ("Costs", common.cost_sentences(plan.inputs, plan.downtime_s)),
+        ("Schedule", _schedule(plan)),
         ("Notices", _notices(plan)),
         ("Time limit", _time_limit(plan)),
         ("Compute", _compute(plan)),
@@ -64,6 +65,12 @@ def _scenario(each: Scenario) -> str:
         f"{_SCENARIOS[each.name]} ({span(each.mtbf_s)}) the rule picks {span(each.interval_s)}, "
         f"and {verdict}."
     )
+
+
+def _schedule(plan: Plan) -> Iterator[str]:
+    if plan.schedule_s:
+        yield "To follow it, save the plan with -o, and give it to Run or a callback as plan=."
+        yield "The loss may jump between nearby fixed intervals, so do not round one."
 
 
 def _notices(plan: Plan) -> Iterator[str]:

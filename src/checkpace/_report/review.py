@@ -156,6 +156,7 @@ def _at_risk(review: Review) -> Iterator[str]:
     steps = f" (about {counted(risk.steps, 'step')})" if risk.steps is not None else ""
     if last.ended == "running":
         yield f"{span(risk.work_s)} of work{steps} is not saved yet."
+        yield f"That holds if it still runs: its last record is of {clock_time(last.end_s)}."
     else:
         left = f"{span(risk.work_s)} of work{steps}" if risk.work_s else "nothing"
         yield (
@@ -175,6 +176,8 @@ def _goodput(review: Review) -> Iterator[str]:
         f"The ETTR is {percent(review.goodput)} with the {span(review.queue_s)} between "
         f"{between}, and {percent(review.goodput_without_queue)} without."
     )
+    if review.interruptions:
+        yield "Work after an attempt's last record cannot be seen, and counts as downtime."
     if hours := review.gpu_hours_lost:
         yield f"{_hours(sum(hours.values()))} GPU-hours were lost."
     if review.mfu is not None and review.mfu_overall is not None:

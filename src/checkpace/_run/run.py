@@ -53,7 +53,7 @@ class Run:
             raise InputError("A Run's ranks agree over torch.distributed. Leave reduce out.")
         root = location_text(location).rstrip("/")
         options.setdefault("ledger", f"{root}/ledger")
-        settings = read_settings({**options})
+        settings = read_settings(options)
         self._most_steps, self._signals = _most_steps(), settings.signals
         self._state, self._exit_on_notice = state, exit_on_notice
         self._feed: Feed | None = None

@@ -1,6 +1,7 @@
 """A second copy of a framework's checkpoints, for a relaunch on a machine with an empty disk."""
 
 import mmap
+from collections.abc import Iterator
 
 from xxhash import xxh3_64
 
@@ -40,13 +41,11 @@ def download(mirror: Location, target: Folder, marker: Marker, step: int) -> str
     target.make(folder)
     markers.write(target, INCOMPLETE, step, marker.files)
     target.delete([f"{folder}/{COMPLETE}"])
-    buffer = Buffer(_PARTS_AT_ONCE * _PART_BYTES).view
     for name, size in marker.files.items():
         path, digest = f"{folder}/{name}", xxh3_64()
         target.make(path.rpartition("/")[0])
         with replacing(target.path / path) as file:
-            for start in range(0, size, len(buffer)):
-                data = _fetch(mirror, path, start, buffer[: size - start])
+            for data in parts(mirror, path, size):
                 digest.update(data)
                 file.write(data)
         if digest.hexdigest() != marker.xxh3.get(name):
@@ -55,6 +54,13 @@ def download(mirror: Location, target: Folder, marker: Marker, step: int) -> str
     markers.write(target, COMPLETE, step, marker.files, xxh3=marker.xxh3)
     target.delete([f"{folder}/{INCOMPLETE}"])
     return None
+
+
+def parts(location: Location, path: str, size: int) -> Iterator[memoryview]:
+    """Each takes the place of the one before."""
+    buffer = Buffer(min(size, _PARTS_AT_ONCE * _PART_BYTES)).view
+    for start in range(0, size, len(buffer)):
+        yield _fetch(location, path, start, buffer[: size - start])
 
 
 def _fetch(mirror: Location, path: str, start: int, into: memoryview) -> memoryview:

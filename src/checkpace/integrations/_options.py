@@ -7,7 +7,7 @@ from checkpace._core.errors import InputError
 from checkpace._core.findings import FindingLog
 from checkpace._core.locations import open_location
 from checkpace._core.locations.folder import Folder
-from checkpace._pacing.settings import PacerOptions, Where, read_settings
+from checkpace._pacing.settings import TorchOptions, Where, read_settings
 from checkpace.integrations._shelf import Shelf
 
 
@@ -18,7 +18,7 @@ class Options(NamedTuple):
     keep: int | None
     mirror: Where | None
     exit_on_notice: bool
-    pacing: PacerOptions
+    pacing: TorchOptions
 
     def checked(self) -> "Options":
         if self.pacing.get("reduce"):
@@ -32,7 +32,7 @@ class Options(NamedTuple):
             drilling.keep_to_scratch(each.url)
         # Beside the copy that outlives the machine.
         ledger = f"{(shelf.mirror or shelf.local).url}/ledger"
-        pacing: PacerOptions = {"ledger": ledger, **self.pacing}
+        pacing: TorchOptions = {"ledger": ledger, **self.pacing}
         read_settings(pacing)
         return self._replace(location=shelf.local.path, pacing=pacing)
 

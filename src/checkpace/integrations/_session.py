@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from checkpace._core.background import Background
+from checkpace._core.findings import FindingLog
 from checkpace._pacing.agreement import leads_a_machine
 from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.live import Live, batch_part
@@ -23,6 +24,8 @@ _TIMEOUT_S = 2 * 3600
 class Session:
     def __init__(self, options: Options, format_: str, step: int, keep: int | None = None) -> None:
         settings = read_settings(options.pacing)
+        if not step:
+            options.shelf(FindingLog()).refuse_a_fresh_start()
         self.attempt = Attempt(settings, format_)
         self.saved_step = step
         self.signals = settings.signals

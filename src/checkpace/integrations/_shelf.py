@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from checkpace._core.errors import RestoreError, SaveError
+from checkpace._core.errors import InputError, RestoreError, SaveError
 from checkpace._core.files import sync_tree
 from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.locations.base import Location, described
@@ -34,6 +34,16 @@ class Shelf:
                 return self._latest(verdicts)
         except OSError as error:
             raise RestoreError(f"Could not find a checkpoint: {described(error)}.") from error
+
+    def refuse_a_fresh_start(self) -> None:
+        """Its saves would prune an earlier run's, and the next resume would take either's."""
+        for place in filter(None, (self.local, self.mirror)):
+            for step in markers.steps_in(place):
+                if markers.read(place, COMPLETE, step):
+                    raise InputError(
+                        f"Training starts from step 0, but {place.url} has a checkpoint of step "
+                        f"{step}. Resume from callback.latest(), or give a new folder."
+                    )
 
     def begin(self, step: int, *, written: bool) -> None:
         try:

@@ -42,7 +42,7 @@ class CheckpaceCallback(Callback):
         exit_on_notice: bool = True,
         **options: Unpack[TorchOptions],
     ) -> None:
-        self._options = Options(location, keep, mirror, exit_on_notice, {**options}).checked()
+        self._options = Options(location, keep, mirror, exit_on_notice, options).checked()
         self._session: Session | None = None
         self._handlers: dict[int, Any] = {}
         self._step, self._owed = 0, False

@@ -38,10 +38,10 @@ class CheckpaceCallback(TrainerCallback):
         exit_on_notice: bool = True,
         **options: Unpack[TorchOptions],
     ) -> None:
-        self._options = Options(location, keep, mirror, exit_on_notice, {**options}).checked()
+        self._options = Options(location, keep, mirror, exit_on_notice, options).checked()
         self._running: Session | None = None
         self._limit: int | None = None
-        self._owed = False
+        self._owed = self._was_finished = False
         self._saving: ExitStack | None = None
 
     def latest(self) -> str | None:
@@ -72,16 +72,27 @@ class CheckpaceCallback(TrainerCallback):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         format_ = f"transformers {transformers.__version__.partition('.')[0]}"
         self._saving, self._owed = None, False
+        self._was_finished = state.global_step >= state.max_steps
         self._running = Session(self._options, format_, state.global_step, self._limit)
         protect(parts.get("train_dataloader"), signals=self._running.signals)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._session.step_begins()
 
+    def on_pre_optimizer_step(self, *_: Any, **parts: Any) -> None:
+        # Resumed at max_steps, the Trainer takes one more step before it looks. No callback can
+        # prevent that step, so it is made to change no weight, and is not saved.
+        for group in parts["optimizer"].param_groups if self._was_finished else ():
+            group["lr"] *= 0
+
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         session = self._session
+        if self._was_finished:
+            state.global_step = session.saved_step
+            control.should_save = control.should_evaluate = False
+            return
         self._owed |= session.should_save(state.global_step) or control.should_training_stop
         if session.should_stop and not control.should_training_stop:
             # There may be only seconds.

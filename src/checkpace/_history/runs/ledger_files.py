@@ -107,7 +107,7 @@ def _in_folder(path: str) -> Files:
     holds = listing(sorted([*entries.files, *entries.folders]), 4) or "nothing"
     raise InputError(
         f"{path}: has no ledger, and holds {holds}. Give a Run's folder, a Pacer's ledger, or the "
-        "log files themselves."
+        "log files themselves. A callback with a mirror keeps its ledger there."
     )
 
 

@@ -101,7 +101,8 @@ def _wrong(claim: Audited) -> Iterator[str]:
     wrong = [each for each in claim.ratios if each.verdict == "does_not_reproduce"]
     for each in wrong[:1]:
         values = " to ".join(worded.computed(each, value) for value in each.computed)
-        yield f"{claim.name} claims {each.claimed} on line {each.line}, but its figures give {values}."
+        claims = f"{claim.name} claims {each.claimed} on line {each.line}"
+        yield f"{claims}, but its figures give {values}."
 
 
 def _groups(claims: Sequence[Audited]) -> list[slice]:

@@ -70,6 +70,7 @@ _ROUND_S = np.array(
         *(count * DAY * 10.0**power for power in range(12) for count in (1, 2, 5)),
     ]
 )
+_SHORT_S = 600
 _EARLIEST_DATE_S = 1e8
 
 
@@ -156,6 +157,8 @@ def in_dates(axes: Axes, from_s: float, to_s: float) -> None:
         # Such a log counts from its own start.
         axes.xaxis.set_major_formatter(lambda days, _: duration(days * DAY) if days > 0 else "0")
         return
+    if to_s - from_s < _SHORT_S:
+        axes.set_xlabel("Time of day, with the seconds between the minutes")
     locator = dates.AutoDateLocator(minticks=3, maxticks=8, tz="UTC")  # type: ignore[no-untyped-call]
     axes.xaxis.set_major_locator(locator)
     axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, tz="UTC"))  # type: ignore[no-untyped-call]

@@ -34,9 +34,11 @@ def of_plan(plan: Plan) -> View:
         decision=[*worded.headline(plan), *_for_the_payer(plan, model)],
         tone=_tone(plan),
         tiles=list(_tiles(plan)),
-        pictures=list(plan_charts.pictures(plan, model)),
-        details=[
+        pictures=[
             figures("The schedule", worded.schedule_rows(plan)),
+            *plan_charts.pictures(plan, model),
+        ],
+        details=[
             figures("Candidates", worded.candidate_rows(plan), left=[""]),
             segments.table(worded.segment_row, plan.segments),
         ],
@@ -151,8 +153,7 @@ def _replayed(replay: Replay) -> Chart:
         # Upright, as neighbouring intervals may lie close together.
         point = (each.interval_s, each.total_loss_high or each.total_loss)
         name = span(each.interval_s) + ", planned" * (each.interval_s == replay.planned_interval_s)
-        place = {"textcoords": "offset points", "ha": "center", "rotation": 90, "fontsize": 9}
-        axes.annotate(name, point, (0, 4), **place)
+        axes.annotate(name, point, (0, 4), textcoords="offset points", ha="center", rotation=90)
     axes.margins(y=0.35)
     axes.set(xscale="log", xlim=(min(at) / 1.5, max(at) * 1.5), ylim=(0, None))
     axes.set(xlabel="Interval between checkpoints", ylabel="Share of wall time lost")

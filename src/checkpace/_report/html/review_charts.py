@@ -32,7 +32,7 @@ def timeline(review: Review) -> Chart:
     from_s, to_s = attempts[0].start_s, max(each.end_s for each in attempts)
     if len(attempts) > _MOST_BARS:
         panels = charts.panels(4.2, rows=2, sharex=True, height_ratios=(2, 1))
-        _by_period(panels, attempts, np.linspace(from_s, to_s, _PERIODS + 1))
+        _by_period(panels, attempts, list(np.linspace(from_s, to_s, _PERIODS + 1)))
         period = span((to_s - from_s) / _PERIODS)
         caption = f"{len(attempts):,} attempts, summed over periods of {period}."
     else:
