@@ -79,7 +79,7 @@ def _calendar(cause: Cause, fit: CauseFit, calendar: CalendarFit) -> Iterator[Fi
     if window := calendar.time_of_day:
         yield Finding(
             code="time_of_day",
-            message=f"{_excess(cause, window, 'of the day')} The mean holds for a job that runs "
+            message=f"{_excess(cause, window, 'of each day')} The mean holds for a job that runs "
             "all day. For a shorter job, avoid those hours or save more often in them.",
         )
 
@@ -87,7 +87,7 @@ def _calendar(cause: Cause, fit: CauseFit, calendar: CalendarFit) -> Iterator[Fi
 def _excess(cause: Cause, window: Window, days: str) -> str:
     opens, closes = (int(s // HOUR) % 24 for s in (window.from_s, window.from_s + window.length_s))
     return (
-        f"{window.events:,} {cause} interruptions in all came between {opens:02}:00 and "
-        f"{closes:02}:00 {days} (UTC, or as written if the log has no zone), where "
+        f"{window.events:,} {cause} interruptions in all fell in the hours {days} from "
+        f"{opens:02}:00 to {closes:02}:00 (UTC, or as written if the log has no zone), where "
         f"{figure(window.expected)} were due."
     )
