@@ -139,7 +139,8 @@ def _fuzz(read, folder, flags, outcomes):
         # libFuzzer looks only once a second, and would blame a later input or none.
         peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
         if peak_mb > int(options["rss_limit_mb"]):
-            raise MemoryError(f"out-of-memory: {peak_mb} MB")
+            print(f"out-of-memory: {peak_mb} MB", file=sys.stderr, flush=True)
+            raise MemoryError
         outcomes.write(outcome)
 
     # Few changes at once, as one that is refused hides the rest.

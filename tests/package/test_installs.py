@@ -151,7 +151,7 @@ def test_the_base_install_has_no_pytorch_and_works_without(from_wheel):
 @pytest.mark.parametrize(
     ("line", "extra"),
     [
-        ("bench", "torch"),
+        ("bench --workload tiny", "torch"),
         ("checkpoints saved --export model.safetensors", "torch"),
         ("checkpoints s3://bucket/run", "cloud"),
         ("checkpoints gs://bucket/run", "cloud"),

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Annotated
 
 import msgspec
 from msgspec import field
@@ -84,7 +85,7 @@ class _ContainerState(_Struct):
 
 class _ContainerStatus(_Struct):
     name: str = ""
-    restart_count: int = 0
+    restart_count: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = 0
     state: _ContainerState = field(default_factory=_ContainerState)
     last_state: _ContainerState = field(default_factory=_ContainerState)
 

@@ -1,12 +1,11 @@
 """A saved document of each kind, drawn as a page."""
 
 import checkpace
-from tests.fuzz.campaign import ROOT, target
+from tests.fuzz.campaign import target
+from tests.report.documents import DOCUMENTS
 
-SAMPLES = sorted((ROOT / "tests/samples").glob("*-v1.json"))
 
-
-@target(lambda: [each.read_bytes() for each in SAMPLES], name="saved.json")
+@target(lambda: [each.read_bytes() for each in DOCUMENTS.values()], name="saved.json")
 def page(path):
     checkpace.report(path, output=(written := path.with_name("report.html")))
     assert written.stat().st_size < 3e6
