@@ -52,7 +52,7 @@ def flag_span(seconds: float) -> str:
 
 
 def volume(size: float, *, up: bool = False) -> str:
-    power = min(max(int(math.log10(max(size, 1)) // 3), 0), 6)
+    power = min(max(int(math.log10(min(max(size, 1), 1e21)) // 3), 0), 6)
     value = size / 1000**power
     if up:
         step = 10.0 ** (math.floor(math.log10(value)) - 2)

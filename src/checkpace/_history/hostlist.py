@@ -11,19 +11,20 @@ def expand(lists: pl.DataFrame) -> pl.DataFrame:
     """A row for each node of each `nodelist`, in the column `node`. Other columns carry over."""
     node = pl.col("node")
     names = (
-        lists.with_columns(
+        lists.with_row_index("_list")
+        .with_columns(
             node=pl.col("nodelist").cast(pl.String).str.extract_all(r"(?:[^,\[\s]|\[[^\]]*\])+")
         )
         .explode("node")
         .drop_nulls("node")
-        .with_columns(_before=pl.lit(1.0))
+        .with_columns(_nodes=pl.len().over("_list").cast(pl.Int64))
     )
     done = []
     while len(names):
         is_range = node.str.contains(r"^[^\[]*\[\d{1,9}(-\d{1,9})?(,\d{1,9}(-\d{1,9})?)*\]")
         done.append(names.filter(~is_range))
         names = _open_first_range(names.filter(is_range))
-    return pl.concat([*done, names]).drop("_before")
+    return pl.concat([*done, names]).drop("_list", "_nodes")
 
 
 def _open_first_range(names: pl.DataFrame) -> pl.DataFrame:
@@ -37,9 +38,10 @@ def _open_first_range(names: pl.DataFrame) -> pl.DataFrame:
         .with_columns(pl.col("_span").str.split(","))
         .explode("_span")
         .with_columns(pl.col("_span").str.split("-"))
-        .with_columns(pl.col("_before") * count.sum().over("_row"))
+        # Each range takes the place of one name.
+        .with_columns(pl.col("_nodes") + (count.sum() - pl.col("_row").n_unique()).over("_list"))
     )
-    if len(huge := spans.filter(pl.col("_before") > LONGEST_LIST)):
+    if len(huge := spans.filter(pl.col("_nodes") > LONGEST_LIST)):
         raise InputError(
             f"The node list {quote(huge['nodelist'][0])} is over the limit of {LONGEST_LIST:,} "
             "nodes. Correct or remove that row."

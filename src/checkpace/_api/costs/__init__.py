@@ -3,6 +3,7 @@
 from typing import Any
 
 from checkpace._api.costs import kinds
+from checkpace._api.costs.checks import require_plausible
 from checkpace._core.documents.peek import kind_of
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
@@ -36,6 +37,7 @@ def with_costs(given: dict[str, Any]) -> _Found:
         found, findings = of_run(RunInputs(sources=(path,), **reading), given)
     else:
         found, findings = _of_document(path, given)
+    require_plausible(found, path)
     return found | {key: value for key, value in given.items() if key not in spent}, findings
 
 

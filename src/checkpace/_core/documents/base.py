@@ -67,7 +67,7 @@ class Document(Record):
             return cls.model_validate_json(text)
         except ValidationError as error:
             first = error.errors()[0]
-            if first["loc"] == ("version",):
+            if first["loc"] == ("version",) and isinstance(first["input"], int):
                 raise InputError(
                     f"{path}: has format version {quote(first['input'], 9)}, and this checkpace "
                     "reads version 1. Upgrade checkpace to read it."
@@ -76,6 +76,6 @@ class Document(Record):
                 remedy = f"A server's restore says nothing of what a training job's costs. {remedy}"
             place = ".".join(map(str, first["loc"])) or "text"
             raise InputError(
-                f"{path}: is not a {kind} that this checkpace reads "
+                f"{path}: is not a{'n' * kind.startswith('a')} {kind} that this checkpace reads "
                 f"({place}: {first['msg']}). {remedy}"
             ) from None
