@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from checkpace._api.arguments import Path
 from checkpace._api.costs import with_costs
-from checkpace._api.costs.checks import check_costs, require_plausible, require_save
+from checkpace._api.costs.checks import check_costs, require_save
 from checkpace._api.options import ReplayOptions, read_options
 from checkpace._core import intervals
 from checkpace._core.documents.plan import Costs, Limits, Plan, Replay, ReplayInputs
@@ -19,7 +19,6 @@ from checkpace._planning.constraints import Constraints
 from checkpace._planning.replay import Schedule, replay_attempts
 
 _FEW_INTERRUPTIONS = 30
-_SIZED = (*Costs.model_fields, *Limits.model_fields)
 
 
 def replay(
@@ -35,10 +34,6 @@ def replay(
     given, of_costs = with_costs(read_options(logs, options, ReplayOptions.__annotations__))
     plan = Plan._load(given["plan"]) if "plan" in given else None
     if plan:
-        taken = {key: getattr(plan.inputs, key) for key in _SIZED}
-        taken |= {"downtime_s": plan.downtime_s, "schedule_s": plan.schedule_s}
-        taken["interval_s"] = (plan.interval_s, *(each.interval_s for each in plan.candidates))
-        require_plausible(taken, given["plan"])
         given = _inherited(plan, given) | given
     require_save(given)
     inputs = ReplayInputs(**given)
@@ -92,7 +87,7 @@ def _inherited(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
 
     How the log was read carries over only to the same log, as another may have other columns.
     """
-    keys = [*_SIZED, "causes", "burn_in_s", "treat"]
+    keys = [*Costs.model_fields, *Limits.model_fields, "causes", "burn_in_s", "treat"]
     if "save_s" in given:
         keys.remove("costs")
     if plan.fit and not given.keys() & {"gpus", "nodes"}:

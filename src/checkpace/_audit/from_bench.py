@@ -21,6 +21,7 @@ from checkpace._core.documents.audit import (
 )
 from checkpace._core.documents.bench import LIMIT_OF, MACHINE, Bench, Result
 from checkpace._core.documents.measured import Comparison, Samples
+from checkpace._core.documents.plausible import require_plausible
 from checkpace._core.documents.serve import COLD_START, BenchServe, ServeResult
 from checkpace._core.wording import figure, seconds
 
@@ -55,6 +56,10 @@ def from_bench(document: Bench | BenchServe, text: str, path: str) -> Claim:
         quoted = (Evidence(line=lines.next("text"), text=item.text),)
         items[key] = Item(status=item.status, evidence=quoted * (item.status != "missing"))
     training = isinstance(document, Bench)
+    counts = {"bytes": tuple(each.bytes for each in _results(document))}
+    if isinstance(document, Bench):
+        counts["parameters"] = (document.workload.parameters,)
+    require_plausible(counts, path)
     timings = _of_training(document) if isinstance(document, Bench) else _of_serving(document)
     lines = _Lines.after(text, "comparisons")
     ratios = [_ratio(each, timings, lines.next("ratio")) for each in document.comparisons]

@@ -3,8 +3,8 @@
 from typing import Any
 
 from checkpace._api.costs import kinds
-from checkpace._api.costs.checks import require_plausible
 from checkpace._core.documents.peek import kind_of
+from checkpace._core.documents.plausible import require_plausible
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from checkpace._core.documents.plan import Costs, Limits
-from checkpace._core.errors import InputError, quote
+from checkpace._core.errors import InputError
 
 
 def require_save(inputs: Mapping[str, object]) -> None:
@@ -23,14 +23,3 @@ def check_costs(costs: Costs, limits: Limits) -> None:
     ):
         if given and not limits.size_bytes:
             raise InputError(f"{flag} needs the size of a checkpoint. Add it, like --size 800GB.")
-
-
-def require_plausible(values: Mapping[str, object], path: str) -> None:
-    """For values from a file, which pass none of the checks on a flag."""
-    for key, value in values.items():
-        for each in value if isinstance(value, tuple) else (value,):
-            if isinstance(each, int | float) and each and not 1e-12 <= each <= 1e21:
-                raise InputError(
-                    f"{path}: gives {quote(each, 24)} for {key}, which cannot be right. If it was "
-                    "edited, make it again."
-                )

@@ -1,10 +1,12 @@
 """The documents of `checkpace plan` and `checkpace replay`."""
 
-from typing import Literal
+import os
+from typing import Literal, Self
 
 from checkpace._core.documents.base import Document, Record
 from checkpace._core.documents.fit import Fit, Mtbf
 from checkpace._core.documents.logs import LogInputs, Rows
+from checkpace._core.documents.plausible import require_plausible
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Model
 
@@ -188,6 +190,15 @@ class Plan(Decision, Document):
     inputs: PlanInputs
     segments: tuple[PlanSegment, ...] = ()
     fit: Fit | None = None
+
+    @classmethod
+    def _load(cls, path: str | os.PathLike[str]) -> Self:
+        plan = super()._load(path)
+        used = {k: getattr(plan.inputs, k) for k in (*Costs.model_fields, *Limits.model_fields)}
+        used |= {"downtime_s": plan.downtime_s, "schedule_s": plan.schedule_s}
+        used["interval_s"] = (plan.interval_s, *(each.interval_s for each in plan.candidates))
+        require_plausible(used, path)
+        return plan
 
 
 class Replayed(Candidate):

@@ -1,0 +1,15 @@
+"""Values from a file pass none of the checks on a flag, and may overflow what is made of them."""
+
+from collections.abc import Mapping
+
+from checkpace._core.errors import InputError, quote
+
+
+def require_plausible(values: Mapping[str, object], path: object) -> None:
+    for key, value in values.items():
+        for each in value if isinstance(value, tuple) else (value,):
+            if isinstance(each, int | float) and each and not 1e-12 <= each <= 1e21:
+                raise InputError(
+                    f"{path}: gives {quote(each, 24)} for {key}, which cannot be right. If it was "
+                    "edited, make it again."
+                )
