@@ -197,7 +197,9 @@ class Plan(Decision, Document):
         used = {k: getattr(plan.inputs, k) for k in (*Costs.model_fields, *Limits.model_fields)}
         used |= {"downtime_s": plan.downtime_s, "schedule_s": plan.schedule_s}
         used["interval_s"] = (plan.interval_s, *(each.interval_s for each in plan.candidates))
-        require_plausible(used, path)
+        rate = dict(plan.mtbf) if plan.mtbf else {}
+        for values in (used, rate, *map(dict, plan.inputs.restore_tiers)):
+            require_plausible(values, path)
         return plan
 
 
