@@ -86,7 +86,8 @@ def cost_sentences(costs: Costs, downtime_s: float | None) -> Iterator[str]:
                 yield f"Their saves range from {ends}."
     for tier in costs.restore_tiers:
         which = f"Checkpoints up to {span(tier.up_to_age_s)} old" if tier.up_to_age_s else ""
-        yield f"{which or f'{tier.share or 0:.0%} of checkpoints'} restore in {span(tier.restore_s)}."
+        which = which or f"{tier.share or 0:.0%} of checkpoints"
+        yield f"{which} restore in {span(tier.restore_s)}."
     missing = ["--restore"] * (not costs.restore_s)
     missing += ["--downtime"] * (costs.downtime_s is None and not downtime_s)
     if missing:
