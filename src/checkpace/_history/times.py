@@ -133,7 +133,7 @@ def are_dates_only(times: pl.Series) -> bool:
 
 
 def _refuse_rounded(cells: Cells) -> None:
-    if cells.values.dtype == pl.String:
+    if cells.values.dtype == pl.String and "E+" in "".join(filter(None, cells.values.head(20))):
         rounded = cells.values.head(20).str.contains(r"^\d[.,]\d{1,5}E\+(?:09|12)$")
         if 2 * rounded.sum() > len(rounded):
             cells.refuse(
