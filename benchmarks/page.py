@@ -24,8 +24,11 @@ OTHERS = {
 }
 NOTES = {
     "targets": "On a CPU, a blocked save is one copy at the memory's speed, for checkpace and for "
-    "dcp-async alike, which leaves little to win ([but see this setting](store.md#saving)). The "
-    "plain write has the machine to itself, while a save shares both cores with the steps.",
+    "dcp-async alike, which leaves little to win ([but see this setting](store.md#saving)). A "
+    "durable save includes that copy and shares both cores with the steps, while the plain write "
+    "has the machine to itself. So the faster the disk, the further a save is from the plain write "
+    "and the further ahead of dcp-async. This disk's speed varies fivefold with the virtual "
+    "machine's host, and the intervals do not include that.",
     "many-tensors": "The other engines' times include turning the state into a flat dict of "
     "tensors and back, which flatters checkpace here.",
     "tiny": "At this size fixed costs decide: checkpace syncs each stage of its commit, and "
