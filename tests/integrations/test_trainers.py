@@ -17,6 +17,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, 
 
 from checkpace import InputError
 from checkpace.integrations import lightning as for_lightning
+from checkpace.integrations import transformers as for_transformers
 from checkpace.integrations.transformers import CheckpaceCallback
 from tests.integrations.test_jobs import assert_the_state_came_back, marked
 from tests.support.jobs import records
@@ -99,6 +100,13 @@ def test_the_best_model_outlives_the_limit(tmp_path, strategy):
     trainer = train(tmp_path, {"every": "5 steps"}, **best)
     assert trainer.state.best_model_checkpoint.endswith("checkpoint-4")
     assert marked(tmp_path, "complete") == [4, 12 if strategy == "epoch" else 10]
+
+
+def test_a_release_that_hides_the_best_model_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(for_transformers.transformers, "__version__", "5.3.0")
+    best = {"metric_for_best_model": "loss", "save_strategy": "best", "eval_strategy": "epoch"}
+    with pytest.raises(InputError, match=r"Install 5\.4"):
+        train(tmp_path, {"every": "5 steps"}, **best)
 
 
 @pytest.mark.parametrize("strategy", ["no", "steps", "epoch"])

@@ -57,6 +57,13 @@ class CheckpaceCallback(TrainerCallback):
             )
         if args.save_only_model:
             raise InputError("A checkpoint of the model alone cannot resume. Drop save_only_model.")
+        # The extra asks for a newer one, but many install Transformers by themselves.
+        if args.save_strategy == "best" and re.match(r"4\.|5\.[0-3]\.", transformers.__version__):
+            raise InputError(
+                f"Transformers {transformers.__version__} does not say which checkpoint is the "
+                'best with save_strategy="best", so that one could be deleted. Install 5.4 or '
+                'later, or use save_strategy="epoch".'
+            )
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, *_: Any, **parts: Any
