@@ -36,7 +36,8 @@ NOTES = {
     "s3": "The server shares the two cores with the steps, which is why a save adds so much.",
 }
 LIMITS = {"blocked_s": "copy_s", "durable_s": "write_s", "load_s": "read_s"}
-CASE_BY_CASE = ("Model", "Size", "Engines", "Baseline", "Storage", "Runs", "Restored")
+# Cases can be measured one at a time, so each may come from another machine.
+CASE_BY_CASE = ("Model", "Size", "Hardware", "Engines", "Baseline", "Storage", "Runs", "Restored")
 
 
 def bench(name):
