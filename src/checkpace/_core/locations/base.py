@@ -15,7 +15,15 @@ P = ParamSpec("P")
 R = TypeVar("R")
 L = TypeVar("L", bound="Location")
 
-_PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN}
+_PASSING = {
+    errno.EIO,
+    errno.ETIMEDOUT,
+    errno.EAGAIN,
+    errno.EBUSY,
+    errno.ENOTCONN,
+    errno.ESTALE,  # NFS, after another host has replaced the file.
+    errno.ESHUTDOWN,  # Lustre, while an evicted client connects again.
+}
 _XML_REPLY = re.compile(r"(?s)code: (\d{3}) .*<Code>(.*?)</Code><Message>(.*?)</")
 _THROTTLED = re.compile(r"\b(429|503)\b|SlowDown")
 # Not the global generator: a retry must not change the training run's random numbers.
