@@ -24,7 +24,7 @@ _PASSING = {
     errno.ESTALE,  # NFS, after another host has replaced the file.
     errno.ESHUTDOWN,  # Lustre, while an evicted client connects again.
 }
-_XML_REPLY = re.compile(r"(?s)code: (\d{3}) .*<Code>(.*?)</Code><Message>(.*?)</")
+_XML_REPLY = re.compile(r"(?s)code: (\d{3}) .*<Code>(.*?)</Code>\s*<Message>(.*?)</")
 _THROTTLED = re.compile(r"\b(429|503)\b|SlowDown")
 # Not the global generator: a retry must not change the training run's random numbers.
 _JITTER = random.SystemRandom()
@@ -34,6 +34,10 @@ class Entries(NamedTuple):
     files: dict[str, int]
     """Bytes, by name."""
     folders: list[str]
+
+
+class UploadLost(Exception):
+    """The server has forgotten an upload, so sending one part again would not help."""
 
 
 class Location(ABC):
@@ -94,6 +98,37 @@ class Location(ABC):
         """The errno that stands for a client's error, or None if it is not about storage."""
         return (error.errno or errno.EIO) if isinstance(error, OSError) else None
 
+    def _retry(self, name: str, action: Callable[[], R]) -> R:
+        """Repeat `action` after a passing error, for `retry_s` from the first one."""
+        return self._repeat(name, action, self._code)
+
+    def _restart_if_lost(self, name: str, upload: Callable[[], None]) -> None:
+        """Begin an upload again only if the server has lost it. It retries its own parts."""
+        self._repeat(
+            name, upload, lambda error: errno.EIO if isinstance(error, UploadLost) else None
+        )
+
+    def _repeat(
+        self, name: str, action: Callable[[], R], code_of: Callable[[Exception], int | None]
+    ) -> R:
+        deadline, pause = None, 0.1
+        while True:
+            try:
+                return action()
+            except Exception as error:
+                if (code := code_of(error)) is None:
+                    raise
+                deadline = deadline or time.monotonic() + self.retry_s
+                left = deadline - time.monotonic()
+                if code not in _PASSING or left <= 0:
+                    place = f"{self.url}/{name}".rstrip("/")
+                    raise OSError(code, _reason(error, code), place) from error
+                self.retries += 1
+                if _THROTTLED.search(_reason(error, code)):
+                    self.throttled += 1
+            time.sleep(min(left, pause * _JITTER.uniform(0.5, 1)))
+            pause = min(2 * pause, 10)
+
     @contextmanager
     def without_retries(self) -> Iterator[None]:
         retry_s, self.retry_s = self.retry_s, 0
@@ -108,23 +143,8 @@ def retried(method: Callable[Concatenate[L, P], R]) -> Callable[Concatenate[L, P
 
     @wraps(method)
     def call(self: L, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        deadline, pause = None, 0.1
-        while True:
-            try:
-                return method(self, *args, **kwargs)
-            except Exception as error:
-                if (code := self._code(error)) is None:
-                    raise
-                deadline = deadline or time.monotonic() + self.retry_s
-                left = deadline - time.monotonic()
-                if code not in _PASSING or left <= 0:
-                    name = args[0] if args and isinstance(args[0], str) else ""
-                    place = f"{self.url}/{name}".rstrip("/")
-                    raise OSError(code, _reason(error, code), place) from error
-                self.retries += 1
-                self.throttled += bool(_THROTTLED.search(_reason(error, code)))
-            time.sleep(min(left, pause * _JITTER.uniform(0.5, 1)))
-            pause = min(2 * pause, 10)
+        name = args[0] if args and isinstance(args[0], str) else ""
+        return self._retry(name, lambda: method(self, *args, **kwargs))
 
     return call
 

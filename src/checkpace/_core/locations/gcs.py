@@ -1,20 +1,27 @@
 """A prefix in a Google Cloud Storage bucket, through gcsfs."""
 
+import asyncio
 import errno
 import os
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Coroutine, Mapping
 from contextlib import suppress
+from functools import partial
+from http import HTTPStatus
 from typing import Any
 
-from gcsfs.core import GCSFileSystem
-from gcsfs.retry import HttpError, is_retriable
+from gcsfs.checkers import get_consistency_checker
+from gcsfs.core import GCSFileSystem, initiate_upload, upload_chunk
+from gcsfs.retry import ChecksumError, HttpError, is_retriable
 from google.auth.exceptions import GoogleAuthError
 
 from checkpace._core.errors import InputError
-from checkpace._core.locations.base import Entries, Location, described, retried
+from checkpace._core.locations.base import Entries, Location, UploadLost, described, retried
 from checkpace._core.parallel import in_parallel
 
 _PART_BYTES = 16 * 2**20
+_CANCEL_WITHIN_S = 10
+_CONTENT_TYPE = "application/octet-stream"
 
 
 class GCS(Location):
@@ -74,9 +81,49 @@ class GCS(Location):
     def put(self, name: str, data: bytes) -> None:
         self._client.pipe_file(self._path(name), data)
 
-    @retried
     def write(self, name: str, data: memoryview) -> None:
-        self._client.pipe_file(self._path(name), data, chunksize=_PART_BYTES)
+        if len(data) < _PART_BYTES:
+            self._retry(name, lambda: self._client.pipe_file(self._path(name), data))
+        else:
+            self._restart_if_lost(name, lambda: self._upload_in_parts(name, data))
+
+    def _upload_in_parts(self, name: str, data: memoryview) -> None:
+        # pipe_file would drop the whole upload after one timeout, or half a minute of errors.
+        bucket, _, key = self._path(name).partition("/")
+        upload = self._retry(name, lambda: self._wait(initiate_upload(self._client, bucket, key)))
+        try:
+            for start in range(0, len(data), _PART_BYTES):
+                stored = self._retry(name, partial(self._send_part, upload, data, start))
+            if not stored or int(stored["size"]) != len(data):
+                raise UploadLost("The server kept only part of the file")
+            checker = get_consistency_checker(self._client.consistency)
+            checker.update(data)  # type: ignore[arg-type]
+            try:
+                checker.validate_json_response(stored)
+            except ChecksumError:
+                raise UploadLost("The server's checksum is not that of the file") from None
+        except UploadLost:
+            raise
+        except BaseException:
+            # The first error is the one to report. Google drops a stray upload after a week.
+            with suppress(Exception):
+                self._client.call("DELETE", upload, timeout=_CANCEL_WITHIN_S)
+            raise
+
+    def _send_part(self, upload: str, data: memoryview, start: int) -> Any:
+        """Return the object's description if this part was its last."""
+        part = data[start : start + _PART_BYTES]
+        try:
+            return self._wait(
+                upload_chunk(self._client, upload, part, start, len(data), _CONTENT_TYPE)
+            )
+        except (FileNotFoundError, HttpError) as error:
+            if isinstance(error, FileNotFoundError) or error.code == HTTPStatus.GONE:
+                raise UploadLost("The server has forgotten the upload") from error
+            raise
+
+    def _wait(self, request: Coroutine[Any, Any, Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(request, self._client.loop).result()
 
     @retried
     def delete(self, names: Collection[str]) -> None:
@@ -91,5 +138,12 @@ class GCS(Location):
             return errno.ENOENT
         if is_retriable(error) or isinstance(error, TimeoutError | ConnectionError):
             return errno.EIO
+        if isinstance(error, OSError):
+            # Limits come as a 403 too. gcsfs keeps no code, only the path and then the message.
+            message = str(error).partition("\n")[2]
+            if re.search(r"(?i)rate.?limit", message):
+                return errno.EIO
+            if re.search(r"(?i)quota.*exceed|exceed.*quota", message):
+                return errno.EDQUOT
         refused = isinstance(error, HttpError | GoogleAuthError | OSError | ValueError)
         return errno.EACCES if refused else None

@@ -9,12 +9,11 @@ from obstore import exceptions
 from obstore.store import S3Store
 
 from checkpace._core.errors import InputError
+from checkpace._core.locations import s3_errors
 from checkpace._core.locations.base import Entries, Location, retried
 
 _PART_BYTES = 8 * 2**20
 _MOST_PARTS = 10_000
-# The client reports these as general errors, and waiting would not help.
-_LASTING = ("NoSuchBucket", "400 Bad", "401 Unauth", "403 Forb", "redirect without LOCATION")
 
 
 class S3(Location):
@@ -41,8 +40,8 @@ class S3(Location):
     def entries(self, folder: str = "") -> Entries:
         found = self._client.list_with_delimiter(folder or None)
         return Entries(
-            {each["path"].rpartition("/")[2]: each["size"] for each in found["objects"]},
-            [each.rpartition("/")[2] for each in found["common_prefixes"]],
+            {file["path"].rpartition("/")[2]: file["size"] for file in found["objects"]},
+            [prefix.rpartition("/")[2] for prefix in found["common_prefixes"]],
         )
 
     @retried
@@ -74,11 +73,11 @@ class S3(Location):
             self._client.delete(list(names))
 
     def _code(self, error: Exception) -> int | None:
-        refused = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
         if not isinstance(error, exceptions.BaseError | OSError):
             return None
-        if isinstance(error, refused) or any(sign in str(error) for sign in _LASTING):
+        if code := s3_errors.errno_of(str(error)):
+            return code
+        if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
             return errno.EACCES
         missing = isinstance(error, FileNotFoundError | exceptions.NotFoundError)
-        # A server that was restarted has forgotten the upload, which can begin again.
-        return errno.ENOENT if missing and "NoSuchUpload" not in str(error) else errno.EIO
+        return errno.ENOENT if missing else errno.EIO

@@ -1,0 +1,139 @@
+"""Errors planted by a proxy, which stands before a real S3 server or the GCS emulator."""
+
+import errno
+import json
+import os
+import random
+
+import pytest
+
+from checkpace._core.locations import open_location
+from tests.support.object_stores import BUCKET
+from tests.support.proxy import Fault, proxy_to, s3_error
+
+pytestmark = pytest.mark.slow
+MB = 2**20
+DATA = memoryview(random.Random(0).randbytes(50 * MB))
+
+
+def any_request(request):
+    return True
+
+
+@pytest.fixture
+def s3_proxy(s3, monkeypatch):
+    with proxy_to(s3.port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        yield proxy
+
+
+def s3_location(retry_s=30, **options):
+    # With no retries in the client, each planted error reaches checkpace.
+    options = {"retry_config": {"max_retries": 0}} | options
+    return open_location(f"s3://{BUCKET}/403 Forbidden é%#/{os.urandom(4).hex()}", options, retry_s)
+
+
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [
+        (400, "RequestTimeout"),
+        (400, "IncompleteBody"),
+        (400, "ExpiredToken"),
+        (403, "RequestTimeTooSkewed"),
+        (409, "OperationAborted"),
+        (429, "SomeLimit"),
+        (500, "InternalError"),
+        (503, "SlowDown"),
+        (None, "Dropped"),
+    ],
+)
+def test_s3_errors_that_pass(s3_proxy, status, code):
+    place = s3_location()
+
+    def despite_one(call):
+        s3_proxy.faults[:] = [Fault(any_request, status, s3_error(code))]
+        return call()
+
+    despite_one(lambda: place.put("a", b"mine"))
+    assert despite_one(lambda: place.get("a")) == b"mine"
+    assert despite_one(place.entries).files == {"a": 4}
+    despite_one(lambda: place.delete(["a"]))
+    assert (place.retries, place.entries().files) == (4, {})
+    assert place.throttled == (4 if status in (429, 503) else 0)
+
+
+def test_a_400_with_no_body_passes(s3_proxy):
+    place = s3_location()
+    place.put("a", b"mine")
+    s3_proxy.faults.append(Fault(any_request, 400))
+    assert (place.size("a"), place.retries) == (4, 1)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "expected"),
+    [
+        (403, "AccessDenied", errno.EACCES),
+        (400, "InvalidBucketName", errno.EACCES),
+        (404, "NoSuchBucket", errno.EACCES),
+        (501, "NotImplemented", errno.ENOTSUP),
+        (403, "QuotaExceeded", errno.EDQUOT),
+        (400, "XMinioAdminBucketQuotaExceeded", errno.EDQUOT),
+        (507, "XMinioStorageFull", errno.ENOSPC),
+        (507, "SomethingElse", errno.ENOSPC),
+    ],
+)
+def test_s3_errors_that_last(s3_proxy, status, code, expected):
+    s3_proxy.faults.append(Fault(any_request, status, s3_error(code)))
+    with pytest.raises(OSError, match=f"{status} {code}") as raised:
+        s3_location().put("a", b"mine")
+    assert (raised.value.errno, len(s3_proxy.requests)) == (expected, 1)
+
+
+@pytest.fixture
+def gs_proxy(gs, monkeypatch):
+    with proxy_to(int(os.environ["STORAGE_EMULATOR_HOST"].rpartition(":")[2])) as proxy:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", proxy.url)
+        yield proxy
+
+
+def gs_location(retry_s=30, **options):
+    return open_location(f"gs://{BUCKET}/{os.urandom(4).hex()}", options, retry_s)
+
+
+def gs_error(status, message):
+    return json.dumps({"error": {"code": status, "message": message}}).encode()
+
+
+def third_gs_part(request):
+    return request.headers.get("content-range", "").startswith(f"bytes {32 * MB}-")
+
+
+def test_a_gs_part_that_times_out_is_sent_again_alone(gs_proxy):
+    gs_proxy.faults.append(Fault(third_gs_part, None, delay_s=4))
+    place = gs_location(requests_timeout=3)
+    place.write("a", DATA)
+    assert place.retries == 1
+    assert gs_proxy.bytes_received == pytest.approx(len(DATA) + 16 * MB, abs=MB)
+    assert place.get("a") == DATA
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [(410, "Gone"), (404, "Not Found"), (403, "Rate Limit Exceeded")]
+)
+def test_gs_errors_that_pass(gs_proxy, status, message):
+    gs_proxy.faults.append(Fault(third_gs_part, status, gs_error(status, message)))
+    place = gs_location()
+    place.write("a", DATA)
+    assert (place.retries, place.get("a") == DATA) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"), [("Quota exceeded", errno.EDQUOT), ("No access", errno.EACCES)]
+)
+def test_a_gs_upload_that_is_given_up_is_cancelled(gs_proxy, message, expected):
+    gs_proxy.faults.append(Fault(third_gs_part, 403, gs_error(403, message)))
+    # Google answers a cancellation so. The emulator has no such call.
+    gs_proxy.faults.append(Fault(lambda request: request.method == "DELETE", 499))
+    with pytest.raises(OSError, match=message) as raised:
+        gs_location().write("a", DATA)
+    assert (raised.value.errno, gs_proxy.requests[-1].method) == (expected, "DELETE")
