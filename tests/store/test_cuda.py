@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import checkpace
+from checkpace._store.hashing import hash_all, hash_on_device
+from tests.store.test_hashing import lookalikes
 from tests.support.training import frozen, new_state, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -47,3 +49,9 @@ def test_views_and_dtypes_between_devices(round_trip, was, now):
 
     saved = state(was)
     assert frozen(round_trip(saved, state(now))) == frozen(saved)
+
+
+def test_a_gpu_computes_the_hash_that_is_tested_on_the_host():
+    for name, pair in lookalikes().items():
+        for tensor in pair:
+            assert hash_all({name: tensor.cuda()}) == {name: hash_on_device(tensor)}

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem
-from xxhash import xxh3_64_intdigest
 
 from checkpace._store import replicas, shards
 from checkpace._store.manifest import Chunk, Stored
@@ -61,17 +60,17 @@ class Planner:
         return Share(self._shards, tensors, renamed, {capture.parts[key] for key in differing})
 
     def _differing(self, capture: Capture) -> dict[str, str]:
-        marks: dict[str, int] = {}
+        ranks = self._ranks
+        marks: dict[str, replicas.Mark] = {}
 
-        def digest() -> int:
-            for key, tensor in capture.tensors.items():
-                if key not in capture.personal:
-                    marks[key] = replicas.fingerprint(tensor)
-            return xxh3_64_intdigest(repr(marks).encode())
+        def summarize() -> replicas.Summary:
+            shared = {k: t for k, t in capture.tensors.items() if k not in capture.personal}
+            marks.update(replicas.mark_all(shared, ranks.rank, ranks.size))
+            return replicas.summarize(marks)
 
-        if self._ranks.decide(digest, lambda digests: len(set(digests)) == 1):
+        if ranks.decide(summarize, replicas.all_alike):
             return {}
-        return self._ranks.deal(lambda: marks, replicas.renames)
+        return ranks.deal(lambda: marks, replicas.renames)
 
     def _global_plan(self, plans: list[SavePlan]) -> list[list[Shard]]:
         plans, _ = _planner().create_global_plan(_tiny_ones_together(plans))
