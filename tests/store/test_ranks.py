@@ -196,13 +196,13 @@ def personal(rank):
         "loader": StatefulDataLoader(range(100), generator=torch.Generator()),
         "own": torch.Generator().manual_seed(rank),
         "common": torch.Generator().manual_seed(rank // 2),
-        "unmarked": [rank, nearly_alike, torch.arange(100_000).roll(rank)],
+        "metrics": [rank, nearly_alike, torch.arange(100_000).roll(rank)],
     }
 
 
 def comparable(state):
     generators = [state[name].get_state() for name in ("own", "common")]
-    return frozen([state["marked"].value, state["unmarked"], generators])
+    return frozen([state["marked"].value, state["metrics"], generators])
 
 
 def keep_for_each_rank(folder):
@@ -221,14 +221,14 @@ def keep_for_each_rank(folder):
 
 def draw_on_three(folder):
     with checkpace.Store(folder, read_only=True) as store:
-        store.restore(state := personal(5), skip="only0")
+        store.restore(state := personal(5), skip=["only0", "only1"])
     for name, distinct in [("own", 3), ("common", 1)]:
         draws = [torch.zeros(1) for _ in range(3)]
         dist.all_gather(draws, torch.rand(1, generator=state[name]))
         assert len({each.item() for each in draws}) == distinct
-    assert (state["marked"].value["seen"], state["unmarked"][0]) == (5, 0)
+    assert (state["marked"].value["seen"], state["metrics"][0]) == (5, 0)
     assert "left as they are: marked and loader" in store.findings[0].message
-    assert "now rank 0's: unmarked." in store.findings[0].message
+    assert "now rank 0's: metrics." in store.findings[0].message
 
 
 def test_what_differs_between_ranks(location):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,15 +10,18 @@ import torch
 from checkpace._core.documents.checkpoints import Exported
 from checkpace._core.errors import InputError, quote
 from checkpace._core.files import replacing
-from checkpace._core.wording import listing
+from checkpace._core.wording import counted, listing
 from checkpace._store import shards
 from checkpace._store.loading import Loader
 from checkpace._store.manifest import Damaged, Manifest
 from checkpace._store.memory import Buffer
 from checkpace._store.models import Model, models_in
 from checkpace._store.names import MANIFEST
+from checkpace._store.resizing import is_under, really_differ
 from checkpace._store.shards import Item
 from checkpace._store.source import Source
+from checkpace._store.state import weights
+from checkpace._store.state.holdings import Holdings
 from checkpace._store.state.leaves import dtype_named
 from checkpace._store.state.tensors import bits_dtype
 
@@ -27,9 +31,10 @@ _BATCH_BYTES = 256 * 2**20
 def export(
     source: Source, part: str | None, target: Path, progress: Callable[[int, int], None]
 ) -> Exported:
-    manifest, record = source.manifest, source.record(0)
-    models = models_in(record)
+    manifest = source.manifest
+    models, holdings = _read_records(source)
     part = _choose(models, part, manifest.step)
+    _refuse_weights_that_differed(source, holdings, part)
     names = Counter([shards.METADATA, *(name for name, _ in models[part])])
     if taken := [name for name, times in names.items() if times > 1]:
         raise InputError(
@@ -56,6 +61,46 @@ def export(
         bytes=shard.bytes,
         left_out=tuple(name for name, key in models[part] if key is None),
     )
+
+
+def _read_records(source: Source) -> tuple[dict[str, Model], Holdings]:
+    """Find the models, each with the entries of every rank, as a pipeline's stages need."""
+    manifest = source.manifest
+    models: dict[str, Model] = {}
+    holdings = Holdings()
+    for rank in range(manifest.world_size):
+        record = source.record(rank)
+        for path, entries in models_in(record, rank).items():
+            known = {name for name, _ in models.setdefault(path, [])}
+            models[path] += [(name, key) for name, key in entries if name not in known]
+        holdings.absorb(Holdings.of(rank, record, manifest.tensors))
+        if not manifest.differed and not any(spot.personal for spot in holdings.tensors):
+            break
+    return models, holdings
+
+
+def _refuse_weights_that_differed(source: Source, holdings: Holdings, part: str) -> None:
+    """With no running model to ask, a parameter is known by the optimizer that trained it."""
+    trained = {label for saved in holdings.optimizers.values() for label in saved.parameters}
+    untrained: weights.Role | None = None
+    if any(is_under(str(label), part) for label in trained):
+        # The rest are buffers or frozen layers, which only their names tell apart.
+        untrained = "buffer"
+    suspects = []
+    for tensor in holdings.tensors.values():
+        if len(tensor.keys) > 1 and is_under(tensor.name, part):
+            # That it was kept for each rank is no excuse here: the file has room for one version.
+            shared = replace(tensor, spot=tensor.spot._replace(personal=False))
+            role: weights.Role | None = "parameter" if tensor.name in trained else untrained
+            if weights.is_weight(shared, role, beside_a_model=False):
+                suspects.append(tensor)
+    if any(really_differ(source, tensor.keys) for tensor in suspects):
+        ranks = counted(source.manifest.world_size, "rank")
+        raise InputError(
+            f"The {ranks} that saved step {source.manifest.step} held different values for "
+            f"{listing([tensor.name for tensor in suspects], 4)}, and nothing says how those fit "
+            f"together. Restore it on {ranks}, join the model there, and save that."
+        )
 
 
 def _item(manifest: Manifest, name: str, key: str) -> Item:

@@ -10,7 +10,9 @@ from checkpace._core.wording import counted, listing
 from checkpace._store.loading import Loader
 from checkpace._store.manifest import Record
 from checkpace._store.ranks import Lost, Ranks
+from checkpace._store.resizing import Resizing, gather_holdings, is_under
 from checkpace._store.source import Source
+from checkpace._store.state.binder import Resized
 from checkpace._store.state.binding import Binding
 
 _MOST_PROBLEMS = 20
@@ -27,11 +29,16 @@ class Filling:
     _record: Record = field(init=False)
     _binding: Binding = field(init=False)
     _loader: Loader = field(init=False)
+    _unused: list[str] = field(init=False)
+    _from_one_rank: list[str] = field(init=False)
 
     def fill(self) -> list[Finding]:
         # Apart, because a state_dict may hold a collective that every rank has to reach.
         self.ranks.each(self._read_record)
-        self.ranks.each(self._bind)
+        if self._resized:
+            self._match_resized()
+        else:
+            self.ranks.each(self._match)
         self.modified = True
         try:
             self.ranks.each(lambda: self._loader.load(others_read=self.ranks.size > 1))
@@ -43,7 +50,7 @@ class Filling:
         self.ranks.each(self._binding.apply)
         return self.ranks.decide(
             lambda: list(self._findings()),
-            lambda found: list({f.code: f for each in reversed(found) for f in each}.values()),
+            lambda found: list({f.code: f for mine in reversed(found) for f in mine}.values()),
         )
 
     @property
@@ -53,19 +60,45 @@ class Filling:
     def _read_record(self) -> None:
         self._record = self.source.record(0 if self._resized else self.ranks.rank)
 
-    def _bind(self) -> None:
-        rank = self.ranks.rank if self._resized else None
-        binding = Binding(self.state, self.source.manifest, self._record, self.skip, rank)
-        if problems := binding.problems:
-            more = len(problems) - _MOST_PROBLEMS
+    def _match(self) -> None:
+        self._bind(self._record, None)
+        self._unused = self._binding.unused
+        self._prepare(self._binding.skipped)
+
+    def _match_resized(self) -> None:
+        """Match rank 0's record, completed from the others'. Every rank calls this together."""
+        ranks = self.ranks
+        holdings = gather_holdings(ranks, self.source, self._record)
+        record = holdings.record_for(self._record, self.state)
+        ranks.each(lambda: self._bind(record, Resized(ranks.rank, holdings)))
+        resizing = Resizing(ranks, self.source, holdings, self._binding, self.state, self.skip)
+        # Before the shapes are compared, since "build the state as it was" would be no remedy.
+        resizing.refuse_weights_that_differed()
+        # A name to skip may be one that only another rank has.
+        saved = [*holdings.parts, *(tensor.name for tensor in holdings.tensors.values())]
+        known = {path for path in self.skip if any(is_under(name, path) for name in saved)}
+        ranks.each(lambda: self._prepare(self._binding.skipped | known))
+        resizing.refuse_weights_left_over()
+        wanted = {*record.state, *resizing.parts_held, *self.skip}
+        self._unused = self._binding.unused + [p for p in holdings.parts if p not in wanted]
+        self._from_one_rank = resizing.parts_from_one_rank()
+
+    def _bind(self, record: Record, resized: Resized | None) -> None:
+        self._binding = Binding(self.state, self.source.manifest, record, self.skip, resized)
+
+    def _prepare(self, known: Collection[str]) -> None:
+        """Raise what does not match, or else find the memory to read into."""
+        if problems := self._binding.problems:
+            named = problems[:_MOST_PROBLEMS]
+            if len(problems) > _MOST_PROBLEMS:
+                named.append(f"and {len(problems) - _MOST_PROBLEMS:,} more")
             raise InputError(
-                f"it does not match the state: {'; '.join(problems[:_MOST_PROBLEMS])}"
-                f"{f'; and {more:,} more' * (more > 0)}. Build the state as it was, or leave those "
-                "keys alone with skip=[...]"
+                f"it does not match the state: {'; '.join(named)}. Build the state as it was, or "
+                "leave those keys alone with skip=[...]"
             )
-        if unknown := sorted(map(str, set(self.skip) - binding.skipped)):
+        if unknown := sorted(str(name) for name in self.skip if name not in known):
             raise InputError(f"skip names {listing(unknown)}, which neither it nor the state has")
-        self._binding, self._loader = binding, Loader(self.source, binding.slots.allocate())
+        self._loader = Loader(self.source, self._binding.slots.allocate())
 
     def _findings(self) -> Iterator[Finding]:
         step = self.source.manifest.step
@@ -75,7 +108,7 @@ class Filling:
                 message=f"The local copy of step {step} is damaged ({self.source.bypassed}), so "
                 "the durable one was read. Nothing is lost. Check the local disk.",
             )
-        if unused := self._binding.unused:
+        if unused := self._unused:
             yield Finding(
                 code="parts_not_restored",
                 message=f"Step {step} also holds {listing(unused)}, which the state lacks, so "
@@ -96,5 +129,5 @@ class Filling:
                 f"Kept for each rank, and so left as they are: {listing(left)}. A loader has to "
                 "be moved to its place."
             )
-        if differed := [p for p in manifest.differed if p in self.state and p not in self.skip]:
+        if differed := self._from_one_rank:
             yield f"Not alike on the ranks that saved, and now rank 0's: {listing(differed)}."

@@ -63,7 +63,7 @@ def hash_on_device(tensor: Tensor) -> bytes:
     if end:
         keys = _keys(data.device)
         sums = []
-        for rows in data[:end].view(-1, 1, _ROW_BYTES).split(_ROWS_AT_ONCE):
+        for rows in torch.split(data[:end].view(-1, 1, _ROW_BYTES), _ROWS_AT_ONCE):
             # Bytes can be seen as words only from an address that is a multiple of four.
             aligned = rows.clone() if rows.storage_offset() % 4 else rows
             sums.append((aligned.view(torch.int32) * keys).sum(2))

@@ -21,8 +21,8 @@ class _Node(Struct, rename={"tag": "$"}):
     items: list[Any] = []
 
 
-def models_in(record: Record) -> dict[str, Model]:
-    """Each module, and each mapping of names to tensors, by its path in rank 0's state."""
+def models_in(record: Record, rank: int) -> dict[str, Model]:
+    """Each module, and each mapping of names to tensors, by its path in that rank's state."""
 
     def stored(node: _Node) -> str | None:
         return record.renamed.get(node.key, node.key) if node.tag == "tensor" else None
@@ -33,8 +33,8 @@ def models_in(record: Record) -> dict[str, Model]:
             for part, node in record.state.items()
             for path, entries in _models(_node(node), part)
         }
-    except (msgspec.ValidationError, RecursionError) as error:
-        raise _invalid(error) from None
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
+        raise Damaged(f"{record_file(rank)} is not valid: {error}") from None
 
 
 def _models(node: _Node, path: str) -> Iterator[tuple[str, list[tuple[str, _Node]]]]:
@@ -44,7 +44,7 @@ def _models(node: _Node, path: str) -> Iterator[tuple[str, list[tuple[str, _Node
         yield from _models(_node(node.value), path)
     elif node.keys:
         children = _children(node)
-        if all(each.tag == "tensor" for _, each in children):
+        if all(child.tag == "tensor" for _, child in children):
             yield path, children
         for name, child in children:
             yield from _models(child, f"{path}.{name}")
@@ -58,9 +58,5 @@ def _node(node: Any) -> _Node:
 
 def _children(node: _Node) -> list[tuple[str, _Node]]:
     if node.keys is None or len(node.keys) != len(node.items):
-        raise _invalid("a mapping lacks a key for each item")
+        raise ValueError("a mapping lacks a key for each item")
     return list(zip(map(str, node.keys), map(_node, node.items), strict=True))
-
-
-def _invalid(problem: object) -> Damaged:
-    return Damaged(f"{record_file(0)} is not valid: {problem}")

@@ -8,7 +8,8 @@ T = TypeVar("T")
 class PerRank(Generic[T]):
     """Marks a part of the state that belongs to one rank. A restore updates `value`.
 
-    On another world size it is left as it is, with a finding.
+    On another world size it is left as it is, with a finding. If it holds weights, the
+    restore is refused.
     """
 
     value: T

@@ -30,6 +30,7 @@ from checkpace._store.state import (
     tensors,
 )
 from checkpace._store.state.holders import is_stateful
+from checkpace._store.state.holdings import Holdings
 from checkpace._store.state.leaves import Unsupported
 from checkpace._store.state.modules import DEEPEST, Path, dotted
 from checkpace._store.state.slots import Slot, Slots, sharded_among
@@ -57,8 +58,14 @@ class Place(NamedTuple):
         return Place((*self.path, key), *self[1:])
 
 
+class Resized(NamedTuple):
+    rank: int
+    """This rank, in the new world."""
+    holdings: Holdings
+
+
 class Binder(ABC):
-    """`rank` is this rank where the world size has changed, and otherwise None."""
+    """`resized` is None where the world size is the one that saved."""
 
     def __init__(
         self,
@@ -66,14 +73,15 @@ class Binder(ABC):
         manifest: Manifest,
         record: Record,
         skip: Collection[str],
-        rank: int | None,
+        resized: Resized | None,
     ) -> None:
         self.slots = Slots(manifest.tensors)
         self.problems: list[str] = []
         self.left_alone: list[str] = []
+        self.weights_left_alone: list[str] = []
         self.skipped = {name for name in skip if name == RNG or name in record.state}
         self.unused = [name for name in record.state if name not in (*state, *skip, RUN)]
-        self._state, self._record, self._skip, self._rank = state, record, skip, rank
+        self._state, self._record, self._skip, self._resized = state, record, skip, resized
         self._alike = manifest.alike
         self._names = modules.parameter_names(state)
         self._direct = {id(each) for each in modules.modules_in(state)}
@@ -97,10 +105,10 @@ class Binder(ABC):
                     rng.restore(generator, node, self._salt(("", name)))
 
     def _salt(self, path: Path) -> int | None:
-        if self._rank is None:
+        if self._resized is None:
             return None
         # Ranks that drew the same numbers may depend on doing so.
-        return 0 if dotted(path) in self._alike else self._rank + 1
+        return 0 if dotted(path) in self._alike else self._resized.rank + 1
 
     def _bind(self, node: Any, current: Any, place: Place) -> Make:
         try:
@@ -113,8 +121,10 @@ class Binder(ABC):
 
     def _by_tag(self, node: Any, current: Any, place: Place) -> Make:
         tag = tag_of(node)
-        if tag == "per_rank" and self._rank is not None:
+        if tag == "per_rank" and self._resized and not self._can_place(current, place):
             self.left_alone.append(dotted(place.path))
+            if isinstance(current, PerRank) and _holds_parameters(current):
+                self.weights_left_alone.append(dotted(place.path))
             return lambda: current
         if tag == "per_rank":
             return self._bind(node["value"], current, place)
@@ -234,6 +244,10 @@ class Binder(ABC):
             self.slots.spared[tensors.identity(tensor)] = dotted(path)
 
     @abstractmethod
+    def _can_place(self, current: Any, place: Place) -> bool:
+        """Whether what was kept for each rank can be shared out among another number of them."""
+
+    @abstractmethod
     def _stateful(self, node: Any, owner: Any, place: Place) -> Make:
         """A function that loads the node into an object with a state_dict."""
 
@@ -261,6 +275,11 @@ def _member(make: Callable[[list[Any]], Any], value: Any) -> Any:
 def _set_value(holder: PerRank[Any], make: Make) -> PerRank[Any]:
     holder.value = make()
     return holder
+
+
+def _holds_parameters(value: PerRank[Any]) -> bool:
+    found = modules.modules_in({"": value})
+    return any(next(module.parameters(), None) is not None for module in found)
 
 
 def _is_live(value: Any, depth: int = 0) -> bool:

@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from checkpace._store.per_rank import PerRank
 from checkpace._store.state import (
     containers,
     holders,
@@ -57,6 +58,17 @@ class Binding(Binder):
         restored = self._bind(node, before, inner)
         return lambda: owner.load_state_dict(restored())
 
+    def _can_place(self, current: Any, place: Place) -> bool:
+        owner = current.value if isinstance(current, PerRank) else current
+        return self._share_of_optimizer(owner, place) is not None
+
+    def _share_of_optimizer(self, owner: Any, place: Place) -> dict[str, Any] | None:
+        """Gather this rank's parameters' state from the ranks that had divided it among them."""
+        if not self._resized or not isinstance(owner, Optimizer):
+            return None
+        saved = self._resized.holdings.optimizers.get(dotted(place.path))
+        return saved.node_for(optimizers.labels(owner, self._names)) if saved else None
+
     def _needs_template(self, node: Any, path: Path) -> bool:
         skips_inside = any(name.startswith(f"{dotted(path)}.") for name in self._skip)
         return skips_inside or b'{"$":"code"}' in msgspec.json.encode(node)
@@ -65,6 +77,10 @@ class Binding(Binder):
         plain = modules.plain_names(module)
         saved = self._open(node, place)[1]
         current = {plain(key): item for key, item in before.items()}
+        whole = self._resized.holdings.modules.get(dotted(place.path)) if self._resized else None
+        if whole and whole.split:
+            # Each rank takes its own layers. That none is left over is checked across the ranks.
+            saved = {key: item for key, item in whole.entries.items() if key in current}
         # Extra state is the module's own business, and must not be changed behind its back.
         extra = {
             plain(key)
@@ -92,6 +108,7 @@ class Binding(Binder):
     def _optimizer(self, facts: Any, optimizer: Any, before: Any, place: Place) -> Make:
         if not optimizers.is_standard(optimizer, before):
             raise changed_kind(optimizer, facts)
+        facts = self._share_of_optimizer(optimizer, place) or facts
         same_class = facts["class"] == type(optimizer).__name__
         if not same_class and facts["settings"] != sorted(optimizer.defaults):
             raise changed_kind(optimizer, facts)
