@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING
 
-from checkpace._core.errors import InputError, RestoreError, SaveError
+from checkpace._core.errors import DivergedError, InputError, RestoreError, SaveError
 from checkpace._core.errors import needing as _needing
 from checkpace._core.version import __version__
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from checkpace._store.store import Store
 
 __all__ = [
+    "DivergedError",
     "InputError",
     "Pacer",
     "PerRank",

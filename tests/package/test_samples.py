@@ -17,7 +17,7 @@ from checkpace._audit.claim_fields import ClaimFile
 from checkpace._bench.serving.systems import read_system
 from checkpace.integrations import _lightning_resume as resume
 from tests.core.test_documents import SAMPLES, holds
-from tests.integrations.test_shelf import latest, options, save
+from tests.support.sessions import latest, options, save
 
 
 def test_a_system_file_opens_whole():

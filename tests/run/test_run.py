@@ -177,8 +177,9 @@ def test_no_exit_if_it_is_turned_off_or_the_run_is_done(tmp_path):
 def test_a_notice_whose_save_fails_is_no_clean_stop(tmp_path, monkeypatch):
     def loop():
         with Run(tmp_path, {}, every="1h") as run:
-            checkpace.Store(tmp_path / "checkpoints").close()
             for _ in run.steps(5):
+                with checkpace.Store(tmp_path) as newer:
+                    newer.save(1, {})
                 signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setenv("CHECKPACE_STOP_MARKER", str(tmp_path / "marker"))

@@ -156,15 +156,14 @@ def test_forging_alone_does_no_harm(three):
 
 
 def test_a_later_format_is_neither_passed_over_nor_pruned(three):
-    forge(folder_of(three, 3), dict.clear, version=2)
+    forge(folder_of(three, 3), dict.clear, version=99)
     with checkpace.Store(three, keep=1) as store:
-        with pytest.raises(RestoreError, match=r"format version 2.*Upgrade checkpace"):
+        with pytest.raises(RestoreError, match=r"format version 99.*Upgrade checkpace"):
             store.restore(stamped(0))
+        store.restore(stamped(0), step=2)
         store.save(4, stamped(4))
-    assert [each.status for each in checkpace.checkpoints(three).checkpoints] == [
-        "newer",
-        "complete",
-    ]
+    listed = checkpace.checkpoints(three).checkpoints
+    assert [found.status for found in listed] == ["newer", "complete"]
 
 
 def test_a_step_that_is_asked_for_is_the_only_one_tried(three):

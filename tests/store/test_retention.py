@@ -104,6 +104,7 @@ def test_only_its_own_files_are_deleted(three, tmp_path):
     ours = {third, *third.iterdir(), *first.glob("rank-*"), first / "manifest.json"}
     ours |= set(three.glob("writer-g*"))
     with checkpace.Store(three, keep=1) as store:
+        store.restore(stamped(0))
         store.save(4, stamped(4))
     assert before - set(tmp_path.rglob("*")) == ours
     assert [each.step for each in checkpace.checkpoints(three).checkpoints] == [2, 4]

@@ -105,7 +105,8 @@ def test_a_failing_local_tier_does_not_stop_the_save(location, fast):
 
 def test_an_old_writer_leaves_nothing_in_its_local_tier(location, fast):
     old = checkpace.Store(location, local=fast.parent)
-    checkpace.Store(location).close()
+    with checkpace.Store(location) as new:
+        new.save(4, stamped(4))
     with pytest.raises(SaveError, match="newer writer"):
         old.save(4, stamped(4)).wait()
     assert steps(fast) == [3]

@@ -18,30 +18,36 @@ def test_an_old_writer_can_neither_commit_nor_prune(location):
     old = checkpace.Store(location, keep=1)
     old.save(1, stamped(1)).wait()
     with checkpace.Store(location) as new:
-        with pytest.raises(SaveError, match="A newer writer has opened"):
-            old.save(5, stamped(5)).wait()
         assert new.restore(stamped(0)) == 1
         new.save(2, stamped(2)).wait()
-        with pytest.raises(SaveError, match="read_only=True"):
+        with pytest.raises(SaveError, match="A newer writer has opened"):
             old.save(6, stamped(6)).wait()
     assert steps(location) == [1, 2]
 
 
-def test_a_writer_overtaken_in_mid_save_acknowledges_only_what_its_successor_sees(location):
+def test_a_job_that_wakes_before_its_first_save_cannot_shut_out_its_relaunch(location):
+    with checkpace.Store(location) as hung, checkpace.Store(location) as relaunch:
+        relaunch.save(1, stamped(1)).wait()
+        with pytest.raises(SaveError, match="A newer writer"):
+            hung.save(9, stamped(9)).wait()
+        assert relaunch.save(2, stamped(2)).wait().step == 2
+
+
+def test_a_writer_overtaken_in_mid_save_leaves_its_successor_the_newest(location):
     refused = 0
     for step in range(2, 60, 2):
         with checkpace.Store(location, keep=1) as old:
-            save = old.save(step, stamped(step, 200_000 * (step % 7)))
-            time.sleep(step % 5 / 200)
+            old.restore({"a": None, "b": None, "step": None})
             with checkpace.Store(location, keep=1) as new:
-                found = new.restore({"a": None, "b": None, "step": None})
+                new.restore({"a": None, "b": None, "step": None})
+                save = old.save(step, stamped(step, 200_000 * (step % 7)))
+                time.sleep(step % 5 / 200)
                 new.save(step + 1, stamped(step + 1))
             if error := save.exception():
                 refused += 1
                 assert "A newer writer" in str(error)
-            else:
-                assert found == step
-        assert checkpace.checkpoints(location, verify=True).checkpoints[-1].step == step + 1
+        newest = checkpace.checkpoints(location, verify=True).checkpoints[-1]
+        assert (newest.step, newest.status) == (step + 1, "verified")
     assert refused
 
 

@@ -1,32 +1,74 @@
-"""One thread that runs saves in order, and finishes them before the program exits."""
+"""Work that runs in order on other threads, and is finished before the program exits."""
 
+import concurrent.futures.thread  # noqa: F401 (it registers the hook that ours must follow)
 import os
+import sys
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 
-_UNFINISHED: set[Future[None]] = set()
+_PATIENCE_S = 15
+_UNFINISHED: set["Background"] = set()
 
-# Thread pools refuse new work once their own hook has run, and that is before atexit's. These
-# hooks run last first, so ours, registered after theirs, lets an unawaited save finish.
-threading._register_atexit(lambda: wait(list(_UNFINISHED)))  # type: ignore[attr-defined]
-# A forked loader worker would wait at its exit for a thread that it does not have.
-os.register_at_fork(after_in_child=_UNFINISHED.clear)
+
+def patience_s(error: BaseException | None) -> float | None:
+    """Give the time that a rank may still wait for the others after an error, or None for no limit.
+
+    The error may be that another host has died, and then a save that needs it will never end. The
+    deadline travels with the error, so that all the waits on its way out share one allowance.
+    """
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return None
+    deadline: float = vars(error).setdefault("_checkpace_deadline", time.monotonic() + _PATIENCE_S)
+    return max(deadline - time.monotonic(), 0)
 
 
 class Background:
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(1, thread_name_prefix="checkpace")
+    """`needs_peers` says that the work may wait for other ranks."""
+
+    def __init__(self, *, needs_peers: bool = False) -> None:
+        self._needs_peers = needs_peers
         self._last: Future[None] | None = None
 
     def start(self, work: Callable[[], None]) -> None:
-        self._last = self._pool.submit(work)
-        _UNFINISHED.add(self._last)
-        self._last.add_done_callback(_UNFINISHED.discard)
+        """Run `work` once all that was started earlier has ended."""
+        before, done = self._last, Future[None]()
+
+        def run() -> None:
+            if before:
+                wait([before])
+            try:
+                work()
+            except BaseException as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
+
+        self._last = done
+        _UNFINISHED.add(self)
+        # A daemon, so that work which was given up cannot keep the process alive.
+        threading.Thread(target=run, name="checkpace", daemon=True).start()
 
     def wait(self) -> None:
         if self._last:
             self._last.result()
 
-    def close(self) -> None:
-        self._pool.shutdown()
+    def close(self, error: BaseException | None = None) -> bool:
+        """Wait for the work, and return False if it was given up after the program's `error`."""
+        _UNFINISHED.discard(self)
+        if self._last is None:
+            return True
+        return not wait([self._last], patience_s(error) if self._needs_peers else None).not_done
+
+
+def _finish_at_exit() -> None:
+    for background in list(_UNFINISHED):
+        background.close(getattr(sys, "last_value", None))
+
+
+# Thread pools refuse new work once their own hook has run, and that is before atexit's. These
+# hooks run last first, so ours, registered after theirs, lets an unawaited save finish.
+threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+# A forked loader worker would wait at its exit for a thread that it does not have.
+os.register_at_fork(after_in_child=_UNFINISHED.clear)

@@ -14,6 +14,12 @@ class InputError(ValueError):
 class SaveError(RuntimeError):
     """A save is not durable. Earlier checkpoints are as they were."""
 
+    _passing = False
+
+
+class DivergedError(SaveError):
+    """The weights or the optimizer's state have turned non-finite. The good checkpoints stay."""
+
 
 class RestoreError(RuntimeError):
     """No checkpoint was restored. If `state_modified`, the state is a mixture: do not use it."""
@@ -21,6 +27,17 @@ class RestoreError(RuntimeError):
     def __init__(self, message: str, state_modified: bool = False) -> None:
         super().__init__(message)
         self.state_modified = state_modified
+
+
+def storage_trouble(message: str) -> SaveError:
+    """Make the error of a save that storage failed, and that may succeed if it is tried again."""
+    error = SaveError(message)
+    error._passing = True
+    return error
+
+
+def is_storage_trouble(error: BaseException | None) -> bool:
+    return isinstance(error, SaveError) and error._passing
 
 
 def quote(value: object, most: int = 60) -> str:

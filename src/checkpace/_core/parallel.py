@@ -14,6 +14,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def leads_a_machine() -> bool:
+    """Tell whether this rank is the one that acts for all those on its machine."""
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
 def in_parallel(work: Callable[[T], R], items: Collection[T], threads: int) -> list[R]:
     """An error drops the work not yet begun. Nothing still runs when this returns or raises."""
     if min(len(items), threads) <= 1:

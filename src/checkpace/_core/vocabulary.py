@@ -14,7 +14,9 @@ MODELS: tuple[Model, ...] = get_args(Model)
 
 SizeUnit = Literal["gpus", "nodes"]
 
-CheckpointStatus = Literal["verified", "complete", "incomplete", "damaged", "newer"]
+CheckpointStatus = Literal[
+    "verified", "complete", "incomplete", "damaged", "newer", "diverged", "rolled_back"
+]
 
 RunSource = Literal["ledger", "megatron", "log", "events"]
 

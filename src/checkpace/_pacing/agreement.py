@@ -46,10 +46,6 @@ def connect(reduce: Reduce | None, rank: int | None) -> Agreement | None:
     return None
 
 
-def leads_a_machine() -> bool:
-    return os.environ.get("LOCAL_RANK", "0") == "0"
-
-
 def _number_in(variables: Sequence[str]) -> int | None:
     texts = (os.environ.get(name, "") for name in variables)
     return next((int(text) for text in texts if text.isdecimal()), None)

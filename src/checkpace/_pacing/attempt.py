@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any, Literal, NoReturn
 
 from checkpace._core import ledger
+from checkpace._core.background import patience_s
 from checkpace._core.findings import FindingLog
 from checkpace._pacing import facts
 from checkpace._pacing.agreement import connect
@@ -25,7 +26,9 @@ from checkpace._pacing.settings import Settings
 
 
 class Attempt:
-    def __init__(self, settings: Settings, format_: str) -> None:
+    """`retried` is for saves that checkpace commits, and so can try again when storage fails."""
+
+    def __init__(self, settings: Settings, format_: str, *, retried: bool = False) -> None:
         self.finished = False
         """Whether the loop has reached its last step, which only its driver can tell."""
         self.log = FindingLog()
@@ -44,14 +47,22 @@ class Attempt:
             interval.recall(costs, same_pacing=same_pacing)
         writer.add(launch)
         self._progress = progress = Progress(writer)
-        self.saves = saves = Saves(interval, progress, writer)
-        self.decider = Decider(settings, agreement, self.notices, interval, progress, saves)
+        self.saves = saves = Saves(interval, progress, writer, retried=retried)
+        self.decider = Decider(
+            settings, agreement, self.notices, interval, progress, saves, self.log
+        )
         self._live, self._process = Live(), os.getpid()
         atexit.register(self._close_at_exit)
+
+    @property
+    def is_untried(self) -> bool:
+        """Whether no step has been taken yet."""
+        return self.decider.step is None
 
     def restored(self, step: int | None, load_s: float | None = None) -> None:
         self._ledger.add(ledger.Restore(step, load_s))
         self.decider.begin(step or 0)
+        self.saves.durable_step = step
 
     def record(self, metrics: Mapping[str, Any]) -> None:
         for name, value in metrics.items():
@@ -85,9 +96,15 @@ class Attempt:
             self.close(SystemExit(RESTART_STATUS))
         raise SystemExit(RESTART_STATUS)
 
+    def withdraw(self, error: BaseException) -> None:
+        """Close a launch that was refused as another run's, and leave no trace in that ledger."""
+        self.close(error)
+        self._ledger.delete()
+
     def close(self, error: BaseException | None = None) -> None:
         decider = self.decider
-        if decider.closed:
+        # A forked child has none of the threads that it would wait for.
+        if decider.closed or os.getpid() != self._process:
             return
         decider.close()
         atexit.unregister(self._close_at_exit)
@@ -96,7 +113,7 @@ class Attempt:
         if error and failed:
             self._ledger.add_own(facts.failure(error, decider.step, in_save=False))
         try:
-            self.saves.wait()
+            self.saves.wait(patience_s(error) if failed and self._agreement else None)
         except Exception as unsaved:
             if not isinstance(error, Exception):
                 failed = True
@@ -108,8 +125,7 @@ class Attempt:
             self.notices.handlers.pass_on()
 
     def _close_at_exit(self) -> None:
-        if os.getpid() == self._process:
-            self.close(getattr(sys, "last_value", None))
+        self.close(getattr(sys, "last_value", None))
 
     def _finish(self, *, failed: bool, exiting: bool) -> None:
         step, stopped = self.decider.step, self.decider.should_stop

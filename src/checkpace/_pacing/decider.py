@@ -4,11 +4,12 @@ import math
 from time import perf_counter, time
 
 from checkpace._core.errors import InputError, SaveError
-from checkpace._core.findings import LOG
+from checkpace._core.findings import LOG, FindingLog
 from checkpace._core.ledger import Reason
 from checkpace._pacing.agreement import Agreement
 from checkpace._pacing.interval import Interval
 from checkpace._pacing.notices import SOURCES, Notices
+from checkpace._pacing.outage import Outage
 from checkpace._pacing.progress import Progress
 from checkpace._pacing.rounds import Rounds, Vote
 from checkpace._pacing.saves import Saves
@@ -29,6 +30,7 @@ class Decider:
         interval: Interval,
         progress: Progress,
         saves: Saves,
+        log: FindingLog,
     ) -> None:
         self.step: int | None = None
         """The last one that was asked about."""
@@ -37,6 +39,8 @@ class Decider:
         self._interval, self._progress, self._saves = interval, progress, saves
         self._rounds = Rounds(agreement) if agreement else None
         self._rank = agreement.rank if agreement else 0
+        rpo_s = settings.plan.inputs.rpo_s if settings.plan else None
+        self._outage = Outage(settings.pacing.interval_steps, rpo_s, log)
         # Every step reads these two.
         self._seen, self._durations = notices.seen, progress.durations
         left_s = math.inf if settings.deadline_s is None else settings.deadline_s - time()
@@ -51,7 +55,24 @@ class Decider:
         self._launched = self._last = self._saves.counted_from = perf_counter()
         # The next time, call and step at which there may be something to decide.
         self._wake, self._wake_call, self._due_step = -math.inf, math.inf, math.inf
-        self._decided_step = step
+        self._decided_step, self._first_step = step, step or 0
+        self._saves.durable_from = self._launched
+
+    def has_standing_notice(self, step: int) -> bool:
+        """Tell, on every rank together and before the first step, whether to stop at once."""
+        self._notices.wait_for_first_answers()
+        vote = self._vote(perf_counter(), ahead=0)
+        agreed = self._rounds.agree_now(vote) if self._rounds else vote
+        if agreed.notice:
+            source = self._heed(step, agreed)
+            if self._rank == 0:
+                remedy = f" To train, remove {self._settings.stop_file}."
+                LOG.warning(
+                    "checkpace: notice from %s at launch: stopping before any step.%s",
+                    source,
+                    remedy if source == "stop_file" else "",
+                )
+        return self.should_stop
 
     @property
     def interval_s(self) -> float | None:
@@ -110,6 +131,7 @@ class Decider:
             self._decided_step, self._due_step = step, (step // every + 1) * every
         if reason:
             self._reason, self._measured = reason, True
+            self._outage.retry_at, self._progress.loss_turned = math.inf, False
             self._saves.expect(step, now)
         if rounds and self._calls >= rounds.next_call:
             rounds.start(self._calls, step, self._vote(now, ahead=1))
@@ -139,6 +161,8 @@ class Decider:
             notice=max((SOURCES.index(source) + 1 for source in seen), default=0),
             waited_s=now - min(seen.values(), default=now),
             failed=self._saves.any_failed,
+            fatal=self._saves.fatal_error is not None,
+            overdue=self._rank == 0 and self._is_overdue(now),
             step_s=step_s,
             interval_s=0 if self._rank else self.interval_s or 0,
         )
@@ -146,19 +170,44 @@ class Decider:
     def _act_on(self, step: int, agreed: Vote) -> Reason | None:
         self._agreed_interval_s = agreed.interval_s
         if agreed.failed:
-            error = self._saves.take_error()
-            raise error or SaveError("A save failed on another rank. See its log.")
+            self._answer_a_failure(agreed)
         if agreed.notice and not self.should_stop:
-            source, waited_s = SOURCES[int(agreed.notice) - 1], max(agreed.waited_s, 0)
-            waited_s += agreed.step_s if self._rounds else 0
-            self.should_stop = True
-            self._saves.note_notice(step, source, waited_s)
+            source = self._heed(step, agreed)
             if self._rank == 0:
                 LOG.warning("checkpace: notice from %s: saving step %s to stop.", source, step)
             return "notice"
         if agreed.due:
             return "measure" if self._must_measure() else "interval"
         return None
+
+    def _heed(self, step: int, agreed: Vote) -> str:
+        """Act on an agreed notice, and return its source."""
+        source, waited_s = SOURCES[int(agreed.notice) - 1], max(agreed.waited_s, 0)
+        waited_s += agreed.step_s if self._rounds else 0
+        self.should_stop = True
+        self._saves.note_notice(step, source, waited_s)
+        return source
+
+    def _answer_a_failure(self, agreed: Vote) -> None:
+        """Raise a save's error on every rank, or else have the save tried again."""
+        saves = self._saves
+        if saves.retried:
+            # The ranks share each save, and this one may not have heard of its end yet.
+            saves.settle()
+        error = saves.take_error()
+        if agreed.fatal:
+            raise error or SaveError("A save failed on another rank. See its log.")
+        # A notice's save is the next try, and the last.
+        if agreed.overdue and not agreed.notice:
+            raise self._outage.given_up(error, saves.durable_step) from error
+        if error and self._rank == 0:
+            every, step_s = self._settings.pacing.interval_steps, self._progress.step_s
+            interval_s = every * step_s if every and step_s else self.interval_s
+            self._outage.try_again(error, perf_counter(), interval_s)
+
+    def _is_overdue(self, now: float) -> bool:
+        steps = (self.step or 0) - max(self._saves.durable_step or 0, self._first_step)
+        return self._outage.is_too_long(steps, now - self._saves.durable_from, self.interval_s)
 
     def _must_measure(self) -> bool:
         needed = self._settings.pacing.mtbf_s or self._settings.deadline_s
@@ -171,6 +220,11 @@ class Decider:
             return math.inf
         if self._must_measure() and self._calls >= _MEASURE_AT_CALL:
             return -math.inf
+        if self._progress.loss_turned and self._saves.retried:
+            # A save looks at the weights, and so tells a divergence from one bad batch.
+            return -math.inf
+        if self._outage.retry_at < math.inf:
+            return self._outage.retry_at
         start = self._saves.counted_from
         if (interval_s := self.interval_s) is None:
             # A first save that failed has measured nothing.

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections import deque
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import msgspec
@@ -46,6 +47,15 @@ class Writer:
         if self._location:
             self._thread.join(_CLOSE_WITHIN_S)
 
+    def delete(self) -> None:
+        """Take back all that this writer wrote, once it is closed."""
+        if self._location:
+            with suppress(OSError):
+                self._location.delete([self._file(n) for n in range(self._segment + 1)])
+
+    def _file(self, segment: int) -> str:
+        return f"{self._name}-{segment:06d}.jsonl"
+
     def _run(self) -> None:
         lines: deque[bytes] = deque(maxlen=_MOST_WAITING)
         while True:
@@ -80,7 +90,7 @@ class Writer:
             taken += 1
             if len(self._written) + len(new) >= limit:
                 break
-        name = f"{self._name}-{self._segment:06d}.jsonl"
+        name = self._file(self._segment)
         if isinstance(location, Folder):
             self._append(location, name, new)
         else:

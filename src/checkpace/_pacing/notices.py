@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 
 from checkpace._core.findings import Finding, FindingLog
+from checkpace._core.parallel import leads_a_machine
 from checkpace._pacing import signals, workers
-from checkpace._pacing.agreement import leads_a_machine
 from checkpace._pacing.clouds import CLOUDS, Metadata
 from checkpace._pacing.settings import Settings
 
@@ -18,6 +18,7 @@ SOURCES = (*signal.Signals.__members__, *CLOUDS, "jax", "time_limit", "deadline"
 _FILE_POLL_S = 0.2
 _CLOUD_POLL_S = 1.0
 _FAILURES_TO_REPORT = 3
+_FIRST_ANSWER_S = 2
 
 
 class Notices:
@@ -26,6 +27,7 @@ class Notices:
         """When each source first gave notice."""
         self._findings = findings
         self._closed = threading.Event()
+        self._answered: list[threading.Event] = []
         wanted = settings.signals
         if wanted and not signals.can_handle():
             wanted = ()
@@ -49,6 +51,11 @@ class Notices:
     def notify(self, source: str) -> None:
         self.seen.setdefault(source, time.perf_counter())
 
+    def wait_for_first_answers(self) -> None:
+        """Give each source that is polled a moment to say whether its notice already stands."""
+        for answered in self._answered:
+            answered.wait(_FIRST_ANSWER_S)
+
     def report_unheeded(self) -> None:
         if self.seen:
             self._findings.add(
@@ -65,6 +72,8 @@ class Notices:
         self.handlers.remove(exiting=exiting)
 
     def _watch(self, source: str, has_come: Callable[[], bool], period_s: float) -> None:
+        self._answered.append(answered := threading.Event())
+
         def poll() -> None:
             failures = 0
             while not self._closed.is_set():
@@ -77,6 +86,8 @@ class Notices:
                     failures += 1
                     if failures == _FAILURES_TO_REPORT:
                         self._report(source, error)
+                finally:
+                    answered.set()
                 self._closed.wait(period_s)
 
         threading.Thread(target=poll, name=f"checkpace-{source}", daemon=True).start()

@@ -17,6 +17,9 @@ class Progress:
         """Of recent steps that no save disturbed."""
         self.longest_s = 0.0
         self.metrics: dict[str, Any] = {}
+        self.loss_turned = False
+        """Whether the recorded loss has stopped being finite since the last save began."""
+        self._loss_was_finite = True
         self.drill = drilling.in_drill()
         self._ledger = ledger
         self._beat = -math.inf
@@ -40,4 +43,8 @@ class Progress:
     def beat(self, step: int) -> None:
         # Reading a metric waits for the accelerator, so it is done only to write it.
         if self._ledger.is_kept:
-            self._ledger.add(Heartbeat(step, self.step_s, facts.metrics(self.metrics)))
+            metrics = facts.metrics(self.metrics)
+            self._ledger.add(Heartbeat(step, self.step_s, metrics))
+            is_finite = metrics.get("loss") not in ("nan", "inf", "-inf")
+            self.loss_turned |= self._loss_was_finite and not is_finite
+            self._loss_was_finite = is_finite

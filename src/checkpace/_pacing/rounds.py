@@ -18,6 +18,11 @@ class Vote(NamedTuple):
     """The source's place among all sources, from 1."""
     waited_s: float = 0
     failed: float = 0
+    """A save has failed, and may succeed if it is tried again."""
+    fatal: float = 0
+    """A save has failed in a way that ends the job."""
+    overdue: float = 0
+    """More work is unsaved than the job may risk."""
     step_s: float = 0
     interval_s: float = 0
 
@@ -50,6 +55,10 @@ class Rounds:
         self.every = steps_between(agreed.step_s)
         self.next_call = call - 1 + self.every
         return agreed
+
+    def agree_now(self, vote: Vote) -> Vote:
+        """Hold a round and wait for it, before the first step."""
+        return Vote(*self._agreement.start([*map(float, vote), 0.0, 0.0])()[:-2])
 
     def start(self, call: int, step: int, vote: Vote) -> None:
         self._pending = self._agreement.start([*map(float, vote), float(step), -float(step)])

@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from checkpace._core import ledger
+from checkpace._core.errors import is_storage_trouble
 from checkpace._pacing import facts
 from checkpace._pacing.interval import Interval
 from checkpace._pacing.ledger import Writer
@@ -69,9 +70,9 @@ class Saving:
         value = getattr(self._result, name, None)
         return value if isinstance(value, int) else None
 
-    def _join(self) -> None:
+    def _join(self, timeout_s: float | None = None) -> None:
         if self._thread:
-            self._thread.join()
+            self._thread.join(timeout_s)
 
     def _count(self, step_s: float) -> None:
         if self._baseline_s is not None:
@@ -91,7 +92,15 @@ class _Notice(NamedTuple):
 
 
 class Saves:
-    def __init__(self, interval: Interval, progress: Progress, writer: Writer) -> None:
+    """With `retried`, a periodic save that storage fails is tried again, and raises nothing."""
+
+    def __init__(
+        self, interval: Interval, progress: Progress, writer: Writer, *, retried: bool
+    ) -> None:
+        self.retried = retried
+        self.durable_step: int | None = None
+        self.durable_from = 0.0
+        """When the last durable save began, or else when training did."""
         self.counted_from = 0.0
         """Where the interval under way began: after the last save, and the slowdown it caused."""
         self.blocked_s = 0.0
@@ -110,7 +119,13 @@ class Saves:
 
     @property
     def any_failed(self) -> bool:
-        return any(each._error for each in self._in_flight)
+        return any(save._error for save in self._in_flight)
+
+    @property
+    def fatal_error(self) -> BaseException | None:
+        """The error of a save that will not be tried again, if one has failed."""
+        errors = (save._error for save in self._in_flight if save._error)
+        return next((e for e in errors if not (self.retried and is_storage_trouble(e))), None)
 
     def ages_s(self, now: float) -> list[float]:
         """Of those that are not durable yet."""
@@ -157,14 +172,29 @@ class Saves:
             self._learn(self._costing)
 
     def take_error(self) -> BaseException | None:
-        failed = [each for each in self._in_flight if each._error]
-        self._in_flight = [each for each in self._in_flight if each not in failed]
-        return failed[0]._error if failed else None
+        """Give a fatal error, or else that of the last save if it failed, and forget them all."""
+        error = self.fatal_error
+        failed = [save for save in self._in_flight if save._error]
+        self._in_flight = [save for save in self._in_flight if save not in failed]
+        if failed and not error and failed[-1]._began > self.durable_from:
+            return failed[-1]._error
+        return error
 
-    def wait(self) -> None:
-        """Until every save is durable."""
+    def join(self, timeout_s: float | None = None) -> None:
+        """Wait until every save has ended, well or not."""
         for save in self._in_flight:
-            save._join()
+            save._join(timeout_s)
+
+    def settle(self) -> None:
+        """Wait until every save has ended, and raise only an error that ends the job."""
+        self.join()
+        if error := self.fatal_error:
+            self.take_error()
+            raise error
+
+    def wait(self, timeout_s: float | None = None) -> None:
+        """Wait until the last save is durable, or raise its error."""
+        self.join(timeout_s)
         if error := self.take_error():
             raise error
 
@@ -181,6 +211,7 @@ class Saves:
         if save._error:
             self._ledger.add_own(facts.failure(save._error, save._step, in_save=True))
             return
+        self.durable_step, self.durable_from = save._step, save._began
         durable = save._resumed + save._lag_s
         since_s = None
         if self.notice and save._step >= self.notice.step and not self.rescued:

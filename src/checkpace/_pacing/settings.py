@@ -7,13 +7,14 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, TypedDict, cast
 
+from checkpace._checkpoints.retention import DEFAULT_KEEP, MOST_HISTORY, Retention
 from checkpace._core import drilling, units
-from checkpace._core.documents.plan import Plan
+from checkpace._core.documents.plan import Costs, Plan
 from checkpace._core.errors import InputError, quote
 from checkpace._core.ledger import Pacing
 from checkpace._core.locations import open_location
@@ -22,6 +23,7 @@ from checkpace._core.units import Duration
 from checkpace._pacing.agreement import Reduce
 from checkpace._pacing.clouds import CLOUDS
 from checkpace._pacing.signals import SIGNALS, Signal, read_signals
+from checkpace._planning.constraints import Constraints
 
 Where = str | os.PathLike[str]
 _EPOCH_FROM = 1e9
@@ -174,9 +176,19 @@ def _moment(given: Duration | datetime) -> float:
     return time.time() + units.duration(given, "deadline")
 
 
-def default_keep(settings: Settings) -> int:
-    """As many checkpoints as the plan counted on, or two: one to fall back on."""
-    inputs = settings.plan and settings.plan.inputs
-    if not (inputs and (inputs.keep or inputs.retain_s) and settings.pacing.interval_s):
-        return 2
-    return max(inputs.keep or 1, math.ceil((inputs.retain_s or 0) / settings.pacing.interval_s))
+def read_retention(
+    settings: Settings, keep: int | None, keep_every: str | timedelta | None
+) -> Retention:
+    """Keep what was asked for, or what the plan counted on, or else the last two and a history."""
+    inputs, interval_s = settings.plan and settings.plan.inputs, settings.pacing.interval_s
+    if keep is not None:
+        return Retention.read(keep, keep_every)
+    if inputs and (inputs.keep or inputs.retain_s) and interval_s:
+        by_age = math.ceil((inputs.retain_s or 0) / interval_s)
+        return Retention.read(max(inputs.keep or 1, by_age), keep_every)
+    history = MOST_HISTORY
+    if inputs and inputs.capacity_bytes and inputs.size_bytes:
+        fit = int(inputs.capacity_bytes // Constraints(inputs, Costs(save_s=1)).stored_bytes)
+        # One more is there while it is being written.
+        history = max(min(history, fit - DEFAULT_KEEP - 1), 0)
+    return Retention.read(DEFAULT_KEEP, keep_every, history)

@@ -10,29 +10,35 @@ from itertools import count
 from types import TracebackType
 from typing import Any, Literal, Self, Unpack
 
+from checkpace._checkpoints.lineage import OtherRun, SettingsFrom
+from checkpace._checkpoints.order import read_step
 from checkpace._core import units
-from checkpace._core.errors import InputError, quote
+from checkpace._core.errors import InputError, RestoreError, quote
 from checkpace._core.findings import Finding
 from checkpace._core.locations import location_text
 from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.live import Live, batch_part
-from checkpace._pacing.settings import TorchOptions, default_keep, read_settings
+from checkpace._pacing.settings import TorchOptions, read_retention, read_settings
 from checkpace._pacing.workers import protect
 from checkpace._run import feed
 from checkpace._run.digests import digests
 from checkpace._run.feed import Feed
-from checkpace._store.manifest import VERSION
-from checkpace._store.names import read_step
+from checkpace._store.names import RUN_FOLDER
+from checkpace._store.settings import data_settings
 from checkpace._store.state.binder import RUN, read_skip
 from checkpace._store.state.capture import check_state
 from checkpace._store.store import Store
+
+_FORMAT = "checkpace 1"
+"""The ledger's name for the way that tensors are written. A new one discards the measured costs."""
 
 
 class Run:
     """Restores `state` from `location`, and then saves it there as its loop runs.
 
-    It takes a Pacer's arguments, of which one of `plan`, `mtbf` and `every` is needed. `keep`
-    (the plan's, or 2), `keep_every` and `local` are the Store's, and `skip` is its restore's.
+    It takes a Pacer's arguments, of which one of `plan`, `mtbf` and `every` is needed. `keep`,
+    `keep_every`, `local`, `retry_for`, `timeout` and `settings_from` are the Store's, and `skip` is
+    its restore's. With no `keep`, it keeps the plan's, or else the last 2 and a few older ones.
     After a notice's save it exits with status 75, unless `exit_on_notice` is false.
     """
 
@@ -46,6 +52,9 @@ class Run:
         local: str | os.PathLike[str] | None = None,
         skip: str | Iterable[str] | None = (),
         exit_on_notice: bool = True,
+        retry_for: units.Duration = "60s",
+        timeout: units.Duration = "30m",
+        settings_from: SettingsFrom | None = None,
         **options: Unpack[TorchOptions],
     ) -> None:
         check_state(state)
@@ -58,16 +67,19 @@ class Run:
         self._state, self._exit_on_notice = state, exit_on_notice
         self._feed: Feed | None = None
         self._looping = False
+        retention = read_retention(settings, keep, keep_every)
         self._store = Store(
-            f"{root}/checkpoints",
-            keep=default_keep(settings) if keep is None else keep,
-            keep_every=keep_every,
+            f"{root}/{RUN_FOLDER}",
             local=local,
             distributed=settings.distributed,
             storage_options=options.get("storage_options"),
+            retry_for=retry_for,
+            timeout=timeout,
+            settings_from=settings_from,
         )
+        self._store._retain(retention)
         # Before the restore, so that a notice during a long one is not fatal.
-        self._attempt = Attempt(settings, f"checkpace {VERSION}")
+        self._attempt = Attempt(settings, _FORMAT, retried=True)
         self._store._log.also = self._attempt.log.also
         try:
             self._restore(skip)
@@ -117,8 +129,10 @@ class Run:
         epochs = None if epochs is None else units.count(epochs, "epochs")
         size = 1 if accumulate is None else units.count(accumulate, "accumulate")
         last = self._start_loop(math.inf if steps is None else read_step(steps))
+        ranks, lineage = self._store._ranks, self._store._continuity.lineage
+        ranks.on_first(lambda: lineage.ask(data_settings(loader, ranks.size)))
         protect(loader, signals=self._signals)
-        self._feed = mine = Feed(loader, epochs, self._store._ranks.size)
+        self._feed = mine = Feed(loader, epochs, ranks.size)
         if self._position and self._step < last:
             restored = feed.snapshot()
             mine.resume(self._position)
@@ -141,10 +155,15 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
+        # A state that does not fit the checkpoint is another run's as well.
+        mismatch = isinstance(error, RestoreError) and isinstance(error.__cause__, InputError)
         try:
-            self._attempt.close(error)
+            if error and (isinstance(error, OtherRun) or mismatch) and self._attempt.is_untried:
+                self._attempt.withdraw(error)
+            else:
+                self._attempt.close(error)
         finally:
-            self._store.close()
+            self._store.__exit__(kind, error, None)
 
     def _restore(self, skip: str | Iterable[str] | None) -> None:
         began, own = time.perf_counter(), {RUN: None}
@@ -175,6 +194,11 @@ class Run:
         for step in count(first):
             if step > last or not (group := fetch()):
                 break
+            if step == first:
+                if decider.has_standing_notice(self._step):
+                    return self._stop()
+                # Only now, so that a launch which is refused or has nothing to do harms no job.
+                self._store._claim()
             self._note_batch(group, first=step == first)
             yield step, group
             # Reached only if the body ended by itself: after a break, the step may be half done.
@@ -183,15 +207,20 @@ class Run:
                 self._save()
             if decider.should_stop and step < last:
                 return self._stop()
-        if self._saved != self._step:
+        saves = self._attempt.saves
+        if self._saved == self._step:
+            # If that periodic save fails, the last save is still to be made.
+            saves.settle()
+        if (saves.durable_step or 0) != self._step:
             self._save()
-        self._attempt.saves.wait()
+        saves.wait()
         self._attempt.finished = True
         return None
 
     def _save(self) -> None:
         self._note_digests("save")
         with self._attempt.saving(self._step) as save:
+            self._attempt.saves.settle()
             position = self._feed.position() if self._feed else None
             save.durable_when(self._store.save(self._step, {**self._state, RUN: position}))
         self._saved = self._step

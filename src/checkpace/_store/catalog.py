@@ -1,65 +1,55 @@
-"""What a location holds, as far as listings and manifests tell."""
+"""The Store's layout: a folder for each save, which a manifest commits."""
 
-from collections.abc import Collection
-from datetime import datetime
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from checkpace._checkpoints.layout import ByteProgress, Damaged, Entry, Layout, check_size
+from checkpace._checkpoints.marks import Marks
+from checkpace._checkpoints.order import NO_GENERATION, Name, Order
+from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location
-from checkpace._core.vocabulary import CheckpointStatus
-from checkpace._store import manifest, names
-from checkpace._store.manifest import Absent, Damaged, Manifest, NewerFormat
-from checkpace._store.names import Generation, Name
+from checkpace._store import names
+from checkpace._store.manifest import NewerFormat
+from checkpace._store.source import Source, read_manifest
 
 
-class Summary(NamedTuple):
-    step: int
-    saved_at: datetime
-    world_size: int
-    parts: list[str]
+class _Summary(NamedTuple):
+    """The little that is remembered of a manifest, which never changes and can be large."""
+
+    entry: Entry
     sizes: dict[str, int]
-
-
-class Entry(NamedTuple):
-    name: Name
-    status: CheckpointStatus
-    bytes: int
-    summary: Summary | None = None
-    problem: str | None = None
 
 
 def is_checkpoint(files: Collection[str]) -> bool:
     return names.record_file(0) in files or names.shard_file(0, 0) in files
 
 
-def read_manifest(location: Location, name: Name) -> Manifest:
-    try:
-        manifest.check_json_size(location.size(name.path(names.MANIFEST)), names.MANIFEST)
-        return manifest.decode(location.get(name.path(names.MANIFEST)))
-    except (FileNotFoundError, IsADirectoryError):
-        raise Absent(f"{names.MANIFEST} is missing") from None
+def find_store(location: Location, options: Mapping[str, Any] | None) -> Location:
+    """Give the store inside a folder that was given to a Run, and otherwise the location itself."""
+    listed = location.entries()
+    if names.RUN_FOLDER not in listed.folders or names.checkpoint_names(listed.folders):
+        return location
+    inner = open_location(f"{location.url}/{names.RUN_FOLDER}", options, location.retry_s)
+    listed = inner.entries()
+    is_store = names.checkpoint_names(listed.folders) or Marks.among(listed.files).names
+    return inner if is_store else location
 
 
-def size_problem(file: str, size: int | None, wanted: int) -> Damaged | None:
-    if size is None:
-        return Absent(f"{file} is missing")
-    return None if size == wanted else Damaged(f"{file} has {size:,} bytes, not {wanted:,}")
-
-
-class Catalog:
+class Catalog(Layout):
     def __init__(self, location: Location) -> None:
-        self.location = location
-        # A manifest never changes, and can be large.
-        self._summaries: dict[Name, Summary] = {}
+        super().__init__(location)
+        self._summaries: dict[Name, _Summary] = {}
 
     def names(self) -> list[Name]:
         """Newest first. A location that is itself a checkpoint's folder holds just that one."""
         entries = self.location.entries()
         if is_checkpoint(entries.files):
-            try:
-                step = read_manifest(self.location, Name(Generation(0, ""), 0, 0, "")).step
-            except (Damaged, NewerFormat):
-                step = 0
-            return [Name(Generation(0, ""), 0, step, "")]
+            name = Name(Order(NO_GENERATION, 0), 0, "")
+            with suppress(Damaged, NewerFormat):
+                name = name._replace(step=read_manifest(self.location, name).step)
+            return [name]
         found = names.checkpoint_names(entries.folders)
         self._summaries = {name: self._summaries[name] for name in self._summaries.keys() & found}
         return found
@@ -73,32 +63,72 @@ class Catalog:
 
     def inspect(self, name: Name) -> Entry:
         files = self.own_files(name)
-        held = sum(files.values())
+        entry = Entry(name, "incomplete", sum(files.values()))
         if not _was_committed(files):
-            return Entry(name, "incomplete", held)
+            return entry
         try:
             summary = self._summary(name, files)
+            entry = replace(summary.entry, bytes=entry.bytes)
+            for file, wanted in summary.sizes.items():
+                if files.get(file) != wanted:
+                    check_size(self.location, name, file, wanted)
+                    files[file] = wanted
         except NewerFormat as error:
-            return Entry(name, "newer", held, problem=str(error).rstrip("."))
+            return replace(entry, status="newer", problem=str(error).rstrip("."))
         except Damaged as error:
             # It may have been pruned since it was listed.
             if not self.was_committed(name):
-                return Entry(name, "incomplete", held)
-            return Entry(name, "damaged", held, problem=str(error))
-        for file, wanted in summary.sizes.items():
-            if problem := size_problem(file, files.get(file), wanted):
-                return Entry(name, "damaged", held, summary, str(problem))
+                return Entry(name, "incomplete", entry.bytes)
+            return replace(entry, status="damaged", problem=str(error))
         if names.DAMAGED in files:
-            return Entry(name, "damaged", held, summary, "a restore found it damaged")
-        return Entry(name, "complete", held, summary)
+            return replace(entry, status="damaged", problem="a restore found it damaged")
+        return replace(entry, bytes=sum(files.values()))
 
-    def _summary(self, name: Name, files: Collection[str]) -> Summary:
+    def verify(self, name: Name, progress: ByteProgress | None = None) -> bool:
+        Source([self.location], name).verify(progress or (lambda done, total: None))
+        return True
+
+    def begin(self, name: Name, run: str) -> Name:
+        self.location.make(name.folder)
+        self.location.put(name.path(names.INCOMPLETE), b"")
+        return name
+
+    def seal(self, name: Name, manifest: bytes) -> None:
+        self.location.put(name.path(names.MANIFEST), manifest)
+        self.location.delete([name.path(names.INCOMPLETE)])
+
+    def note_damage(self, name: Name, *, damaged: bool) -> None:
+        with suppress(OSError), self.location.without_retries():
+            if damaged:
+                self.location.put(name.path(names.DAMAGED), b"")
+            else:
+                self.location.delete([name.path(names.DAMAGED)])
+
+    def retire(self, name: Name) -> None:
+        if not self.location.is_link(name.folder) and names.MANIFEST in self.own_files(name):
+            self.location.put(name.path(names.INCOMPLETE), b"")
+            self.location.delete([name.path(names.MANIFEST)])
+            self.location.sync(name.folder)
+
+    def remove(self, name: Name) -> None:
+        if self.location.is_link(name.folder):
+            return
+        # Several nodes may lead a local tier that is in fact shared.
+        with suppress(FileNotFoundError):
+            self.retire(name)
+            if files := self.own_files(name).keys():
+                self.location.delete([name.path(file) for file in files - {names.INCOMPLETE}])
+                # An old writer's rank may still be adding files, which must not look damaged.
+                if self.own_files(name).keys() <= {names.INCOMPLETE}:
+                    self.location.delete([name.path(names.INCOMPLETE)])
+        self.location.remove_if_empty(name.folder)
+
+    def _summary(self, name: Name, files: Collection[str]) -> _Summary:
         if names.MANIFEST not in files or name not in self._summaries:
             read = read_manifest(self.location, name)
+            facts = (read.provenance, read.saved_at, read.world_size, tuple(read.parts))
             sizes = {file.name: file.bytes for file in read.files}
-            self._summaries[name] = Summary(
-                read.step, read.saved_at, read.world_size, read.parts, sizes
-            )
+            self._summaries[name] = _Summary(Entry(name, "complete", 0, *facts), sizes)
         return self._summaries[name]
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import torch
 
+from checkpace._checkpoints.layout import Damaged
 from checkpace._core.documents.checkpoints import Exported
 from checkpace._core.errors import InputError, quote
 from checkpace._core.files import replacing
 from checkpace._core.wording import counted, listing
 from checkpace._store import shards
 from checkpace._store.loading import Loader
-from checkpace._store.manifest import Damaged, Manifest
+from checkpace._store.manifest import Manifest
 from checkpace._store.memory import Buffer
 from checkpace._store.models import Model, models_in
 from checkpace._store.names import MANIFEST

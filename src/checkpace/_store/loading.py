@@ -14,7 +14,8 @@ from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.tensor import DTensor
 
-from checkpace._store.manifest import BLOCK_BYTES, Chunk, Damaged, Stored
+from checkpace._checkpoints.layout import Damaged
+from checkpace._store.manifest import BLOCK_BYTES, Chunk, Stored
 from checkpace._store.memory import Buffer
 from checkpace._store.source import Block, Source
 from checkpace._store.state import tensors

@@ -8,24 +8,17 @@ import msgspec
 from msgspec import Meta, Struct
 from xxhash import xxh3_64_hexdigest
 
+from checkpace._checkpoints.layout import Damaged, Provenance
 from checkpace._core.errors import InputError, quote
 from checkpace._store.names import DATA_FILE, MANIFEST, record_file
 
-VERSION = 1
+VERSION = 2
 BLOCK_BYTES = 4 * 2**20
 LARGEST_JSON_BYTES = 2**30
 
 Count = Annotated[int, Meta(ge=0, lt=2**62)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
 T = TypeVar("T")
-
-
-class Damaged(Exception):
-    """The stored bytes are wrong or gone. Only this makes a restore fall back."""
-
-
-class Absent(Damaged):
-    """A file is not there."""
 
 
 class NewerFormat(InputError):
@@ -71,6 +64,8 @@ class Manifest(Struct, frozen=True):
     """The random generators that were alike on every one of several ranks."""
     files: list[File]
     tensors: dict[str, Stored]
+    provenance: Provenance = Provenance()
+    """Version 1 differs only in lacking this."""
 
 
 class Record(Struct, frozen=True):
@@ -127,12 +122,13 @@ def check_json_size(size: int, file: str) -> None:
 def decode(data: bytes) -> Manifest:
     envelope = from_json(data, _Envelope, MANIFEST)
     version = envelope.version
+    is_known = 1 <= version <= VERSION
     if envelope.xxh3 != xxh3_64_hexdigest(memoryview(envelope.checkpoint), seed=version % 2**64):
-        odd = f", and gives the unknown format version {quote(version)}" * (version != VERSION)
+        odd = "" if is_known else f", and gives the unknown format version {quote(version)}"
         raise Damaged(f"{MANIFEST} does not match its checksum{odd}")
-    if version != VERSION:
+    if not is_known:
         raise NewerFormat(
-            f"It has format version {version}, and this checkpace reads {VERSION}. "
+            f"It has format version {version}, and this checkpace reads up to {VERSION}. "
             "Upgrade checkpace."
         )
     manifest = from_json(envelope.checkpoint, Manifest, MANIFEST)

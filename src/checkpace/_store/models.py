@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from checkpace._store.manifest import Damaged, Record
+from checkpace._checkpoints.layout import Damaged
+from checkpace._store.manifest import Record
 from checkpace._store.names import record_file
 
 Model = list[tuple[str, str | None]]

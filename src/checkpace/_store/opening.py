@@ -1,56 +1,65 @@
-"""Open a store's tiers on every rank, and take a new generation."""
+"""Open a store's tiers on every rank. This disturbs no job that is running there."""
 
 import os
 import socket
-import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from checkpace._checkpoints import marks
+from checkpace._checkpoints.layout import Layout
+from checkpace._checkpoints.order import Generation
+from checkpace._checkpoints.writer import Writer, check_shared, probe, take_generation
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder
+from checkpace._core.parallel import leads_a_machine
 from checkpace._store import names
-from checkpace._store.catalog import is_checkpoint
-from checkpace._store.names import Generation
+from checkpace._store.catalog import Catalog
 from checkpace._store.ranks import Ranks, explained
-from checkpace._store.tier import Tier
-
-_VISIBLE_WITHIN_S = 10
 
 
-class Tiers(NamedTuple):
-    durable: Tier
-    local: Tier | None
+@dataclass
+class Tier:
+    catalog: Catalog
+    leads: bool
+    """Of the ranks that share a location, only the one that leads commits and prunes."""
+    writer: Writer | None = None
+    """The leading rank has one, unless the store is read-only."""
+
+    @property
+    def location(self) -> Location:
+        return self.catalog.location
 
 
-def take_generation(ranks: Ranks, tier: Tier) -> Generation:
-    """From here on, older writers can neither commit nor prune."""
+def open_for_writing(ranks: Ranks, shared: Layout, *more: Layout) -> Generation:
+    """Take a generation, and check that every machine can write to the location `shared`."""
 
-    def claim(_: object) -> Generation:
-        if is_checkpoint(tier.location.entries().files):
-            raise InputError(
-                f"{tier.location.url} is one checkpoint, not a folder of them. Give the folder "
-                "above it, or pass read_only=True."
-            )
-        generation = Generation.after(tier.newest_generation().number)
-        tier.mark(generation.marker)
-        return generation
+    def check(generation: Generation) -> None:
+        check_shared(shared.location, generation)
+        if leads_a_machine():
+            probe(shared.location)
 
+    taken: list[Generation] = []
     try:
-        generation = ranks.decide(lambda: None, claim)
-        if ranks.size > 1:
-            ranks.each(lambda: _wait_to_see(tier.location, generation))
-    except OSError as error:
+        taken.append(ranks.on_first(lambda: take_generation(shared, *more)))
+        ranks.each(lambda: check(taken[0]) if ranks.rank else None)
+    except Exception as error:
+        for layout in (shared, *more) if taken and ranks.rank == 0 else ():
+            with suppress(OSError):
+                layout.location.delete([marks.opened(taken[0])])
+        if not isinstance(error, OSError):
+            raise
         raise InputError(
-            f"Cannot write checkpoints: {explained(error)}. Check the location and your access to "
-            "it, or pass read_only=True to look only."
+            f"Cannot write checkpoints: {explained(error)}. A save has to write, rename and delete "
+            "files. Check the location and your access to it. For a bucket, give its s3:// or "
+            "gs:// address, and not a mount of it. A Store that only looks takes read_only=True."
         ) from error
-    return generation
+    return taken[0]
 
 
 def local_folder(local: str | os.PathLike[str] | None) -> Path | None:
@@ -62,7 +71,7 @@ def local_folder(local: str | os.PathLike[str] | None) -> Path | None:
 
 
 def open_local(
-    ranks: Ranks, durable: Tier, folder: Path | None, findings: FindingLog, *, read_only: bool
+    ranks: Ranks, durable: Location, folder: Path | None, findings: FindingLog, *, read_only: bool
 ) -> Tier | None:
     """Named for the store, so that no other job's checkpoints, or a deleted run's, are in it."""
 
@@ -79,38 +88,23 @@ def open_local(
         raise InputError(f"Cannot open the store: {explained(error)}. Check it.") from error
     if not (folder and identity):
         return None
-    stem = f"mirror-{xxh3_64_hexdigest(os.fsencode(durable.location.url))}-"
+    stem = f"mirror-{xxh3_64_hexdigest(os.fsencode(durable.url))}-"
     mine = folder / (stem + identity.removeprefix("store-"))
     with suppress(OSError):
-        if stale := [each for each in folder.glob(f"{stem}*") if each != mine]:
+        if stale := [path for path in folder.glob(f"{stem}*") if path != mine]:
             findings.add(
                 Finding(
                     code="local_tier_stale",
                     message=f"{stale[0]} is the local tier of a store that has since been removed "
-                    f"from {durable.location.url}, and is not used. Delete it, or open it with "
+                    f"from {durable.url}, and is not used. Delete it, or open it with "
                     "read_only=True to restore from it.",
                 )
             )
-    return Tier(Folder(mine, retry_s=0), leads=leads)
+    return Tier(Catalog(Folder(mine, retry_s=0)), leads)
 
 
-def _identity(durable: Tier, *, read_only: bool) -> str | None:
-    found = min(filter(names.IDENTITY.fullmatch, durable.location.entries().files), default=None)
+def _identity(durable: Location, *, read_only: bool) -> str | None:
+    found = min(filter(names.IDENTITY.fullmatch, durable.entries().files), default=None)
     if not (found or read_only):
-        durable.mark(found := f"store-{os.urandom(8).hex()}")
+        marks.write(durable, found := f"store-{os.urandom(8).hex()}")
     return found
-
-
-def _wait_to_see(location: Location, generation: Generation) -> None:
-    deadline = time.monotonic() + min(_VISIBLE_WITHIN_S, location.retry_s)
-    while True:
-        try:
-            location.size(generation.marker)
-            return
-        except FileNotFoundError:
-            if time.monotonic() > deadline:
-                raise InputError(
-                    f"{location.url} is not the folder that rank 0 writes to. Give every rank the "
-                    "same location on shared storage; a node's own disk can be the local tier."
-                ) from None
-            time.sleep(0.2)

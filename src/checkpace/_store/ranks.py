@@ -1,15 +1,16 @@
 """Steps that every rank takes together. A failure on one is raised on all."""
 
+import ctypes
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from checkpace._checkpoints.layout import Absent, Damaged
 from checkpace._core import gloo
-from checkpace._core.errors import InputError
+from checkpace._core.errors import InputError, SaveError, storage_trouble
 from checkpace._core.locations.base import described
-from checkpace._store.manifest import Absent, Damaged
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -43,6 +44,15 @@ class Ranks:
 
     def close(self) -> None:
         self._group = None
+
+    def abandon(self) -> None:
+        """Leave a group in which a thread is stuck. Freeing it, even at exit, would wait."""
+        if self._group is not None:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+
+    def on_first(self, work: Callable[[], R]) -> R:
+        """Rank 0 alone works, and every rank gets its result."""
+        return self.decide(lambda: None, lambda _: work())
 
     def each(self, work: Callable[[], object]) -> None:
         self.decide(work, lambda _: None)
@@ -155,3 +165,16 @@ def explained(error: BaseException) -> str:
     ours = type(error).__module__.startswith("checkpace")
     rank = f" (on rank {error.__dict__['rank']})" if "rank" in error.__dict__ else ""
     return (str(error).rstrip(".") if ours else described(error)) + rank
+
+
+def not_saved(step: int, error: BaseException) -> SaveError:
+    """Make the error that a user sees when a save has failed, keeping whether it may pass."""
+    message = (
+        f"Step {step} was not saved: {explained(error)}. Earlier checkpoints are as they were."
+    )
+    # A file that is short just after it was written is the storage's fault too.
+    failure = (
+        storage_trouble(message) if isinstance(error, OSError | Damaged) else SaveError(message)
+    )
+    failure.__cause__ = error
+    return failure

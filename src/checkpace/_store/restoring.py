@@ -5,16 +5,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from checkpace._checkpoints.layout import Absent, Damaged, Provenance
+from checkpace._checkpoints.lineage import OtherRun
+from checkpace._checkpoints.marks import Marks
+from checkpace._checkpoints.order import Name
+from checkpace._checkpoints.search import Search
 from checkpace._core.errors import RestoreError
 from checkpace._core.findings import Finding
 from checkpace._core.wording import listing
 from checkpace._store.catalog import Catalog
 from checkpace._store.filling import Filling
-from checkpace._store.manifest import Absent, Damaged
-from checkpace._store.names import Name
+from checkpace._store.opening import Tier
 from checkpace._store.ranks import Ranks, explained
 from checkpace._store.source import Source
-from checkpace._store.tier import Tier
 
 _MOST_LISTINGS = 20
 T = TypeVar("T")
@@ -31,29 +34,36 @@ class _Held(NamedTuple):
     locally: bool
 
 
+class Restored(NamedTuple):
+    name: Name
+    provenance: Provenance
+
+
 @dataclass
 class Restoring:
     ranks: Ranks
     durable: Tier
     local: Tier | None
-    read_only: bool
     find: Callable[[Finding], None]
     state: MutableMapping[str, Any]
     skip: Collection[str]
+    check: Callable[[Provenance], object]
+    """Rank 0 calls it before the state is changed. It raises `OtherRun`."""
     _modified: bool = False
     _doing: str = "list the checkpoints"
-    _passed: list[str] = field(default_factory=list)
+    _search: Search = field(init=False)
 
-    def restore(self, step: int | None) -> int | None:
+    def restore(self, step: int | None) -> Restored | None:
+        self._search = Search(self.durable.location.url, Marks())
         for _ in range(_MOST_LISTINGS):
             try:
                 return self._newest(step)
             except _Pruned:
-                self._passed.clear()
-            except RestoreError:
+                continue
+            except (RestoreError, OtherRun):
                 raise
             except Exception as error:
-                passed = "".join(f" Newer, and damaged: {each}." for each in self._passed)
+                passed = "".join(f" Newer, and damaged: {why}." for why in self._search.damaged)
                 raise self._error(
                     f"Could not {self._doing}: {explained(error)}.{passed}"
                 ) from error
@@ -63,40 +73,37 @@ class Restoring:
         touched = "was partly overwritten: do not use it" if self._modified else "is unchanged"
         return RestoreError(f"{message} The state {touched}.", self._modified)
 
-    def _newest(self, step: int | None) -> int | None:
-        url = self.durable.location.url
-        found = self._names()
-        any_damaged, steps = False, set()
-        waiting, unfinished = list(found), []
-        while waiting:
-            name = waiting.pop(0)
-            self._doing = f"restore step {name.step} from {url}"
+    def _newest(self, step: int | None) -> Restored | None:
+        location = self.durable.location
+        found, unfinished = self._names(), []
+        known = self.ranks.on_first(lambda: Marks.read(location))
+        self._search = search = Search(location.url, known, step)
+        lost = False
+        for name in search.candidates(found):
+            self._doing = f"restore step {name.step} from {location.url}"
             if not any(held := self._held(name)):
                 unfinished.append(name)
                 continue
-            steps.add(name.step)
-            if step not in (None, name.step):
-                continue
             try:
-                return self._restore(name, held)
+                if restored := self._restore(name, held):
+                    return restored
+                lost = True
             except Damaged as error:
                 if held != self._held(name):
                     raise _Pruned from None
-                any_damaged |= self._pass_over(name, held, error)
-            # An older one at a later step is from a line that was rolled back: the last resort.
-            later = [each for each in waiting if each.step > name.step]
-            waiting = [each for each in waiting if each.step <= name.step] + later
-        if any(any(self._held(each)) for each in unfinished) or self._names() != found:
+                lost |= self._pass_over(name, held, error)
+        if any(any(self._held(name)) for name in unfinished) or self._names() != found:
             raise _Pruned
-        if any_damaged or self._modified:
-            raise self._error(
-                f"No checkpoint{'' if step is None else f' of step {step}'} in {url} verifies "
-                f"({'; '.join(self._passed)}). Repair one, or move them away to start afresh."
-            )
+        if (failure := search.failure()) and (lost or self._modified or not search.damaged):
+            raise self._error(failure)
+        if self._modified:
+            raise self._error(f"The checkpoints in {location.url} were removed during the restore.")
         if step is not None:
-            others = listing(map(str, sorted(steps - {step}, reverse=True))) or "none"
-            raise self._error(f"{url} has no checkpoint of step {step}. It has: {others}.")
-        self._report_fall_back("the start")
+            steps = {name.step for name in found if name.step != step and any(self._held(name))}
+            others = listing(map(str, sorted(steps, reverse=True))) or "none"
+            raise self._error(f"{location.url} has no checkpoint of step {step}. It has: {others}.")
+        for finding in search.findings("the start"):
+            self.find(finding)
         return None
 
     def _names(self) -> list[Name]:
@@ -119,9 +126,14 @@ class Restoring:
                 locally = question(self.local.catalog)
         return question(self.durable.catalog) if self.durable.leads else None, locally
 
-    def _restore(self, name: Name, held: _Held) -> int:
+    def _restore(self, name: Name, held: _Held) -> Restored | None:
+        """Fill the state from one checkpoint, or return None if it is passed over as diverged."""
         tiers = (self.local if held.locally else None, self.durable if held.durably else None)
         source = Source([tier.location for tier in tiers if tier], name)
+        provenance = self.ranks.on_first(lambda: source.manifest.provenance)
+        if self._search.passes_over(name, provenance.diverged):
+            return None
+        self.ranks.on_first(lambda: self.check(provenance))
         filling = Filling(self.ranks, source, self.state, self.skip)
         try:
             findings = filling.fill()
@@ -129,32 +141,22 @@ class Restoring:
             self._modified |= filling.modified
         if not (held.locally or self.skip):
             self._note_damage(name, damaged=False)
-        self._report_fall_back(f"step {source.manifest.step}")
-        for finding in findings:
+        step = source.manifest.step
+        for finding in (*self._search.findings(f"step {step}"), *findings):
             self.find(finding)
-        return source.manifest.step
+        return Restored(name._replace(step=step), provenance)
 
     def _pass_over(self, name: Name, held: _Held, error: Damaged) -> bool:
         """Returns whether it is damaged, rather than never finished."""
         if held.durably:
-            self._passed.append(f"step {name.step}: {explained(error)}")
+            self._search.damaged.append(f"step {name.step}: {explained(error)}")
             self._note_damage(name, damaged=True)
             return True
-        self._passed.append(f"step {name.step}, which was never mirrored: {explained(error)}")
+        why = f"step {name.step}, which was never mirrored: {explained(error)}"
+        self._search.damaged.append(why)
         # It was never acknowledged, and its files may be spread over several nodes.
         return not (isinstance(error, Absent) and self.ranks.size > 1)
 
     def _note_damage(self, name: Name, *, damaged: bool) -> None:
-        if self.durable.leads and not self.read_only:
-            self.durable.note_damage(name, damaged=damaged)
-
-    def _report_fall_back(self, to: str) -> None:
-        if self._passed:
-            self.find(
-                Finding(
-                    code="fell_back",
-                    message=f"Fell back to {to}, as what is newer does not verify "
-                    f"({'; '.join(self._passed)}). The work since then is lost. Check the storage "
-                    f"with: checkpace checkpoints {self.durable.location.url} --verify",
-                )
-            )
+        if self.durable.writer:
+            self.durable.catalog.note_damage(name, damaged=damaged)

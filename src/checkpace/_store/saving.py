@@ -2,20 +2,22 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
-from checkpace._core.errors import SaveError
+from checkpace._checkpoints import divergence
+from checkpace._checkpoints.layout import Provenance, check_size
+from checkpace._checkpoints.lineage import Settings
+from checkpace._checkpoints.order import Name
+from checkpace._checkpoints.writer import Superseded, is_full, not_pruned
 from checkpace._core.findings import Finding
 from checkpace._core.parallel import in_parallel
 from checkpace._store import manifest
-from checkpace._store.catalog import size_problem
+from checkpace._store.continuity import Continuity
 from checkpace._store.manifest import Manifest, Stored
-from checkpace._store.names import Name
+from checkpace._store.opening import Tier
 from checkpace._store.ranks import Lost, Ranks, explained
-from checkpace._store.retention import Retention
 from checkpace._store.snapshot import Report, Snapshot, summarize
-from checkpace._store.tier import Superseded, Tier
 
 
 @dataclass
@@ -23,13 +25,16 @@ class Saving:
     ranks: Ranks
     durable: Tier
     local: Tier | None
-    retention: Retention | None
+    continuity: Continuity
     find: Callable[[Finding], None]
     name: Name
     snapshot: Snapshot
     table: dict[str, Stored]
+    settings: Settings
+    """Their values at this step."""
     _report: Report | None = None
     _manifest: Manifest | None = None
+    _provenance: Provenance = field(default_factory=Provenance)
 
     def commit(self) -> int:
         """Returns the checkpoint's bytes, once it is durable."""
@@ -51,10 +56,10 @@ class Saving:
                 )
                 self.local = None
         try:
-            return self._publish(self.durable, files)
-        except Superseded:
-            if self.local and self.local.leads:
-                self.local.abandon(self.name)
+            return self._publish_making_room(files)
+        except Superseded as error:
+            if self.local and self.local.writer:
+                self.local.writer.abandon(self.name, error)
             raise
         except Lost:
             raise
@@ -63,50 +68,68 @@ class Saving:
             self._prune(durable=False)
             raise
 
-    def prune(self) -> None:
+    def finish(self) -> None:
+        """Prune after a commit, and raise `DivergedError` if the checkpoint shows a divergence."""
         self._prune(durable=True)
+        self.continuity.lineage.committed(self.name.step, self._provenance)
 
     def _prune(self, *, durable: bool) -> None:
         def remove() -> None:
-            if self.local and self.local.leads:
-                self.local.keep_only(self.name)
-            if durable and self.retention and self.durable.leads:
-                self.durable.prune(self.name, self.retention)
+            if self.local and self.local.writer:
+                if self._provenance.diverged:
+                    # The good one that is there may be in no other place.
+                    self.local.catalog.remove(self.name)
+                else:
+                    self.local.writer.keep_only(self.name)
+            if durable and self.durable.writer:
+                self.durable.writer.prune(self.name)
 
         try:
             self.ranks.each(remove)
         except Exception as error:
-            self._not_pruned(error)
+            self.find(not_pruned(self.name.step, explained(error)))
 
     def sweep(self) -> None:
         """Each leader alone, as the save is over and the ranks may be talking about the next."""
         try:
-            for tier in filter(None, (self.local, self.durable)):
-                tier.sweep()
+            for tier in (self.local, self.durable):
+                if tier and tier.writer:
+                    tier.writer.sweep()
         except OSError as error:
-            self._not_pruned(error)
+            self.find(not_pruned(self.name.step, explained(error)))
 
-    def _not_pruned(self, error: Exception) -> None:
-        self.find(
-            Finding(
-                code="prune_failed",
-                message=f"Old checkpoints were not removed after step {self.name.step}: "
-                f"{explained(error)}. They take up space until the next save tries again.",
-            )
-        )
+    def _publish_making_room(self, files: dict[str, memoryview]) -> int:
+        def prepare() -> None:
+            assert self.durable.writer
+            self.continuity.prepare(self.name, self.durable.writer)
+
+        def make_room() -> bool:
+            assert self.durable.writer
+            return self.durable.writer.make_room(self.continuity.lineage.run)
+
+        self.ranks.on_first(prepare)
+        while True:
+            try:
+                return self._publish(self.durable, files)
+            except OSError as error:
+                if not (is_full(error) and self.ranks.on_first(make_room)):
+                    raise
 
     def _publish(self, tier: Tier, files: dict[str, memoryview]) -> int:
+        writer, name = tier.writer, self.name
         try:
-            self.ranks.each(lambda: tier.begin(self.name) if tier.leads else None)
-            size, shared = self.ranks.decide(
+            self.ranks.each(
+                lambda: writer.begin(name, self.continuity.lineage.run) if writer else None
+            )
+            size, self._provenance, shared = self.ranks.decide(
                 lambda: self._write(tier, files), lambda reports: self._summarize(tier, reports)
             )
-            self.ranks.each(lambda: self._commit(tier, shared) if tier.leads else None)
+            self.ranks.each(lambda: self._commit(tier, shared))
         except Lost:
             # It may be committed, and acknowledged on some rank. The next writer tidies up.
             raise
         except Exception as error:
-            self.ranks.each(partial(self._abandon, tier, error))
+            self.ranks.each(partial(writer.abandon, name, error) if writer else lambda: None)
             raise
         return size
 
@@ -125,33 +148,28 @@ class Saving:
         self._report = report.result()
         return self._report
 
-    def _summarize(self, tier: Tier, reports: list[Report]) -> tuple[int, bytes | None]:
+    def _summarize(self, tier: Tier, reports: list[Report]) -> tuple[int, Provenance, bytes | None]:
         """The manifest is sent to the other ranks only where some of them will write it."""
-        self._manifest = self._manifest or summarize(self.name.step, reports, self.table)
+        if self._manifest is None:
+            found = divergence.worst(report.non_finite for report in reports)
+            if not (self.continuity.lineage.knows_masks or self.snapshot.watch.are_known):
+                # Nothing says that these tensors are weights, or that they were ever finite.
+                self.continuity.lineage.begin_with(found, None)
+            provenance = self.continuity.lineage.next(found, self.settings)
+            self._manifest = summarize(self.name.step, reports, self.table, provenance)
         shared = manifest.encode(self._manifest) if tier is self.local else None
-        return sum(file.bytes for file in self._manifest.files), shared
+        size = sum(file.bytes for file in self._manifest.files)
+        return size, self._manifest.provenance, shared
 
     def _commit(self, tier: Tier, shared: bytes | None) -> None:
+        if not tier.writer:
+            return
         if shared is None:
             assert self._manifest
-            _check_arrived(tier, self.name, self._manifest)
+            listed = tier.location.entries(self.name.folder).files
+            for file in self._manifest.files:
+                if listed.get(file.name) != file.bytes:
+                    check_size(tier.location, self.name, file.name, file.bytes)
             shared = manifest.encode(self._manifest)
-        tier.commit(self.name, shared)
-
-    def _abandon(self, tier: Tier, error: Exception) -> None:
-        if not tier.leads:
-            return
-        tier.abandon(self.name)
-        if isinstance(error, FileNotFoundError):
-            # A newer writer clears an older one's unfinished folder from under it.
-            tier.check_newest(self.name.generation)
-
-
-def _check_arrived(tier: Tier, name: Name, written: Manifest) -> None:
-    found = tier.location.entries(name.folder).files
-    for file in written.files:
-        if found.get(file.name) != file.bytes:
-            # A network file system's listing can lag, where asking by name does not.
-            size = tier.location.size(name.path(file.name))
-            if problem := size_problem(file.name, size, file.bytes):
-                raise SaveError(f"After it was written, {problem}")
+        seal = partial(tier.catalog.seal, self.name, shared)
+        tier.writer.commit(self.name, self._provenance, seal)

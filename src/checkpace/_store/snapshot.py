@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from checkpace._checkpoints.layout import Provenance
 from checkpace._core.version import __version__
 from checkpace._store import manifest, names
 from checkpace._store.manifest import File, Manifest, Record, Stored
 from checkpace._store.planning import Share
 from checkpace._store.state.capture import Capture
+from checkpace._store.watching import Watch
 
 
 class Report(NamedTuple):
@@ -22,6 +24,7 @@ class Report(NamedTuple):
     parts: dict[str, int]
     generators: dict[str, int]
     differed: set[str]
+    non_finite: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,14 @@ class Snapshot:
     record: Record
     generators: dict[str, Any]
     differed: set[str]
+    watch: Watch
 
     @classmethod
-    def of(cls, rank: int, capture: Capture, share: Share, shards: list[memoryview]) -> "Snapshot":
+    def of(
+        cls, rank: int, capture: Capture, share: Share, shards: list[memoryview], watch: Watch
+    ) -> "Snapshot":
         record = Record(capture.state, capture.rng, share.renamed)
-        return cls(rank, shards, record, capture.generators, share.differed)
+        return cls(rank, shards, record, capture.generators, share.differed, watch)
 
     def files(self) -> dict[str, memoryview]:
         """The shards, and then the record."""
@@ -51,10 +57,14 @@ class Snapshot:
         state = self.record.state
         parts = {name: 0 if alone else _digest(_shared(node)) for name, node in state.items()}
         generators = {} if alone else {k: _digest(node) for k, node in self.generators.items()}
-        return Report(shards, record, parts, generators, self.differed)
+        return Report(
+            shards, record, parts, generators, self.differed, self.watch.scan(self.shards)
+        )
 
 
-def summarize(step: int, reports: list[Report], table: dict[str, Stored]) -> Manifest:
+def summarize(
+    step: int, reports: list[Report], table: dict[str, Stored], provenance: Provenance
+) -> Manifest:
     first = reports[0]
     parts = list({name: None for each in reports for name in each.parts})
     return Manifest(
@@ -77,6 +87,7 @@ def summarize(step: int, reports: list[Report], table: dict[str, Stored]) -> Man
         ],
         files=[file for each in reports for file in each.shards] + [r.record for r in reports],
         tensors=table,
+        provenance=provenance,
     )
 
 

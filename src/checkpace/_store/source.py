@@ -6,18 +6,27 @@ from functools import cached_property
 
 from xxhash import xxh3_64_hexdigest
 
+from checkpace._checkpoints.layout import Absent, Damaged, check_size
+from checkpace._checkpoints.order import Name
 from checkpace._core.locations.base import Location
 from checkpace._core.parallel import in_parallel
 from checkpace._store import manifest
-from checkpace._store.catalog import read_manifest, size_problem
-from checkpace._store.manifest import BLOCK_BYTES, Absent, Damaged, File, Manifest, Record
+from checkpace._store.manifest import BLOCK_BYTES, Manifest, Record
 from checkpace._store.memory import Buffer
-from checkpace._store.names import Name, record_file
+from checkpace._store.names import MANIFEST, record_file
 
 Block = tuple[int, int]
 """A file's index, and the block's index in it."""
 
 Use = Callable[[Block, Buffer], None]
+
+
+def read_manifest(location: Location, name: Name) -> Manifest:
+    try:
+        manifest.check_json_size(location.size(name.path(MANIFEST)), MANIFEST)
+        return manifest.decode(location.get(name.path(MANIFEST)))
+    except (FileNotFoundError, IsADirectoryError):
+        raise Absent(f"{MANIFEST} is missing") from None
 
 
 class Source:
@@ -88,20 +97,12 @@ class Source:
         file = self.manifest.files[index]
         for place, location in enumerate(self._locations[:-1]):
             try:
-                self._check_size(location, file)
+                check_size(location, self.name, file.name, file.bytes)
                 return list(self._locations[place:])
             except (Damaged, OSError) as error:
                 self._bypass(error)
-        self._check_size(self._locations[-1], file)
+        check_size(self._locations[-1], self.name, file.name, file.bytes)
         return [self._locations[-1]]
-
-    def _check_size(self, location: Location, file: File) -> None:
-        try:
-            size = location.size(self.name.path(file.name))
-        except FileNotFoundError:
-            size = None
-        if problem := size_problem(file.name, size, file.bytes):
-            raise problem
 
     def _fetch(self, block: Block, cached: bool) -> Buffer:
         if not hasattr(self._buffers, "mine"):

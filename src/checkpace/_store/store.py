@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from types import TracebackType
@@ -12,41 +12,48 @@ from typing import Any, Self
 
 import torch
 
+from checkpace._checkpoints.lineage import SettingsFrom, read_settings_from
+from checkpace._checkpoints.order import Generation, Order, read_step
+from checkpace._checkpoints.retention import Retention
+from checkpace._checkpoints.writer import Writer
 from checkpace._core import drilling, units
 from checkpace._core.background import Background
-from checkpace._core.errors import InputError, SaveError
+from checkpace._core.errors import DivergedError, InputError
 from checkpace._core.findings import LOG, Finding, FindingLog
 from checkpace._core.locations import open_location
-from checkpace._store import opening
+from checkpace._core.locations.base import Location
+from checkpace._store import names, opening
+from checkpace._store.catalog import Catalog, find_store, is_checkpoint
+from checkpace._store.continuity import Continuity
 from checkpace._store.handle import Save, Saved
 from checkpace._store.memory import uncollected
-from checkpace._store.names import Name, read_step
+from checkpace._store.opening import Tier
 from checkpace._store.planning import Planner
-from checkpace._store.ranks import Ranks, explained
+from checkpace._store.ranks import Ranks, not_saved
 from checkpace._store.restoring import Restoring
-from checkpace._store.retention import Retention, is_ahead
 from checkpace._store.saving import Saving
 from checkpace._store.snapshot import Snapshot
 from checkpace._store.staging import Stager
 from checkpace._store.state.binder import read_skip
 from checkpace._store.state.capture import Capture, check_state
-from checkpace._store.tier import Tier
+from checkpace._store.watching import Watch
 
 
 class Store:
     """Checkpoints of a PyTorch training state, in a folder, `s3://...` or `gs://...`.
 
     Under torch.distributed, every rank makes the Store and calls `save` and `restore` together.
-    Opening it for writing shuts out every earlier writer of `location`.
+    Its first save shuts out every writer that opened `location` before it.
 
     keep: how many of the last checkpoints to keep; by default all.
     keep_every: also keep the first of each period, like "1d" or "1000 steps".
     local: a fast folder on each node, written first and then mirrored to `location`.
-    read_only: look only, and leave a running writer alone.
+    read_only: write nothing at all, and compare no settings.
     distributed: False for a process that saves or restores alone inside a distributed job.
     storage_options: for obstore's S3Store, or gcsfs' GCSFileSystem.
     retry_for: how long a passing I/O error is retried.
     timeout: how long a rank waits for the others.
+    settings_from: "script" or "checkpoint", to go on with a run whose settings have changed.
     """
 
     def __init__(
@@ -61,8 +68,9 @@ class Store:
         storage_options: Mapping[str, Any] | None = None,
         retry_for: units.Duration = "60s",
         timeout: units.Duration = "30m",
+        settings_from: SettingsFrom | None = None,
     ) -> None:
-        self._retention = Retention.read(keep, keep_every)
+        retention, choice = Retention.read(keep, keep_every), read_settings_from(settings_from)
         retry_s = units.duration(retry_for, "retry_for", zero=True)
         place, fast = open_location(location, storage_options, retry_s), opening.local_folder(local)
         if not read_only:
@@ -70,16 +78,29 @@ class Store:
             drilling.keep_to_scratch(str(fast or place.url))
         ranks = Ranks(distributed=distributed, timeout_s=units.duration(timeout, "timeout"))
         self._ranks, self._log = ranks, FindingLog(loud=ranks.rank == 0)
-        durable = Tier(place, leads=ranks.rank == 0)
-        self._generation = None if read_only else opening.take_generation(ranks, durable)
-        mirrored = opening.open_local(ranks, durable, fast, self._log, read_only=read_only)
-        self._tiers = opening.Tiers(durable, mirrored)
+        self._storage_options = storage_options
+        self._durable = Tier(Catalog(place), leads=ranks.rank == 0)
+        self._generation: Generation | None = None
+        # A read-only Store looks for a Run's folder at each restore, as the run may start later.
+        if not read_only or fast:
+            self._enter_a_runs_folder()
+        if not read_only:
+            self._generation = self._open_for_writing()
+        durable = self._durable
+        self._local = opening.open_local(
+            ranks, durable.location, fast, self._log, read_only=read_only
+        )
+        for tier, kept in ((durable, retention), (self._local, Retention(None))):
+            if tier and tier.leads and self._generation:
+                tier.writer = Writer(tier.catalog, self._generation, kept, self._log)
+        self._continuity = Continuity(ranks, durable.location.url, choice, self._log)
         self._planner, self._stager = Planner(self._ranks), Stager()
-        self._background = Background()
+        self._watch: Watch | None = None
+        self._background = Background(needs_peers=ranks.size > 1)
         self._last: Save | None = None
         self._saves = 0
-        self._restored = self._closed = self._busy = False
-        self._lock = threading.RLock()
+        self._closed = self._busy = False
+        self._lock, self._process = threading.RLock(), os.getpid()
 
     @property
     def findings(self) -> list[Finding]:
@@ -100,16 +121,21 @@ class Store:
             except InputError:
                 raise
             except Exception as error:
-                raise _not_saved(step, error) from error
+                raise not_saved(step, error) from error
             self._saves += 1
+            name = names.name_for(Order(self._generation, self._saves), step)
+            settings = self._continuity.settings_now(state)
+            self._continuity.before_save(name)
             saving = Saving(
                 self._ranks,
-                *self._tiers,
-                self._retention,
+                self._durable,
+                self._local,
+                self._continuity,
                 self._log.add,
-                Name.new(self._generation, self._saves, step),
+                name,
                 snapshot,
                 self._planner.table,
+                settings,
             )
             self._last = save = Save()
             blocked_s = time.perf_counter() - began
@@ -123,23 +149,28 @@ class Store:
         skip: str | Iterable[str] | None = (),
         step: int | None = None,
     ) -> int | None:
-        """Fill `state` in place from the newest checkpoint that verifies, and return its step.
+        """Fill `state` in place from the newest good checkpoint, and return its step.
 
         Returns None only if there is no checkpoint at all, and otherwise raises `RestoreError`.
         `skip` names parts to leave alone, like "optimizer", "model.head" or "rng". `step` asks
-        for that checkpoint and no other.
+        for that checkpoint and no other, even one that has diverged or was rolled back.
         """
         check_state(state)
         skipped = read_skip(skip)
-        with self._in_use("restoring"):
-            read_only = self._generation is None
-            restoring = Restoring(
-                self._ranks, *self._tiers, read_only, self._log.add, state, skipped
-            )
-            with torch.inference_mode(False), torch.no_grad():
-                restored = restoring.restore(None if step is None else read_step(step))
-            self._restored = True
-            return restored
+        step = None if step is None else read_step(step)
+        with self._in_use("restoring"), torch.inference_mode(False), torch.no_grad():
+            continuity = self._continuity
+            if self._generation:
+                continuity.before_restore(state, skipped)
+            elif not self._local:
+                self._enter_a_runs_folder()
+            tiers = (self._durable, self._local)
+            restored = Restoring(
+                self._ranks, *tiers, self._log.add, state, skipped, continuity.check
+            ).restore(step)
+            if self._generation:
+                continuity.after_restore(state, restored, by_name=step is not None)
+            return restored.name.step if restored else None
 
     def wait(self) -> None:
         """Until the last save is durable and has freed what it pruned. Raises its unseen error."""
@@ -149,13 +180,7 @@ class Store:
 
     def close(self) -> None:
         """Wait, as `wait` does, and free the buffer."""
-        error = self._unseen_error()
-        self._closed = True
-        self._background.close()
-        self._stager.release()
-        self._ranks.close()
-        if error:
-            raise error
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
         return self
@@ -163,13 +188,55 @@ class Store:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        if error is not None and (unseen := self._unseen_error()):
+        # A forked child has none of the threads that it would wait for.
+        if os.getpid() != self._process or self._closed:
+            return
+        self._closed = True
+        if not self._background.close(error):
+            assert error
+            error.add_note("A save was given up, as another rank did not take part in time.")
+            self._ranks.abandon()
+            return
+        # After a save that only the local tier has, no later writer may take this generation.
+        if self._durable.writer and not self._saves:
+            self._durable.writer.release()
+        self._stager.release()
+        self._ranks.close()
+        if unseen := self._unseen_error():
             # The loop's own error comes first, unless it is a request to exit as if all were well.
-            if isinstance(error, SystemExit):
-                self.close()
+            if error is None or isinstance(error, SystemExit):
                 raise unseen
             error.add_note(str(unseen))
-        self.close()
+
+    def _enter_a_runs_folder(self) -> None:
+        """Go to the store inside the location, if that is the folder which a Run was given."""
+        place = self._durable.location
+
+        def look() -> str:
+            # Whatever is wrong with the location, the next use of it says so in its own words.
+            with suppress(OSError):
+                return find_store(place, self._storage_options).url.removeprefix(place.url)
+            return ""
+
+        if inside := self._ranks.on_first(look):
+            inner = open_location(place.url + inside, self._storage_options, place.retry_s)
+            self._durable.catalog = Catalog(inner)
+
+    def _open_for_writing(self) -> Generation:
+        self._ranks.on_first(lambda: _refuse_one_checkpoint(self._durable.location))
+        return opening.open_for_writing(self._ranks, self._durable.catalog)
+
+    def _retain(self, retention: Retention) -> None:
+        """Take a Run's retention, which has a history that `keep` cannot ask for."""
+        if self._durable.writer:
+            self._durable.writer.retention = retention
+
+    def _claim(self) -> None:
+        """Shut out older writers now, for a Run that is about to train."""
+        writer = self._durable.writer
+        # If storage fails here, the first save tries again.
+        with suppress(OSError):
+            self._ranks.each(lambda: writer.claim() if writer else None)
 
     @contextmanager
     def _in_use(self, doing: str) -> Iterator[None]:
@@ -217,7 +284,10 @@ class Store:
             return read_step(step)
 
         def stage() -> None:
-            made.append(Snapshot.of(self._ranks.rank, made[0], share, self._stager.stage(share)))
+            if not (self._watch and self._watch.shards is share.shards):
+                self._watch = Watch.of(state, share)
+            files = self._stager.stage(share)
+            made.append(Snapshot.of(self._ranks.rank, made[0], share, files, self._watch))
 
         with torch.inference_mode(False), torch.no_grad():
             step = self._ranks.decide(capture, _one_step)
@@ -226,16 +296,15 @@ class Store:
         return step, made[1]
 
     def _finish(self, saving: Saving, save: Save, began: float, blocked_s: float) -> None:
-        location = self._tiers.durable.location
+        location = self._durable.location
         retries, throttled = location.retries, location.throttled
         try:
             size = saving.commit()
             lag_s = time.perf_counter() - began - blocked_s
-            self._check_resumed(saving.name)
-            saving.prune()
+            saving.finish()
         except BaseException as error:
-            failure = _not_saved(saving.name.step, error)
-            failure.__cause__ = error
+            step = saving.name.step
+            failure = error if isinstance(error, DivergedError) else not_saved(step, error)
             if self._ranks.rank == 0:
                 LOG.error("checkpace: %s", failure)
             save.set_exception(failure)
@@ -244,28 +313,13 @@ class Store:
             save.set_result(Saved(saving.name.step, size, blocked_s, lag_s, *repeated))
         saving.sweep()
 
-    def _check_resumed(self, name: Name) -> None:
-        if self._restored:
-            return
-        self._restored = True
-        tier = self._tiers.durable
 
-        def furthest() -> int:
-            later = [each for each in tier.catalog.names() if is_ahead(each, name)]
-            return max((each.step for each in later if tier.catalog.was_committed(each)), default=0)
-
-        try:
-            step = self._ranks.decide(lambda: furthest() if tier.leads else 0, lambda s: s[0])
-        except Exception:
-            return
-        if step:
-            self._log.add(
-                Finding(
-                    code="not_resumed",
-                    message=f"Step {name.step} was saved with no restore, though "
-                    f"{tier.location.url} holds step {step}. A restore now takes the new one. "
-                    f"To go back, restore from the older folder before the run passes step {step}.",
-                )
+def _refuse_one_checkpoint(location: Location) -> None:
+    with suppress(OSError):
+        if is_checkpoint(location.entries().files):
+            raise InputError(
+                f"{location.url} is one checkpoint, not a folder of them. Give the folder above "
+                "it, or pass read_only=True."
             )
 
 
@@ -276,9 +330,3 @@ def _one_step(steps: list[int]) -> int:
             "Decide when to save by the step, and not by each rank's clock."
         )
     return steps[0]
-
-
-def _not_saved(step: int, error: BaseException) -> SaveError:
-    return SaveError(
-        f"Step {step} was not saved: {explained(error)}. Earlier checkpoints are as they were."
-    )

@@ -1,14 +1,18 @@
 """The arguments that the two trainers' callbacks share."""
 
+from datetime import timedelta
+from pathlib import Path
 from typing import NamedTuple
 
-from checkpace._core import drilling, units
+from checkpace._checkpoints import latest
+from checkpace._checkpoints.folders import Folders
+from checkpace._checkpoints.lineage import SettingsFrom, read_settings_from
+from checkpace._core import drilling
 from checkpace._core.errors import InputError
 from checkpace._core.findings import FindingLog
 from checkpace._core.locations import open_location
 from checkpace._core.locations.folder import Folder
-from checkpace._pacing.settings import TorchOptions, Where, read_settings
-from checkpace.integrations._shelf import Shelf
+from checkpace._pacing.settings import TorchOptions, Where, read_retention, read_settings
 
 
 class Options(NamedTuple):
@@ -19,26 +23,38 @@ class Options(NamedTuple):
     mirror: Where | None
     exit_on_notice: bool
     pacing: TorchOptions
+    keep_every: str | timedelta | None = None
+    settings_from: SettingsFrom | None = None
 
     def checked(self) -> "Options":
         if self.pacing.get("reduce"):
             raise InputError("A trainer's ranks agree over torch.distributed. Leave reduce out.")
-        if self.keep is not None:
-            units.count(self.keep, "keep")
-        shelf = self.shelf(FindingLog())
-        if shelf.mirror and shelf.mirror.url == shelf.local.url:
+        read_settings_from(self.settings_from)
+        local, mirror = self.layouts()
+        if mirror and mirror.location.url == local.location.url:
             raise InputError("mirror is the checkpoints' own folder. Give another, or none.")
-        for each in filter(None, (shelf.local, shelf.mirror)):
-            drilling.keep_to_scratch(each.url)
+        for layout in filter(None, (local, mirror)):
+            drilling.keep_to_scratch(layout.location.url)
         # Beside the copy that outlives the machine.
-        ledger = f"{(shelf.mirror or shelf.local).url}/ledger"
-        pacing: TorchOptions = {"ledger": ledger, **self.pacing}
-        read_settings(pacing)
-        return self._replace(location=shelf.local.path, pacing=pacing)
+        pacing: TorchOptions = {"ledger": f"{(mirror or local).location.url}/ledger", **self.pacing}
+        read_retention(read_settings(pacing), self.keep, self.keep_every)
+        return self._replace(location=self.folder().path, pacing=pacing)
 
-    def shelf(self, findings: FindingLog) -> Shelf:
+    def folder(self) -> Folder:
         if not isinstance(local := open_location(self.location), Folder):
             raise InputError(f"The trainer writes to a folder. Give one, and mirror={local.url!r}.")
-        options = self.pacing.get("storage_options")
-        mirror = None if self.mirror is None else open_location(self.mirror, options)
-        return Shelf(local, mirror, findings)
+        return local
+
+    def layouts(self) -> tuple[Folders, Folders | None]:
+        """Open the trainer's folder, and its mirror if it has one."""
+        if self.mirror is None:
+            return Folders(self.folder()), None
+        mirror = open_location(self.mirror, self.pacing.get("storage_options"))
+        return Folders(self.folder()), Folders(mirror, in_place=True)
+
+    def latest(self, log: FindingLog) -> Path | None:
+        """Find the newest good checkpoint's folder, and make it readable on this machine."""
+        if not (name := latest.latest(*self.layouts(), log.add)):
+            return None
+        self.folder().refresh(name.folder)
+        return self.folder().path / name.folder

@@ -1,43 +1,76 @@
-"""What the two trainers' callbacks share: an Attempt and a Shelf, kept in step on every rank."""
+"""One launch of a trainer: its run, its pacing and its saves, kept in step on every rank."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
-from operator import itemgetter
-from pathlib import Path
 from typing import Any, Literal
 
+from checkpace._checkpoints import divergence, mirror
+from checkpace._checkpoints.lineage import Lineage, Settings
+from checkpace._checkpoints.order import Order
+from checkpace._checkpoints.writer import Writer
+from checkpace._core import gloo
 from checkpace._core.background import Background
-from checkpace._core.findings import FindingLog
-from checkpace._pacing.agreement import leads_a_machine
 from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.live import Live, batch_part
-from checkpace._pacing.settings import default_keep, read_settings
+from checkpace._pacing.settings import read_retention, read_settings
+from checkpace._store.opening import open_for_writing
 from checkpace._store.ranks import Ranks
-from checkpace.integrations._markers import Marker
+from checkpace._store.watching import scan_live
 from checkpace.integrations._options import Options
+from checkpace.integrations._resuming import Start, join_run
+from checkpace.integrations._saving import TrainerSave
 
-_TIMEOUT_S = 2 * 3600
+_TIMEOUT_S = 3600
 
 
 class Session:
-    def __init__(self, options: Options, format_: str, step: int, keep: int | None = None) -> None:
-        settings = read_settings(options.pacing)
-        if not step:
-            options.shelf(FindingLog()).refuse_a_fresh_start()
-        self.attempt = Attempt(settings, format_)
-        self.saved_step = step
-        self.signals = settings.signals
-        self._keep = options.keep or keep or default_keep(settings)
-        self._exit_on_notice = options.exit_on_notice
-        self._shelf = options.shelf(self.attempt.log)
-        self.ranks = Ranks(distributed=settings.distributed, timeout_s=_TIMEOUT_S)
-        self._background = Background()
-        self._resumed_step = step
-        self._saved_steps: set[int] = set()
-        self._digests_owed: Literal["save", "restore"] | None = "restore" if step else None
-        self.attempt.restored(step or None)
+    """`state` has the live modules and optimizers, and `settings` gives their present settings."""
+
+    def __init__(
+        self,
+        options: Options,
+        format_: str,
+        start: Start,
+        state: Mapping[str, Any],
+        settings: Callable[[], Settings] = dict,
+        keep: int | None = None,
+    ) -> None:
+        self._settings, pacing = settings, read_settings(options.pacing)
+        # A stock save must fit in the job's own timeout, and ours also syncs and hashes.
+        timeout_s = 2 * (gloo.job_timeout_s() or _TIMEOUT_S)
+        self.ranks = ranks = Ranks(distributed=pacing.distributed, timeout_s=timeout_s)
+        self._local, self._mirror = options.layouts()
+        layouts = [self._local, self._mirror] if self._mirror else [self._local]
+        self._lineage = lineage = Lineage(self._local.location.url, options.settings_from)
+        self._resumed = ranks.on_first(lambda: join_run(lineage, start, layouts))
+        if not ranks.on_first(lambda: lineage.knows_masks):
+            found = ranks.decide(lambda: scan_live(state), divergence.worst)
+            ranks.on_first(lambda: lineage.begin_with(found, start.step or None))
+        self._generation = open_for_writing(ranks, *layouts)
+        self.attempt = Attempt(pacing, format_, retried=True)
+        retention = read_retention(pacing, options.keep or keep, options.keep_every)
+        self._writers = [
+            Writer(layout, self._generation, retention, self.attempt.log)
+            for layout in (layouts if ranks.rank == 0 else ())
+        ]
+        self.saved_step, self.signals = start.step, pacing.signals
+        self._start, self._state, self._exit_on_notice = start, state, options.exit_on_notice
+        self._background = Background(needs_peers=ranks.size > 1)
+        self._digests_owed: Literal["save", "restore"] | None = "restore" if start.step else None
+        self._saves = 0
+        self.attempt.restored(start.step or None)
+
+    @property
+    def overruled(self) -> list[str]:
+        """The settings that the trainer restored, and that must take the script's values."""
+        return self._resumed.overruled
+
+    @property
+    def recorded(self) -> Settings:
+        """The settings that the resumed checkpoint was trained with."""
+        return self._resumed.recorded
 
     @property
     def should_stop(self) -> bool:
@@ -45,6 +78,14 @@ class Session:
 
     def should_save(self, step: int) -> bool:
         return self.attempt.decider.should_save(step)
+
+    def start_training(self) -> bool:
+        """Shut out older jobs, unless a notice already stands. Then it exits, or returns False."""
+        if self.attempt.decider.has_standing_notice(self.saved_step):
+            self.stop()
+            return False
+        self.ranks.on_first(self._claim)
+        return True
 
     def step_begins(self, batch: Any = None) -> None:
         """For a drill. Only here is the state after a restore all that it was after the save."""
@@ -57,37 +98,40 @@ class Session:
             self.attempt.note_digests(self.saved_step, at, parts)
 
     @contextmanager
-    def saving(
-        self, step: int, spare: Callable[[], int | None] = lambda: None, *, written: bool = False
-    ) -> Iterator[Path]:
-        """Around the framework's save into the folder that is yielded, on every rank.
+    def saving(self, step: int, spare: Collection[str] = ()) -> Iterator[TrainerSave]:
+        """Begin a save, and commit it when the block has written it.
 
-        `spare` gives a step that is not pruned. `written` is for a save that came unannounced.
+        A failure of storage raises nothing here. The pacing tries again, or raises it later.
         """
-        shelf, ranks, leads = self._shelf, self.ranks, self.ranks.rank == 0
-        with self.attempt.saving(step) as save:
-            ranks.each(lambda: self._begin(step, written=written) if leads else None)
-            yield shelf.path(step)
-            ranks.each(lambda: None)
-            hashed = ranks.decide(
-                lambda: shelf.sync(step, hashing=leads) if leads_a_machine() else {}, itemgetter(0)
-            )
-            marker = ranks.decide(
-                lambda: shelf.commit(step, hashed) if leads else None, itemgetter(0)
-            )
-            save.bytes = sum(marker.files.values())
-            self._saved_steps.add(step)
-            if leads:
-                mirrored: Future[None] = Future()
-                self._background.start(partial(self._finish, marker, spare(), mirrored))
-                if shelf.mirror:
-                    save.durable_when(mirrored)
-        self.saved_step, self._digests_owed = step, "save"
+        ranks = self.ranks
+        with self.attempt.saving(step) as timed:
+            # One save is in flight at a time, and no folder is removed while it is being uploaded.
+            self._background.wait()
+            self._saves += 1
+            name = self._local.name_for(Order(self._generation, self._saves), step)
+            save = TrainerSave(ranks, self._local, self._writers, self._lineage, name, spare)
+            save.begin()
+            yield save
+            ended: Future[None] = Future()
+            if not (marker := save.commit(self._state, self._settings())):
+                ended.set_exception(save.error)
+                timed.durable_when(ended)
+                return
+            timed.bytes = sum(marker.files.values())
+            self.saved_step, self._digests_owed = step, "save"
+            if ranks.rank == 0:
+                self._background.start(partial(save.finish, marker, ended, self.attempt.log))
+                if self._mirror:
+                    timed.durable_when(ended)
+            if marker.provenance.diverged:
+                ranks.each(self._background.wait)
+            ranks.on_first(lambda: self._lineage.committed(step, marker.provenance))
 
     def stop(self) -> None:
         """After a notice's save. It returns only if the user has turned the exit off."""
         self._settle()
         if self._exit_on_notice:
+            self._release()
             self.attempt.exit_to_restart()
 
     def finish(self) -> None:
@@ -96,33 +140,26 @@ class Session:
         except Exception as error:
             self.fail(error)
             raise
+        self._release()
+        self._background.close()
         self.attempt.finished = not self.should_stop
         self.attempt.close()
 
     def fail(self, error: BaseException) -> None:
         self.attempt.close(error)
+        self._background.close(error)
 
-    def _begin(self, step: int, *, written: bool) -> None:
-        # One save is in flight at a time, and no folder is removed while it is being uploaded.
-        self._background.wait()
-        self._shelf.begin(step, written=written)
+    def _claim(self) -> None:
+        mirror.share_decisions(*(writer.location for writer in self._writers))
+        for writer in self._writers:
+            writer.claim()
+        if self._start.by_name and (to := self._resumed.order):
+            self._writers[0].resume_by_name(to)
+            mirror.share_decisions(*(writer.location for writer in self._writers))
 
-    def _finish(self, marker: Marker, spare: int | None, done: Future[None]) -> None:
-        shelf, step = self._shelf, marker.step
-        try:
-            if shelf.mirror:
-                shelf.upload(marker)
-        except BaseException as error:
-            done.set_exception(error)
-        else:
-            done.set_result(None)
-            if shelf.mirror:
-                shelf.prune(shelf.mirror, step, self._keep, spare, self._trusts)
-        shelf.prune(shelf.local, step, self._keep, spare, self._trusts)
-
-    def _trusts(self, step: int) -> bool:
-        """What the resume passed over may have damage that its sizes do not show."""
-        return step <= self._resumed_step or step in self._saved_steps
+    def _release(self) -> None:
+        for writer in self._writers:
+            writer.release()
 
     def _settle(self) -> None:
         """Together: a launcher ends every rank soon after one has exited."""

@@ -3,7 +3,10 @@
 import os
 import signal
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any, Unpack
 
 from checkpace._core.errors import needing
@@ -13,23 +16,31 @@ with needing("lightning"):
     from lightning.fabric.utilities.seed import pl_worker_init_function
     from lightning.pytorch import Callback, LightningModule, Trainer
     from lightning.pytorch.plugins import AsyncCheckpointIO
+    from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+    from torch.utils.data import DataLoader
 
+from checkpace._checkpoints.lineage import Settings, SettingsFrom
 from checkpace._core.findings import FindingLog
 from checkpace._pacing import signals
 from checkpace._pacing.settings import TorchOptions, Where, read_settings
 from checkpace._pacing.workers import protect
+from checkpace._store.settings import ScriptSettings, data_settings
 from checkpace.integrations import _lightning_resume as resume
 from checkpace.integrations._options import Options
+from checkpace.integrations._resuming import Start
 from checkpace.integrations._session import Session
+from checkpace.integrations._write_errors import errors_deferred
 
 __all__ = ["CheckpaceCallback"]
 _FILE = "checkpoint.ckpt"
+_SHARDED = (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy)
 
 
 class CheckpaceCallback(Callback):
     """Saves Lightning's own checkpoints in the folder `location`, paced.
 
-    It takes a Pacer's arguments. `mirror` is a second location, such as `s3://...`.
+    It takes a Pacer's arguments, and `keep`, `keep_every` and `settings_from` as a Run does.
+    `mirror` is a second location, such as `s3://...`.
     Resume with `trainer.fit(model, ckpt_path=callback.latest())`.
     """
 
@@ -38,21 +49,27 @@ class CheckpaceCallback(Callback):
         location: Where,
         *,
         keep: int | None = None,
+        keep_every: str | timedelta | None = None,
         mirror: Where | None = None,
         exit_on_notice: bool = True,
+        settings_from: SettingsFrom | None = None,
         **options: Unpack[TorchOptions],
     ) -> None:
-        self._options = Options(location, keep, mirror, exit_on_notice, options).checked()
+        self._options = Options(
+            location, keep, mirror, exit_on_notice, options, keep_every, settings_from
+        ).checked()
+        self._latest: Path | None = None
         self._session: Session | None = None
+        self._script: ScriptSettings | None = None
         self._handlers: dict[int, Any] = {}
         self._step, self._owed = 0, False
         self._loaded: dict[str, Any] = {}
         self._to_save: dict[str, Any] = {}
 
     def latest(self) -> str | None:
-        """The newest complete checkpoint, or None if there is none. Call it on every rank."""
-        path = self._options.shelf(FindingLog()).latest()
-        return str(path / _FILE) if path else None
+        """The newest good checkpoint, or None if there is none. Call it on every rank."""
+        self._latest = self._options.latest(FindingLog())
+        return str(self._latest / _FILE) if self._latest else None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._loaded = {}
@@ -70,6 +87,9 @@ class CheckpaceCallback(Callback):
             checkpoint[resume.KEY] = self._to_save
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning restores the optimizers after this.
+        reapply = self._options.settings_from == "script"
+        self._script = ScriptSettings(_optimizing(trainer), may_reapply=reapply)
         # Lightning sets its handlers, and starts the loader's workers, before on_train_start.
         numbers = read_settings(self._options.pacing).signals
         self._handlers = {number: signal.getsignal(number) for number in numbers}
@@ -85,7 +105,17 @@ class CheckpaceCallback(Callback):
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         self._step = trainer.global_step
         format_ = f"lightning {lightning.__version__.partition('.')[0]}"
-        self._session = Session(self._options, format_, self._step)
+        script = self._script
+        assert script
+        folder = Path(trainer.ckpt_path).resolve().parent if trainer.ckpt_path else None
+        asked = script.asked | _data_settings(trainer)
+        start = Start(self._step, folder, folder != self._latest, asked)
+        state = {"model": pl_module, **_optimizing(trainer)}
+        self._session = session = Session(self._options, format_, start, state, script.now)
+        if session.overruled:
+            script.reapply(session.overruled)
+        if not session.start_training():
+            _stop_before_any_step(trainer)
 
     def _after_train_start(self, trainer: Trainer) -> None:
         loaded, self._loaded = self._loaded, {}
@@ -148,19 +178,50 @@ class CheckpaceCallback(Callback):
         self._leave(trainer)
 
     def _leave(self, trainer: Trainer) -> None:
-        self._session, self._handlers = None, {}
+        self._session, self._script, self._handlers = None, None, {}
         vars(trainer.strategy).pop("process_dataloader", None)
         for name in ("on_run_start", "on_advance_end"):
             vars(trainer.fit_loop).pop(name, None)
 
     def _save(self, trainer: Trainer, session: Session) -> None:
-        with session.saving(trainer.global_step) as folder:
+        with session.saving(trainer.global_step) as save:
             self._to_save = resume.capture(session.ranks, between_epochs=trainer.is_last_batch)
             try:
-                trainer.save_checkpoint(folder / _FILE, weights_only=False)
+                sharded = isinstance(trainer.strategy, _SHARDED)
+                save.write(partial(_write, trainer, sharded=sharded), sharded=sharded)
             finally:
                 self._to_save = {}
-            _wait_for_async_io(trainer)
+
+
+def _write(trainer: Trainer, folder: Path, *, sharded: bool) -> None:
+    # Only rank 0 writes, and if it fails it must still meet the others at Lightning's barrier.
+    with nullcontext() if sharded else errors_deferred(trainer.strategy, "save_checkpoint"):
+        trainer.save_checkpoint(folder / _FILE, weights_only=False)
+    _wait_for_async_io(trainer)
+
+
+def _optimizing(trainer: Trainer) -> dict[str, Any]:
+    """Name the optimizers and their schedulers, as a state does."""
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    return {
+        f"{kind}{number or ''}": part
+        for kind, parts in (("optimizer", trainer.optimizers), ("scheduler", schedulers))
+        for number, part in enumerate(parts)
+    }
+
+
+def _data_settings(trainer: Trainer) -> Settings:
+    # Loaders that are made anew for each epoch may well change their length.
+    if getattr(trainer, "reload_dataloaders_every_n_epochs", 0):
+        return {}
+    loader = trainer.train_dataloader
+    return data_settings(loader, trainer.world_size) if isinstance(loader, DataLoader) else {}
+
+
+def _stop_before_any_step(trainer: Trainer) -> None:
+    trainer.should_stop = True
+    # Lightning would otherwise train on until it had met these.
+    trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
 
 
 def _is_done(trainer: Trainer, epochs: int) -> bool:

@@ -9,11 +9,11 @@ from checkpace._core.errors import InputError, needing
 with needing("orbax"):
     import orbax.checkpoint as ocp
 
-from checkpace._core import drilling, units
+from checkpace._core import drilling
 from checkpace._core.files import sync_folder, sync_tree
 from checkpace._core.locations import location_text
 from checkpace._pacing.attempt import Attempt
-from checkpace._pacing.settings import PacerOptions, Where, default_keep, read_settings
+from checkpace._pacing.settings import PacerOptions, Where, read_retention, read_settings
 
 __all__ = ["SavePolicy"]
 _OURS = ("save_decision_policy", "max_to_keep", "save_interval_steps", "should_save_fn")
@@ -45,9 +45,7 @@ class SavePolicy:
         options.setdefault("ledger", f"{root}/ledger")
         settings = read_settings(options)
         if "preservation_policy" not in given:
-            given["max_to_keep"] = (
-                default_keep(settings) if keep is None else units.count(keep, "keep")
-            )
+            given["max_to_keep"] = read_retention(settings, keep, None).keep
         self._exit_on_notice = exit_on_notice
         self.manager = _Manager(
             self,

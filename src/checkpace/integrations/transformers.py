@@ -2,7 +2,8 @@
 
 import re
 import signal
-from contextlib import ExitStack
+from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -12,12 +13,17 @@ with needing("transformers"):
     import transformers
     from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from checkpace._checkpoints.lineage import SettingsFrom, newest_provenance
 from checkpace._core.findings import FindingLog
 from checkpace._pacing import signals
 from checkpace._pacing.settings import TorchOptions, Where
 from checkpace._pacing.workers import protect
+from checkpace._store.settings import ScriptSettings
+from checkpace.integrations import _training_arguments as arguments
 from checkpace.integrations._options import Options
+from checkpace.integrations._resuming import Start, all_entries
 from checkpace.integrations._session import Session
+from checkpace.integrations._trainer_saves import TrainerSaves, calling_trainer
 
 __all__ = ["CheckpaceCallback"]
 
@@ -25,7 +31,8 @@ __all__ = ["CheckpaceCallback"]
 class CheckpaceCallback(TrainerCallback):
     """Paces the Trainer's own checkpoints in the folder `location`, which is its `output_dir`.
 
-    It takes a Pacer's arguments. `mirror` is a second location, such as `s3://...`.
+    It takes a Pacer's arguments, and `keep`, `keep_every` and `settings_from` as a Run does.
+    `mirror` is a second location, such as `s3://...`.
     Resume with `trainer.train(resume_from_checkpoint=callback.latest())`.
     """
 
@@ -34,22 +41,38 @@ class CheckpaceCallback(TrainerCallback):
         location: Where,
         *,
         keep: int | None = None,
+        keep_every: str | timedelta | None = None,
         mirror: Where | None = None,
         exit_on_notice: bool = True,
+        settings_from: SettingsFrom | None = None,
         **options: Unpack[TorchOptions],
     ) -> None:
-        self._options = Options(location, keep, mirror, exit_on_notice, options).checked()
+        self._options = Options(
+            location, keep, mirror, exit_on_notice, options, keep_every, settings_from
+        ).checked()
+        self._latest: Path | None = None
         self._running: Session | None = None
         self._limit: int | None = None
-        self._owed = self._was_finished = False
-        self._saving: ExitStack | None = None
+        self._owed = self._must_not_train = False
+        self._given: ScriptSettings | None = None
+        self._saves: TrainerSaves | None = None
 
     def latest(self) -> str | None:
-        """The newest complete checkpoint, or None if there is none. Call it on every rank."""
-        path = self._options.shelf(FindingLog()).latest()
-        return str(path) if path else None
+        """The newest good checkpoint, or None if there is none. Call it on every rank."""
+        self._latest = self._options.latest(FindingLog())
+        return str(self._latest) if self._latest else None
 
-    def on_init_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+    def on_init_end(self, args: TrainingArguments, *_: Any, **parts: Any) -> None:
+        self._check(args)
+        settings_from = self._options.settings_from
+        # An optimizer that the script made is here now. The Trainer makes its own later.
+        self._given = ScriptSettings(_optimizing(parts), may_reapply=settings_from == "script")
+        if settings_from == "checkpoint":
+            layouts = [layout for layout in self._options.layouts() if layout]
+            if recorded := newest_provenance(all_entries(layouts)):
+                arguments.take_recorded(args, recorded.asked)
+
+    def _check(self, args: TrainingArguments) -> None:
         if Path(args.output_dir or "").expanduser().resolve() != self._options.location:
             raise InputError(
                 f"The callback was given {self._options.location}, and the Trainer writes to "
@@ -68,37 +91,51 @@ class CheckpaceCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, *_: Any, **parts: Any
     ) -> None:
-        self.on_init_end(args)
+        self._check(args)
         if self._running:
             # The Trainer tells a callback of no exception.
             self._running.fail(RuntimeError("train() was called again"))
+        if self._saves:
+            self._saves.remove()
         # Its own rotation counts half-written folders, and deletes before the new one is synced.
         self._limit, args.save_total_limit = args.save_total_limit or self._limit, None
         # Its own handler saves on whichever rank got the signal, even in the middle of a step.
         if getattr(args, "enable_jit_checkpoint", False) and signals.can_handle():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         format_ = f"transformers {transformers.__version__.partition('.')[0]}"
-        self._saving, self._owed = None, False
-        self._was_finished = state.global_step >= state.max_steps
-        self._running = Session(self._options, format_, state.global_step, self._limit)
-        protect(parts.get("train_dataloader"), signals=self._running.signals)
+        trainer, folder = calling_trainer()
+        given = self._given or ScriptSettings({})
+        asked = given.asked | arguments.settings(args, parts, given)
+        start = Start(state.global_step, folder, folder != self._latest, asked)
+        live = {"model": parts["model"], **_optimizing(parts)}
+        self._running = session = Session(
+            self._options, format_, start, live, given.now, self._limit
+        )
+        if session.overruled:
+            given.reapply(session.overruled)
+            arguments.reapply(args, parts, session.overruled, session.recorded)
+        self._saves = TrainerSaves(trainer, session, self._after_a_save)
+        protect(parts.get("train_dataloader"), signals=session.signals)
+        self._owed = False
+        self._must_not_train = state.global_step >= state.max_steps or not session.start_training()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._session.step_begins()
 
     def on_pre_optimizer_step(self, *_: Any, **parts: Any) -> None:
-        # Resumed at max_steps, the Trainer takes one more step before it looks. No callback can
-        # prevent that step, so it is made to change no weight, and is not saved.
-        for group in parts["optimizer"].param_groups if self._was_finished else ():
+        # Resumed at max_steps or told to stop, the Trainer takes a step before it looks. No
+        # callback can prevent that step, so it is made to change no weight, and is not saved.
+        for group in parts["optimizer"].param_groups if self._must_not_train else ():
             group["lr"] *= 0
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         session = self._session
-        if self._was_finished:
+        if self._must_not_train:
             state.global_step = session.saved_step
             control.should_save = control.should_evaluate = False
+            control.should_training_stop = True
             return
         self._owed |= session.should_save(state.global_step) or control.should_training_stop
         if session.should_stop and not control.should_training_stop:
@@ -108,7 +145,6 @@ class CheckpaceCallback(TrainerCallback):
         ends_epoch = control.should_training_stop or (state.epoch or 0) % 1 == 0
         if self._owed and not (ends_epoch and args.save_strategy in ("epoch", "best")):
             control.should_save = True
-        self._before_a_save(state, control)
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -116,21 +152,16 @@ class CheckpaceCallback(TrainerCallback):
         unsaved = self._session.saved_step != state.global_step
         wanted = control.should_save or control.should_training_stop or self._owed
         control.should_save = unsaved and wanted
-        self._before_a_save(state, control)
-
-    def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        # With the strategy "best", the Trainer decides after this, and ours stays owed.
-        if self._running and control.should_save and args.save_strategy != "best":
-            self._open(state)
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        saving = self._saving or self._open(state, written=True)
-        self._saving, self._owed = None, False
-        saving.close()
+        assert self._saves
+        self._saves.commit()
+
+    def _after_a_save(self, state: TrainerState, control: TrainerControl) -> None:
+        """It follows a save that storage has failed too, which the pacing then answers."""
+        self._owed = False
         if self._session.should_stop and state.global_step < state.max_steps:
             self._session.stop()
             control.should_training_stop = True
@@ -141,6 +172,9 @@ class CheckpaceCallback(TrainerCallback):
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         session, self._running = self._session, None
+        if self._saves:
+            self._saves.remove()
+        self._saves = None
         session.finish()
 
     @property
@@ -148,19 +182,6 @@ class CheckpaceCallback(TrainerCallback):
         assert self._running
         return self._running
 
-    def _before_a_save(self, state: TrainerState, control: TrainerControl) -> None:
-        """An evaluation comes first, and is no part of the save's cost."""
-        if control.should_save and not control.should_evaluate:
-            self._open(state)
 
-    def _open(self, state: TrainerState, *, written: bool = False) -> ExitStack:
-        def best() -> int | None:
-            step = re.search(r"checkpoint-([0-9]+)/?$", state.best_model_checkpoint or "")
-            return int(step[1]) if step else None
-
-        if not self._saving:
-            self._saving = ExitStack()
-            self._saving.enter_context(
-                self._session.saving(state.global_step, best, written=written)
-            )
-        return self._saving
+def _optimizing(parts: Mapping[str, Any]) -> dict[str, Any]:
+    return {"optimizer": parts.get("optimizer"), "scheduler": parts.get("lr_scheduler")}

@@ -22,14 +22,18 @@ import safetensors
 import torch
 from xxhash import xxh3_64_hexdigest
 
-from checkpace import InputError, PerRank, RestoreError, SaveError, Store, checkpoints
+from checkpace import InputError, PerRank, RestoreError, Store, checkpoints
+from checkpace._checkpoints.folders import Folders
+from checkpace._checkpoints.latest import latest
+from checkpace._checkpoints.markers import COMPLETE, INCOMPLETE
+from checkpace._checkpoints.order import Order
+from checkpace._checkpoints.retention import Retention
+from checkpace._checkpoints.writer import Writer, take_generation
 from checkpace._core import patterns, units
 from checkpace._core.findings import FindingLog
 from checkpace._core.locations import open_location
 from checkpace._pacing import clouds
 from checkpace._pacing.settings import read_settings
-from checkpace.integrations._markers import COMPLETE, INCOMPLETE
-from checkpace.integrations._shelf import Shelf
 from tests.fuzz.campaign import ROOT, any_reads, target
 from tests.fuzz.mutations import places
 
@@ -222,12 +226,14 @@ def marker(path):
         (folder / COMPLETE).unlink()
         (folder / name).write_bytes(path.read_bytes())
         (root / place / "mine").touch()
-        shelf = Shelf(open_location(root / "local"), open_location(root / "mirror"), FindingLog())
+        local, mirror = (Folders(open_location(root / name)) for name in ("local", "mirror"))
         with suppress(RestoreError):
-            resumed |= shelf.latest() is not None
-        with suppress(RestoreError, SaveError):
-            shelf.begin(1, written=False)
-        shelf.prune(shelf.mirror, 2, 0, None, bool)
+            resumed |= latest(local, mirror, lambda finding: None) is not None
+        for layout in (local, mirror):
+            writer = Writer(layout, take_generation(layout), Retention(1), FindingLog())
+            with suppress(RestoreError, OSError):
+                writer.begin(layout.name_for(Order(writer.generation, 1), 1), "")
+                writer.make_room("")
         assert (root / place / "mine").exists()
     return resumed
 

@@ -13,6 +13,10 @@ class CheckpointInputs(Record):
     step: int | None = None
     export: str | None = None
     part: str | None = None
+    rollback: int | None = None
+    pin: int | None = None
+    mirror: str | None = None
+    """The mirror that was rolled back or pinned along with the location."""
 
 
 class Checkpoint(Record):
@@ -24,6 +28,9 @@ class Checkpoint(Record):
     world_size: int | None = None
     parts: tuple[str, ...] = ()
     problem: str | None = None
+    pinned: bool = False
+    milestone: bool = False
+    """Whether `keep_every` keeps it."""
 
 
 class Exported(Record):

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from checkpace._store.manifest import Damaged, Record, Stored
+from checkpace._checkpoints.layout import Damaged
+from checkpace._store.manifest import Record, Stored
 from checkpace._store.names import record_file
 from checkpace._store.state import arrays
 

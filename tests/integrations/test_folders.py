@@ -10,32 +10,11 @@ import pytest
 
 import checkpace
 from checkpace import InputError, RestoreError, SaveError
-from checkpace._core.findings import FindingLog
-from checkpace.integrations import _checksums
-from checkpace.integrations._options import Options
-from checkpace.integrations._session import Session
+from checkpace._checkpoints import hashing
 from tests.support.jobs import records
 from tests.support.object_stores import BUCKET
+from tests.support.sessions import latest, launch, options, save
 from tests.support.training import flip
-
-
-def options(folder, mirror=None, keep=2):
-    return Options(folder, keep, mirror, True, {"every": "1h"}).checked()
-
-
-def save(chosen, *steps, resumed=0):
-    session = Session(chosen, "test", resumed)
-    for step in steps:
-        with session.saving(step) as folder:
-            (folder / "inner").mkdir(exist_ok=True)
-            (folder / "inner/weights").write_text(f"step {step}" * 1000)
-            (folder / "empty").touch()
-    session.finish()
-
-
-def latest(chosen):
-    path = chosen.shelf(log := FindingLog()).latest()
-    return path and (path / "inner/weights").read_text()[:6], [each.code for each in log.all]
 
 
 def held(folder):
@@ -47,7 +26,7 @@ def test_damage_is_passed_over_and_not_counted(tmp_path):
     save(chosen, 1, 2, 3)
     (tmp_path / "checkpoint-3/inner/weights").write_text("short")
     assert (held(tmp_path), latest(chosen)) == (["2", "3"], ("step 2", ["fell_back"]))
-    save(chosen, 4, resumed=3)
+    save(chosen, 4, resumed=2)
     assert held(tmp_path) == ["2", "3", "4"]
     for step in (2, 4):
         (tmp_path / f"checkpoint-{step}/empty").unlink()
@@ -79,14 +58,14 @@ def test_a_marker_without_checksums_opens(tmp_path):
 def test_ranks_that_ask_together_read_once(tmp_path, monkeypatch):
     save(chosen := options(tmp_path), 1, 2)
     flip(tmp_path / "checkpoint-2/inner/weights")
-    read, of_files = [], _checksums.of_files
+    read, checksums = [], hashing.checksums
 
-    def slowly(folder, names):
-        read.append(folder.name)
+    def slowly(location, name, *more):
+        read.append(name.folder)
         time.sleep(0.2)
-        return of_files(folder, names)
+        return checksums(location, name, *more)
 
-    monkeypatch.setattr(_checksums, "of_files", slowly)
+    monkeypatch.setattr(hashing, "checksums", slowly)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(latest, [chosen] * 4)) == [("step 1", ["fell_back"])] * 4
     assert read == ["checkpoint-2", "checkpoint-1"]
@@ -100,8 +79,8 @@ def test_only_what_was_saved_through_it_is_deleted(tmp_path):
         latest(chosen := options(tmp_path, keep=1))
     save(chosen, 1)
     (tmp_path / "checkpoint-1/notes").touch()
-    with pytest.raises(KeyError), (session := Session(chosen, "test", 1)).saving(5) as folder:
-        {}[(folder / "half").touch()]
+    with pytest.raises(KeyError), (session := launch(chosen, 1)).saving(5) as saving:
+        {}[(saving.folder / "half").touch()]
     session.attempt.close()
     save(chosen, 5, 6, resumed=1)
     left = {str(each.relative_to(tmp_path)) for each in tmp_path.glob("checkpoint-[015]/*")}
@@ -126,10 +105,8 @@ def test_a_marker_whose_files_cannot_be_removed(tmp_path):
     save(chosen := options(tmp_path), 1)
     marker = tmp_path / "checkpoint-1/checkpace-complete.json"
     marker.write_text(json.dumps(json.loads(marker.read_text()) | {"files": {"inner": 0}}))
-    session = Session(chosen, "test", 1)
-    with pytest.raises(SaveError, match="Move that checkpoint"), session.saving(1):
-        pass
-    session.attempt.close()
+    with pytest.raises(SaveError, match="Step 1 was not saved: .*checkpoint-1/inner|directory"):
+        save(chosen, 1, resumed=1)
     assert (tmp_path / "checkpoint-1/inner/weights").exists()
 
 

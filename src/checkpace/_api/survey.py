@@ -1,8 +1,9 @@
-"""List, verify and export a location's checkpoints. The location is not changed."""
+"""List, verify and export a location's checkpoints, whoever wrote them. Nothing is changed."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+from checkpace._checkpoints.layout import ByteProgress, Damaged, Entry, Layout
 from checkpace._core.documents.checkpoints import (
     Checkpoint,
     CheckpointInputs,
@@ -12,30 +13,28 @@ from checkpace._core.documents.checkpoints import (
 from checkpace._core.errors import InputError, needing
 from checkpace._core.findings import Finding
 from checkpace._core.locations.base import Location
-from checkpace._core.parallel import in_parallel
 from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import listing
-from checkpace._store.catalog import Catalog, Entry
-from checkpace._store.manifest import Damaged
+from checkpace._store.catalog import Catalog
 from checkpace._store.source import Source
 
 
-def survey(location: Location, inputs: CheckpointInputs, progress: Progress | None) -> Checkpoints:
-    catalog = Catalog(location)
-    entries = in_parallel(catalog.inspect, catalog.names(), location.read_threads)
-    # A folder that is left with only the user's own files is no checkpoint.
-    entries = [each for each in entries if each.bytes or catalog.own_files(each.name)]
+def survey(layout: Layout, inputs: CheckpointInputs, progress: Progress | None) -> Checkpoints:
+    location, entries = layout.location, layout.entries()
+    if isinstance(layout, Catalog):
+        # A folder that is left with only the user's own files is no checkpoint.
+        entries = [entry for entry in entries if entry.bytes or layout.own_files(entry.name)]
     if inputs.step is not None:
-        steps = sorted({each.name.step for each in entries}, reverse=True)
+        steps = sorted({entry.name.step for entry in entries}, reverse=True)
         if inputs.step not in steps:
             raise InputError(
                 f"{location.url} has no checkpoint of step {inputs.step}. "
                 f"It has: {listing(map(str, steps)) or 'none'}."
             )
-        entries = [each for each in entries if each.name.step == inputs.step]
+        entries = [entry for entry in entries if entry.name.step == inputs.step]
     if inputs.verify:
-        entries = [_verified(catalog, each, progress) for each in entries]
-    exported = _export(catalog, entries, inputs, progress) if inputs.export else None
+        entries = [_verified(layout, entry, progress) for entry in entries]
+    exported = _export(layout, entries, inputs, progress) if inputs.export else None
     findings = _findings(entries, exported) if entries else _nothing_found(location)
     return Checkpoints(
         inputs=inputs,
@@ -45,32 +44,39 @@ def survey(location: Location, inputs: CheckpointInputs, progress: Progress | No
     )
 
 
-def _reporter(progress: Progress | None, entry: Entry) -> Callable[[int, int], None]:
+def _reporter(progress: Progress | None, entry: Entry) -> ByteProgress:
     name = f"step {entry.name.step}"
     return lambda done, total: progress(name, done, total) if progress else None
 
 
-def _verified(catalog: Catalog, entry: Entry, progress: Progress | None) -> Entry:
-    if entry.summary is None:
+def _verified(layout: Layout, entry: Entry, progress: Progress | None) -> Entry:
+    if entry.provenance is None:
         return entry
     try:
-        Source([catalog.location], entry.name).verify(_reporter(progress, entry))
+        is_hashed = layout.verify(entry.name, _reporter(progress, entry))
     except Damaged as error:
-        return _failed(catalog, entry, error)
-    return entry._replace(status="verified", problem=None)
+        return _failed(layout, entry, error)
+    if entry.status in ("diverged", "rolled_back"):
+        return entry
+    return replace(entry, status="verified" if is_hashed else "complete", problem=None)
 
 
-def _failed(catalog: Catalog, entry: Entry, error: Damaged) -> Entry:
+def _failed(layout: Layout, entry: Entry, error: Damaged) -> Entry:
     # A running job may have pruned it meanwhile.
-    if not catalog.was_committed(entry.name):
-        return entry._replace(status="incomplete")
-    return entry._replace(status="damaged", problem=str(error))
+    if not layout.was_committed(entry.name):
+        return replace(entry, status="incomplete")
+    return replace(entry, status="damaged", problem=str(error))
 
 
 def _export(
-    catalog: Catalog, entries: list[Entry], inputs: CheckpointInputs, progress: Progress | None
+    catalog: Layout, entries: list[Entry], inputs: CheckpointInputs, progress: Progress | None
 ) -> Exported:
     """From the newest whose model verifies. `entries` are updated with what is found damaged."""
+    if not isinstance(catalog, Catalog):
+        raise InputError(
+            f"{catalog.location.url} holds a framework's checkpoints, which need no export. Load a "
+            "step's folder with that framework, as in from_pretrained or load_from_checkpoint."
+        )
     with needing("torch"):
         from checkpace._store.export import export
 
@@ -78,7 +84,8 @@ def _export(
     for index, entry in enumerate(entries):
         if entry.status == "newer":
             raise InputError(f"Step {entry.name.step} cannot be exported. {entry.problem}.")
-        if entry.summary:
+        by_name_only = entry.status in ("diverged", "rolled_back")
+        if entry.provenance and (inputs.step is not None or not by_name_only):
             source = Source([catalog.location], entry.name)
             try:
                 return export(source, inputs.part, target, _reporter(progress, entry))
@@ -94,13 +101,17 @@ def _export(
 
 
 def _record(entry: Entry) -> Checkpoint:
-    known = entry.summary._asdict() if entry.summary else {"step": entry.name.step}
     return Checkpoint(
-        **known,
+        step=entry.name.step,
         bytes=entry.bytes,
         status=entry.status,
         folder=entry.name.folder,
+        saved_at=entry.saved_at,
+        world_size=entry.world_size,
+        parts=entry.parts,
         problem=entry.problem,
+        pinned=entry.pinned,
+        milestone=entry.milestone,
     )
 
 

@@ -1,0 +1,135 @@
+"""What the rules need to know about one kind of checkpoint on disk."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from checkpace._checkpoints import marks
+from checkpace._checkpoints.marks import Marks
+from checkpace._checkpoints.order import Name
+from checkpace._core.locations.base import Location
+from checkpace._core.parallel import in_parallel
+from checkpace._core.vocabulary import CheckpointStatus
+
+ByteProgress = Callable[[int, int], None]
+"""It is called with the bytes that have been read, and their total."""
+
+
+class Damaged(Exception):
+    """The stored bytes are wrong or gone. Only this makes a restore fall back."""
+
+
+class Absent(Damaged):
+    """A file is not there."""
+
+
+class Provenance(Struct, frozen=True, omit_defaults=True):
+    """What a checkpoint records about its run. A checkpoint of version 1 has the defaults."""
+
+    run: str = ""
+    """It is drawn at a fresh start, and passed on by every resume."""
+    trained_s: Annotated[float, Meta(ge=0, le=1e12)] = 0
+    """The time that the run had trained for, which leaves out its waits between launches."""
+    asked: dict[str, str] = {}
+    """The script's settings at launch, each as JSON."""
+    drifted: dict[str, str] = {}
+    """The values of those that training had changed by this step."""
+    masks: dict[str, int] = {}
+    """The tensors that have been non-finite from the start, each with its `divergence.Level`."""
+    diverged: str | None = None
+    """What has turned non-finite, if anything has."""
+
+    @property
+    def is_version_1(self) -> bool:
+        return not self.trained_s
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One checkpoint, as far as listings and its commit record tell."""
+
+    name: Name
+    status: CheckpointStatus
+    bytes: int
+    provenance: Provenance | None = None
+    """It is None where the commit record is missing or unreadable."""
+    saved_at: datetime | None = None
+    world_size: int | None = None
+    parts: tuple[str, ...] = ()
+    problem: str | None = None
+    pinned: bool = False
+    milestone: bool = False
+
+    @property
+    def is_good(self) -> bool:
+        return self.status in ("complete", "verified")
+
+
+def check_size(location: Location, name: Name, file: str, wanted: int) -> None:
+    """Raise `Damaged` if a file is short or gone. It asks the file, as a listing can be stale."""
+    try:
+        size = location.size(name.path(file))
+    except (FileNotFoundError, NotADirectoryError):
+        raise Absent(f"{file} is missing") from None
+    if size != wanted:
+        raise Damaged(f"{file} has {size:,} bytes, not {wanted:,}")
+
+
+class Layout(ABC):
+    """The files of one kind of checkpoint, in one location."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+
+    @abstractmethod
+    def names(self) -> list[Name]:
+        """List the checkpoints, finished or not, newest first."""
+
+    @abstractmethod
+    def inspect(self, name: Name) -> Entry:
+        """Tell whether a checkpoint is complete, incomplete, damaged or of a newer format."""
+
+    @abstractmethod
+    def was_committed(self, name: Name) -> bool: ...
+
+    @abstractmethod
+    def verify(self, name: Name, progress: ByteProgress | None = None) -> bool:
+        """Read every byte, and raise `Damaged`. It returns False if some had no checksum."""
+
+    @abstractmethod
+    def begin(self, name: Name, run: str) -> Name:
+        """Make the folder for a save, marked as incomplete, and return the name that it got."""
+
+    @abstractmethod
+    def retire(self, name: Name) -> None:
+        """Make a checkpoint incomplete, with no moment at which it looks damaged."""
+
+    @abstractmethod
+    def remove(self, name: Name) -> None:
+        """Retire a checkpoint, and delete those of its files that a save wrote."""
+
+    @abstractmethod
+    def note_damage(self, name: Name, *, damaged: bool) -> None:
+        """Record what reading the bytes showed, which a listing cannot see."""
+
+    def entries(self, known: Marks | None = None) -> list[Entry]:
+        """Inspect every checkpoint, newest first, under the location's own marks or `known`."""
+        known = known or Marks.read(self.location)
+        rollbacks = known.rollbacks()
+        found = []
+        for entry in in_parallel(self.inspect, self.names(), self.location.read_threads):
+            order, status, problem = entry.name.order, entry.status, entry.problem
+            if entry.is_good and entry.provenance and entry.provenance.diverged:
+                status, problem = "diverged", entry.provenance.diverged
+            elif entry.is_good and marks.is_rolled_back(order, rollbacks):
+                status = "rolled_back"
+            pinned = marks.pin(order) in known.names
+            milestone = marks.milestone(order) in known.names
+            found.append(
+                replace(entry, status=status, problem=problem, pinned=pinned, milestone=milestone)
+            )
+        return found

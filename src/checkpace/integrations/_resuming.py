@@ -1,0 +1,68 @@
+"""Which run a trainer's launch belongs to, judged from the checkpoint that it was resumed from."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from checkpace._checkpoints import markers
+from checkpace._checkpoints.folders import Folders
+from checkpace._checkpoints.layout import Entry, Provenance
+from checkpace._checkpoints.lineage import Lineage, OtherRun, Settings, newest_provenance
+from checkpace._checkpoints.marks import Marks
+from checkpace._checkpoints.order import Order
+from checkpace._core.locations.folder import Folder
+
+
+class Start(NamedTuple):
+    """Where a trainer's launch begins, and what its script asks for."""
+
+    step: int
+    folder: Path | None
+    """The folder of the checkpoint that the trainer loaded."""
+    by_name: bool
+    """Whether the user chose it, and not `latest()`."""
+    asked: Settings
+
+
+class Resumed(NamedTuple):
+    order: Order | None
+    """The checkpoint's place in the order, if the trainer's folder or the mirror holds it."""
+    overruled: list[str]
+    """The settings that must be given the script's values again."""
+    recorded: Settings
+
+
+def all_entries(layouts: list[Folders]) -> list[Entry]:
+    """Inspect the checkpoints of a folder and its mirror together, newest first."""
+    known = Marks.read(*(layout.location for layout in layouts))
+    entries = [entry for layout in layouts for entry in layout.entries(known)]
+    return sorted(entries, key=lambda entry: entry.name, reverse=True)
+
+
+def join_run(lineage: Lineage, start: Start, layouts: list[Folders]) -> Resumed:
+    """Put the lineage on the run that was resumed, or raise `OtherRun`. It changes no file."""
+    entries = all_entries(layouts)
+    committed = [entry for entry in entries if entry.status != "incomplete"]
+    if not start.step and committed:
+        # The next resume would take this run's checkpoint or the other's, whichever came last.
+        raise OtherRun(
+            f"Training starts from step 0, but {layouts[0].location.url} has a checkpoint of step "
+            f"{committed[0].name.step}. Resume from callback.latest(), or give a new folder."
+        )
+    marker = start.folder and markers.read(Folder(start.folder, retry_s=0), markers.COMPLETE)
+    here = None
+    if marker and marker.files:
+        place = (marker.place(start.step), marker.provenance)
+        here = next((e for e in committed if (e.name.order, e.provenance) == place), None)
+    recorded = newest_provenance(entries)
+    if here and here.provenance:
+        lineage.resume(start.step, here.provenance)
+    elif start.step:
+        # It came from elsewhere. It may be this run's copy, and otherwise begins a run of its own.
+        origin = marker.provenance if marker and marker.files else Provenance()
+        if recorded and recorded.run != origin.run:
+            lineage.compare(start.asked, recorded)
+        lineage.resume(start.step, origin)
+        if origin.is_version_1:
+            lineage.start_anew()
+    recorded_settings = lineage.recorded.asked
+    return Resumed(here.name.order if here else None, lineage.ask(start.asked), recorded_settings)
