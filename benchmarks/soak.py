@@ -1,7 +1,7 @@
 """Kill saving processes at random moments, and look for a torn or a lost checkpoint.
 
 Each launch restores, checks what it got, and saves without pause. Every acknowledged step is
-written to a file before the next save begins.
+written to a file before the next save begins. The power cuts of `power_cuts` follow the kills.
 """
 
 import logging
@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import checkpace
+from benchmarks import power_cuts
 
 KILLS = 1000
 KEEP = 1
@@ -131,3 +132,4 @@ def run(results):
         for name, count in counts.items():
             bound = {"at_most": 0} if name in ("torn", "lost", "damaged") else {}
             results.add(f"{KILLS:,} kills, {ranks} rank{'s' * (ranks > 1)}: {name}", count, **bound)
+    power_cuts.run(results)
