@@ -1,4 +1,5 @@
 import itertools
+import subprocess
 import textwrap
 from contextlib import contextmanager
 
@@ -59,3 +60,12 @@ def s3(tmp_path_factory):
 def gs():
     with object_stores.gcs_emulator() as variables, environment(variables):
         yield GCSFileSystem(token="anon", use_listings_cache=False, skip_instance_cache=True)
+
+
+@pytest.fixture
+def own_mounts():
+    """A command under which a process may mount what it likes, seen by no other."""
+    command = ["unshare", "--mount", "--map-root-user"]
+    allowed = not subprocess.run([*command, "true"], capture_output=True).returncode
+    require(allowed, "this machine allows no mount namespace")
+    return command

@@ -105,7 +105,7 @@ def test_a_marker_whose_files_cannot_be_removed(tmp_path):
     save(chosen := options(tmp_path), 1)
     marker = tmp_path / "checkpoint-1/checkpace-complete.json"
     marker.write_text(json.dumps(json.loads(marker.read_text()) | {"files": {"inner": 0}}))
-    with pytest.raises(SaveError, match="Step 1 was not saved: .*checkpoint-1/inner|directory"):
+    with pytest.raises(SaveError, match=r"Step 1 was not saved: .*directory"):
         save(chosen, 1, resumed=1)
     assert (tmp_path / "checkpoint-1/inner/weights").exists()
 

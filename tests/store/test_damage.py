@@ -1,16 +1,14 @@
 """Damage is seen, said and fallen back from. Nothing else causes a fall back."""
 
-import json
 import shutil
 import time
 
 import pytest
 import torch
-from xxhash import xxh3_64_hexdigest
 
 import checkpace
 from checkpace import RestoreError
-from tests.support.training import flip, folder_of, frozen, shard_of, stamped
+from tests.support.training import flip, folder_of, forge, frozen, shard_of, stamped
 
 
 def restored(location, **options):
@@ -18,16 +16,6 @@ def restored(location, **options):
         step = store.restore(state := stamped(0), **options)
     assert frozen(state) == frozen(stamped(step))
     return step, " ".join(f"{each.code}: {each.message}" for each in store.findings)
-
-
-def forge(folder, change, version=1):
-    """Change a manifest, and give it the checksum that docs/format.md specifies."""
-    body = json.loads((folder / "manifest.json").read_text())["checkpoint"]
-    change(body)
-    text = json.dumps(body)
-    checksum = xxh3_64_hexdigest(text.encode(), seed=version)
-    head = f'"kind": "checkpoint", "version": {version}, "xxh3": "{checksum}"'
-    (folder / "manifest.json").write_text(f'{{{head}, "checkpoint": {text}}}')
 
 
 def resize(path, by):

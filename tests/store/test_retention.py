@@ -5,8 +5,7 @@ import pytest
 
 import checkpace
 from checkpace import InputError
-from tests.store.test_damage import forge
-from tests.support.training import flip, folder_of, shard_of, stamped
+from tests.support.training import flip, folder_of, forge, shard_of, stamped
 
 
 def steps(location):

@@ -124,14 +124,6 @@ def test_a_failed_sync_writes_the_file_again(strace, three):
     assert checkpace.checkpoints(three, verify=True).checkpoints[-1].status == "verified"
 
 
-@pytest.fixture
-def own_mounts():
-    command = ["unshare", "--mount", "--map-root-user"]
-    allowed = not subprocess.run([*command, "true"], capture_output=True).returncode
-    require(allowed, "this machine allows no mount namespace")
-    return command
-
-
 def fill_a_disk(folder):
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=10m", "none", folder], check=True)
     with checkpace.Store(folder, keep=1) as store:

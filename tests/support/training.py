@@ -1,11 +1,13 @@
 """A small training run, and exact comparison of states."""
 
 import copy
+import json
 
 import numpy as np
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from xxhash import xxh3_64_hexdigest
 
 
 class Net(nn.Module):
@@ -87,3 +89,13 @@ def folder_of(location, step):
 
 def shard_of(location, step):
     return folder_of(location, step) / "rank-00000-000.safetensors"
+
+
+def forge(folder, change, version=1):
+    """Change a manifest, and give it the checksum that docs/format.md specifies."""
+    body = json.loads((folder / "manifest.json").read_text())["checkpoint"]
+    change(body)
+    text = json.dumps(body)
+    checksum = xxh3_64_hexdigest(text.encode(), seed=version)
+    head = f'"kind": "checkpoint", "version": {version}, "xxh3": "{checksum}"'
+    (folder / "manifest.json").write_text(f'{{{head}, "checkpoint": {text}}}')

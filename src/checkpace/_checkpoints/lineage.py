@@ -2,8 +2,8 @@
 
 import json
 import os
-import time
 from collections.abc import Mapping, Sequence
+from time import monotonic
 from typing import Any, Literal, get_args
 
 from checkpace._checkpoints import divergence
@@ -79,7 +79,7 @@ class Lineage:
         """Become a run that has no checkpoint yet, and so may prune none."""
         self.run = os.urandom(8).hex()
         self.last_good_step: int | None = None
-        self._began_s = time.monotonic()
+        self._began_s = monotonic()
 
     def compare(self, asked: Settings, recorded: Provenance | None = None) -> list[str]:
         """Refuse a script that differs from the record, or list the settings that it overrules.
@@ -101,7 +101,7 @@ class Lineage:
     def resume(self, step: int, recorded: Provenance) -> None:
         """Go on with the run of a checkpoint."""
         self.run, self.recorded, self._asked = recorded.run, recorded, dict(recorded.asked)
-        self._began_s = time.monotonic() - recorded.trained_s
+        self._began_s = monotonic() - recorded.trained_s
         self._masks = None if recorded.is_version_1 else recorded.masks
         self.last_good_step = None if recorded.diverged else step
 
@@ -124,8 +124,17 @@ class Lineage:
             )
         self._masks = dict(found)
 
-    def next(self, found: Mapping[str, int], settings: Settings) -> Provenance:
-        """Make the record of a save, from its non-finite tensors and its present settings."""
+    @property
+    def trained_s(self) -> float:
+        return monotonic() - self._began_s
+
+    def next(
+        self, found: Mapping[str, int], settings: Settings, trained_s: float | None = None
+    ) -> Provenance:
+        """Make the record of a save, from its non-finite tensors and its present settings.
+
+        A save that is committed in the background gives the `trained_s` at which it began.
+        """
         masks = self._masks
         if masks is None:
             # Nothing was seen before this save, so only what no mask holds counts as divergence.
@@ -134,7 +143,7 @@ class Lineage:
         self._masks = {name: int(masks[name]) for name in masks} if diverged else dict(found)
         return Provenance(
             run=self.run,
-            trained_s=time.monotonic() - self._began_s,
+            trained_s=trained_s or self.trained_s,
             asked=self._asked,
             drifted={k: v for k, v in settings.items() if self._asked.get(k, v) != v},
             masks=self._masks,

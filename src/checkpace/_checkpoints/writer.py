@@ -290,6 +290,6 @@ class Writer:
         entries = self.layout.entries()
         if any(entry.provenance and not entry.provenance.is_version_1 for entry in entries):
             return
-        good = [entry for entry in of_run(entries, "") if entry.is_good]
-        for entry in good[max(self.retention.keep, DEFAULT_KEEP) :]:
+        sound = [e for e in of_run(entries, "") if e.is_good or e.status == "rolled_back"]
+        for entry in sound[max(self.retention.keep, DEFAULT_KEEP) :]:
             marks.write(self.location, marks.milestone(entry.name.order))

@@ -32,6 +32,7 @@ class Saving:
     table: dict[str, Stored]
     settings: Settings
     """Their values at this step."""
+    trained_s: float
     _report: Report | None = None
     _manifest: Manifest | None = None
     _provenance: Provenance = field(default_factory=Provenance)
@@ -155,7 +156,7 @@ class Saving:
             if not (self.continuity.lineage.knows_masks or self.snapshot.watch.are_known):
                 # Nothing says that these tensors are weights, or that they were ever finite.
                 self.continuity.lineage.begin_with(found, None)
-            provenance = self.continuity.lineage.next(found, self.settings)
+            provenance = self.continuity.lineage.next(found, self.settings, self.trained_s)
             self._manifest = summarize(self.name.step, reports, self.table, provenance)
         shared = manifest.encode(self._manifest) if tier is self.local else None
         size = sum(file.bytes for file in self._manifest.files)

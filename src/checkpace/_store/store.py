@@ -136,6 +136,7 @@ class Store:
                 snapshot,
                 self._planner.table,
                 settings,
+                self._continuity.lineage.trained_s,
             )
             self._last = save = Save()
             blocked_s = time.perf_counter() - began

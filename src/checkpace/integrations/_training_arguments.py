@@ -29,7 +29,7 @@ def settings(args: Any, parts: Mapping[str, Any], given: ScriptSettings) -> Sett
     names: tuple[str, ...] = _OF_THE_SCHEDULE
     if not given.asked:
         names += _OF_THE_OPTIMIZER
-    written = {name: setting(getattr(args, name, None)) for name in names}
+    written = {name: _setting(args, name) for name in names}
     return (
         {name: text for name, text in written.items() if text is not None}
         | shape_settings({"model": parts["model"]}, args.world_size)
@@ -37,11 +37,19 @@ def settings(args: Any, parts: Mapping[str, Any], given: ScriptSettings) -> Sett
     )
 
 
+def _setting(args: Any, name: str) -> str | None:
+    """Write an argument so that a new default in Transformers, to the same effect, is no change."""
+    value = getattr(args, name, None)
+    if name == "optim":
+        value = getattr(value, "value", value).removesuffix("_fused")
+    return setting(None if value == {} else value)
+
+
 def take_recorded(args: Any, recorded: Settings) -> None:
     """Give the arguments the run's values, before the Trainer builds anything from them."""
     for name in (*_OF_THE_OPTIMIZER, *_OF_THE_SCHEDULE):
-        if name in recorded and recorded[name] != setting(now := getattr(args, name, None)):
-            value = json.loads(recorded[name])
+        if name in recorded and recorded[name] != _setting(args, name):
+            now, value = getattr(args, name, None), json.loads(recorded[name])
             # Some are members of an enum, and a whole rate was written as an integer.
             if isinstance(now, str | float) and value is not None:
                 value = type(now)(value)

@@ -194,10 +194,17 @@ class CheckpaceCallback(Callback):
 
 
 def _write(trainer: Trainer, folder: Path, *, sharded: bool) -> None:
-    # Only rank 0 writes, and if it fails it must still meet the others at Lightning's barrier.
-    with nullcontext() if sharded else errors_deferred(trainer.strategy, "save_checkpoint"):
-        trainer.save_checkpoint(folder / _FILE, weights_only=False)
-    _wait_for_async_io(trainer)
+    try:
+        # Only rank 0 writes, and if it fails it must still meet the others at Lightning's barrier.
+        with nullcontext() if sharded else errors_deferred(trainer.strategy, "save_checkpoint"):
+            trainer.save_checkpoint(folder / _FILE, weights_only=False)
+        _wait_for_async_io(trainer)
+    except OSError as error:
+        # Lightning writes a temporary file and then moves it. Each retry would leave one behind.
+        if error.filename2 != str(folder / _FILE):
+            raise
+        Path(error.filename).unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, error.filename2) from None
 
 
 def _optimizing(trainer: Trainer) -> dict[str, Any]:
