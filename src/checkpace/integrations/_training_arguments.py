@@ -41,7 +41,7 @@ def _setting(args: Any, name: str) -> str | None:
     """Write an argument so that a new default in Transformers, to the same effect, is no change."""
     value = getattr(args, name, None)
     if name == "optim":
-        value = getattr(value, "value", value).removesuffix("_fused")
+        value = str(getattr(value, "value", value)).removesuffix("_fused")
     return setting(None if value == {} else value)
 
 
