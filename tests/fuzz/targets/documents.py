@@ -1,7 +1,7 @@
 """Saved documents, in the commands that compute from them. `claims.py` has those of `audit`."""
 
 import checkpace
-from checkpace._pacing.settings import default_keep, read_settings
+from checkpace._pacing.settings import read_retention, read_settings
 from checkpace._report import plan as plan_text
 from checkpace._report import replay as replay_text
 from checkpace._report import review as review_text
@@ -21,7 +21,7 @@ def plan(path):
     """As a Pacer, `review` and `replay` take it."""
     (log := path.with_name("jobs.csv")).write_text(LOG)
     return any_reads(
-        lambda: default_keep(read_settings({"plan": path})),
+        lambda: read_retention(read_settings({"plan": path}), None, None),
         lambda: review_text.render(checkpace.review(EVENTS, plan=path)),
         lambda: replay_text.render(checkpace.replay(log, plan=path)),
     )
