@@ -5,7 +5,7 @@ import json
 import pytest
 
 import checkpace
-from checkpace._drill.watching.readers import PRESETS, Memory
+from checkpace._drill.watching.readers import Epochs, preset_reader
 from checkpace._drill.watching.tail import Tail
 from tests.support.drills import not_passed, script
 
@@ -30,10 +30,10 @@ def test_a_preset_is_found_with_its_saves(preset, line, saved):
 
 
 def read(preset, text, folder, memory=None):
-    tail, reader = Tail(folder / "log"), PRESETS[preset](memory or Memory())
+    tail, reader = Tail(folder / "log"), preset_reader(preset, memory or Epochs())
     (folder / "log").write_text(text, encoding="utf-8")
     for line, at in tail.lines(0, last=True):
-        reader.feed(line, at)
+        reader.read_line(line, at)
     (folder / "log").unlink()
     return reader
 
@@ -53,7 +53,7 @@ def test_the_trainer_with_no_bar(tmp_path):
     reader = read("trainer", "{'loss': 2.5, 'epoch': 0.03}\n{'loss': 2, 'epoch': 0.07}\n", tmp_path)
     state = {"global_step": 300, "epoch": 1.0, "logging_steps": 10}
     (tmp_path / "state").write_text(json.dumps(state))
-    reader.note_saved_file(tmp_path / "state")
+    reader.read_saved_file(tmp_path / "state")
     assert reader.steps.losses == {10: [2.5], 20: [2]}
 
 
@@ -65,14 +65,14 @@ def test_the_trainer_with_no_bar(tmp_path):
 def test_a_trainers_state_that_makes_no_sense_places_no_step(tmp_path, state):
     reader = read("trainer", "{'loss': 2.5, 'epoch': 0.03}\n", tmp_path)
     (tmp_path / "state").write_text(state)
-    reader.note_saved_file(tmp_path / "state")
+    reader.read_saved_file(tmp_path / "state")
     assert not reader.steps.seen
 
 
 @pytest.mark.parametrize("epoch", ["nan", "1e999"])
 def test_an_epoch_that_gives_no_step(tmp_path, epoch):
     with pytest.raises(checkpace.InputError, match="gives no step"):
-        read("trainer", f"{{'loss': 2, 'epoch': {epoch}}}", tmp_path, Memory(steps_per_epoch=10))
+        read("trainer", f"{{'loss': 2, 'epoch': {epoch}}}", tmp_path, Epochs(steps_per_epoch=10))
 
 
 @pytest.mark.parametrize(("preset", "bar"), [("trainer", "5%|"), ("lightning", "Epoch 0: 5%|")])
@@ -82,7 +82,7 @@ def test_thousands_of_digits_are_no_step(tmp_path, preset, bar):
 
 
 def test_lightning_counts_over_epochs_and_through_a_resume(tmp_path):
-    memory = Memory()
+    memory = Epochs()
     rich = "Epoch 0/2  ━━━╺━ {}/3 0:00:00 • 0:00:01 29it/s val/loss: 9 train_loss: {}\r"
     tqdm = "Epoch {}:  50%|█ | {}/3 [00:00<00:00, 30.19it/s, v_num=0, train_loss={}]\r"
     text = "".join(rich.format(n, n) for n in range(4)) + tqdm.format(1, 0, 3)

@@ -17,6 +17,7 @@ from checkpace._core.documents.plan import RestoreTier
 from checkpace._core.errors import InputError, quote
 from checkpace._core.units import Duration, Size
 from checkpace._core.vocabulary import CAUSES, MODELS, TREATMENTS
+from checkpace._runlogs import frameworks
 
 MOST_CANDIDATES = 1000
 
@@ -166,9 +167,9 @@ def _threshold(value: str | float, flag: str) -> float:
 
 
 def _progress(value: str, flag: str) -> str:
-    if (name := value.strip().lower()) in patterns.OF_RUNS:
+    if (name := value.strip().lower()) in frameworks.PRESETS:
         return name
-    return patterns.of_progress(value, patterns.OF_RUNS).pattern
+    return patterns.of_progress(value, frameworks.PRESETS).pattern
 
 
 _or_zero = partial(units.duration, zero=True)

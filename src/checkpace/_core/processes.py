@@ -1,4 +1,4 @@
-"""Start commands, and end them with all that they started, and nothing else."""
+"""Start commands, and later end them and everything that they started, but nothing else."""
 
 import ctypes
 import os
@@ -14,29 +14,35 @@ import psutil
 
 from checkpace._core.stopping import undisturbed
 
-_MARK = "CHECKPACE_FAMILY"
-_SET_SUBREAPER, _GET_SUBREAPER = 36, 37
-# A process that holds hundreds of GB, or a GPU, takes a while to go.
-_DYING_S = 120
+_TOKEN_VARIABLE = "CHECKPACE_FAMILY"
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
+# A process that holds a GPU, or hundreds of GB, takes a while to go after SIGKILL.
+_EXIT_TIMEOUT_S = 120
+_POLL_S = 0.02
 
 
-class Family:
-    """A process can leave its parent, its session or its environment, so all three are followed."""
+class ProcessTree:
+    """The commands that were started through it, and all their descendants.
+
+    A process can leave its parent, start a session or clear its environment, so any one of three
+    signs makes it a member: it descends from a member, it was orphaned to this process, or it has
+    the tree's token in its environment.
+    """
 
     def __init__(self, log: Path, env: Mapping[str, str]) -> None:
         self.log = log
         self._token = os.urandom(8).hex()
-        self._env = {**os.environ, **env, _MARK: self._token}
+        self._env = {**os.environ, **env, _TOKEN_VARIABLE: self._token}
         self._started: list[subprocess.Popen[bytes]] = []
         self._sessions: set[int] = set()
-        self._alone = threading.active_count() == 1 and not psutil.Process().children()
-        """Whether every orphan that comes to this process must be of this family."""
         self._known: set[psutil.Process] = set()
+        # With no other thread and no other child, nothing else can give this process a child.
+        self._owns_all_children = threading.active_count() == 1 and not psutil.Process().children()
 
     def start(
         self, command: Sequence[str], *, log: Path | None = None, stdin: int = subprocess.DEVNULL
     ) -> "subprocess.Popen[bytes]":
-        """In a session of its own, where Ctrl-C does not reach it and it holds no terminal."""
+        """Start a command in a session of its own, where Ctrl-C does not reach it."""
         with undisturbed(), (log or self.log).open("ab") as output:
             process = subprocess.Popen(
                 command,
@@ -51,85 +57,106 @@ class Family:
         return process
 
     def members(self) -> list[psutil.Process]:
-        """Those that still run."""
-        self._known = {each for each in self._known if each.is_running()}
-        # Not process_iter, whose cache would hide a process that was restored under its old id.
+        """Search the machine for the tree's processes, and return those that still run."""
+        self._known = {process for process in self._known if process.is_running()}
+        # The cache of psutil.process_iter would hide a process that was restored under its old id.
         for pid in psutil.pids():
             with suppress(psutil.Error, OSError):
-                each = psutil.Process(pid)
-                # An orphan becomes our child. Without that test, a reused id could mislead.
-                ours = each.ppid() == os.getpid() and (
-                    self._alone or os.getsid(pid) in self._sessions
-                )
-                if ours or each.environ().get(_MARK) == self._token:
-                    self._known.add(each)
-        for each in list(self._known):
+                process = psutil.Process(pid)
+                if self._is_our_child(process) or self._has_token(process):
+                    self._known.add(process)
+        for process in list(self._known):
             with suppress(psutil.Error):
-                self._known.update(each.children(recursive=True))
-        return [each for each in self._known if _runs(each)]
+                self._known.update(process.children(recursive=True))
+        return [process for process in self._known if _is_alive(process)]
 
     def freeze(self) -> None:
-        """Stop those last seen by `members`, at once, so that none reacts to another's death."""
-        for each in self._known:
+        """Suspend the processes that `members` last found, so that none reacts to another's death.
+
+        It makes no new search, so it acts at once.
+        """
+        for process in self._known:
             with suppress(psutil.Error):
-                each.suspend()
+                process.suspend()
 
     def end(self, grace_s: float = 0) -> None:
-        """Kill and reap, so that the ids are free again. More may be started afterwards.
+        """Kill and reap every member, so that their ids are free. More may be started afterwards.
 
         With a grace period they get SIGTERM first, to remove their shared memory and locks.
         """
         with undisturbed():
-            for each in self.members() if grace_s else ():
+            if grace_s:
+                self._terminate(grace_s)
+            deadline = time.monotonic() + _EXIT_TIMEOUT_S
+            self._kill(deadline)
+            self._reap(deadline)
+
+    def _is_our_child(self, process: psutil.Process) -> bool:
+        # The session alone is not enough, since its id may have been used again.
+        if process.ppid() != os.getpid():
+            return False
+        return self._owns_all_children or os.getsid(process.pid) in self._sessions
+
+    def _has_token(self, process: psutil.Process) -> bool:
+        return process.environ().get(_TOKEN_VARIABLE) == self._token
+
+    def _terminate(self, grace_s: float) -> None:
+        for process in self.members():
+            with suppress(psutil.Error):
+                process.terminate()
+                process.resume()
+        deadline = time.monotonic() + grace_s
+        while time.monotonic() < deadline and self.members():
+            time.sleep(_POLL_S)
+
+    def _kill(self, deadline: float) -> None:
+        """Kill until no member is left, as one may have started another in the meantime."""
+        while (alive := self.members()) and time.monotonic() < deadline:
+            for process in alive:
                 with suppress(psutil.Error):
-                    each.terminate()
-                    each.resume()
-            deadline = time.monotonic() + grace_s
-            while time.monotonic() < deadline and self.members():
-                time.sleep(0.02)
-            deadline += _DYING_S
-            while (alive := self.members()) and time.monotonic() < deadline:
-                for each in alive:
-                    with suppress(psutil.Error):
-                        each.kill()
-                time.sleep(0.02)
-            for process in self._started:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(max(deadline - time.monotonic(), 0))
-                if process.stdin:
-                    process.stdin.close()
-            psutil.wait_procs([each for each in self._known if each.is_running()], timeout=5)
-            self._known.clear()
-            self._started.clear()
+                    process.kill()
+            time.sleep(_POLL_S)
+
+    def _reap(self, deadline: float) -> None:
+        for command in self._started:
+            with suppress(subprocess.TimeoutExpired):
+                command.wait(max(deadline - time.monotonic(), 0))
+            if command.stdin:
+                command.stdin.close()
+        psutil.wait_procs([process for process in self._known if process.is_running()], timeout=5)
+        self._known.clear()
+        self._started.clear()
 
 
-def _runs(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        # A first thread that has ended shows as a zombie while the others still hold the files.
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        # Once its first thread has ended it shows as a zombie, while the others still hold files.
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-    return False
+    except psutil.Error:
+        return False
 
 
 @contextmanager
-def family(log: Path, env: Mapping[str, str], grace_s: float = 0) -> Iterator[Family]:
-    with _reaping_orphans():
-        started = Family(log, env)
+def process_tree(log: Path, env: Mapping[str, str], grace_s: float = 0) -> Iterator[ProcessTree]:
+    """Give an empty tree, and end it after the block. Its commands' output goes to `log`."""
+    with _adopting_orphans():
+        tree = ProcessTree(log, env)
         try:
-            yield started
+            yield tree
         finally:
-            started.end(grace_s)
+            tree.end(grace_s)
 
 
 @contextmanager
-def _reaping_orphans() -> Iterator[None]:
-    """A container's first process may never reap them, and their ids would stay taken."""
+def _adopting_orphans() -> Iterator[None]:
+    """Become the parent of orphaned descendants, which a container's init may never reap."""
     if sys.platform != "linux":
         yield
         return
     prctl, before = ctypes.CDLL(None).prctl, ctypes.c_int()
-    prctl(_GET_SUBREAPER, ctypes.byref(before))
-    prctl(_SET_SUBREAPER, ctypes.c_ulong(1))
+    prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(before))
+    prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
     try:
         yield
     finally:
-        prctl(_SET_SUBREAPER, ctypes.c_ulong(before.value))
+        prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(before.value))

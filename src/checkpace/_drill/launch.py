@@ -12,7 +12,7 @@ from checkpace._core import drilling
 from checkpace._core.documents.drill import DrillInputs
 from checkpace._core.endings import final_lines
 from checkpace._core.patterns import step_of
-from checkpace._core.processes import Family, family
+from checkpace._core.processes import ProcessTree, process_tree
 from checkpace._core.stopping import undisturbed
 from checkpace._drill import scripts
 from checkpace._drill.jobs import slurm
@@ -38,14 +38,14 @@ class Setup:
     inputs: DrillInputs
     source: str | None = None
     """Of the steps, once a first run has shown which has them."""
-    memory: readers.Memory = field(default_factory=readers.Memory)
+    memory: readers.Epochs = field(default_factory=readers.Epochs)
 
-    def readers(self) -> dict[str, readers.Reader]:
+    def readers(self) -> dict[str, readers.StepReader]:
         given = self.inputs.progress
         if given and given not in readers.PRESETS:
-            return {PATTERN: readers.Pattern(given, None, self.memory)}
+            return {PATTERN: readers.PatternReader(re.compile(given))}
         names = [name for name in readers.PRESETS if (given or self.source or name) == name]
-        return {name: readers.PRESETS[name](self.memory) for name in names}
+        return {name: readers.preset_reader(name, self.memory) for name in names}
 
 
 class Launch:
@@ -63,7 +63,7 @@ class Launch:
         self._saved_files: set[str] = set()
         self._submitted, self._next_look = time.monotonic(), 0.0
 
-    def start(self, processes: Family) -> None:
+    def start(self, processes: ProcessTree) -> None:
         inputs = self._inputs
         command = [self._filled(word) for word in inputs.command]
         if inputs.interrupt_command:
@@ -139,10 +139,10 @@ class Launch:
             # The last line may have been cut short.
             trace.steps.losses.pop(trace.steps.last, None)
 
-    def _read(self, line: str, at: float, candidates: dict[str, readers.Reader]) -> None:
+    def _read(self, line: str, at: float, candidates: dict[str, readers.StepReader]) -> None:
         self.trace.workers_died |= bool(_WORKER_DIED.search(line))
         reader = candidates.get(self.trace.source)
-        pattern = self._saved or (reader and reader.saved)
+        pattern = self._saved or (reader and reader.saved_line)
         if match := pattern and pattern.search(line):
             self._choose()
             self._note_save(step_of(match, "--saved"), at)
@@ -150,7 +150,7 @@ class Launch:
             if "loss" not in line.lower():
                 return
         for each in candidates.values():
-            each.feed(line, at)
+            each.read_line(line, at)
         if not self.trace.source:
             self._choose()
 
@@ -177,7 +177,7 @@ class Launch:
             for path, file in self.folder.files.items():
                 if file.size and path not in self._saved_files and (match := pattern.search(path)):
                     self._saved_files.add(path)
-                    reader.note_saved_file(Path(path))
+                    reader.read_saved_file(Path(path))
                     self._choose()
                     if file.begun_at and self.trace.source in (name, ""):
                         self._note_save(int(match["step"]), now)
@@ -201,9 +201,9 @@ def launched(setup: Setup, place: Path, name: str, every: int | None = None) -> 
     log = place / f"{name}.log"
     env = {"PYTHONUNBUFFERED": "1", **drilling.variables(place, every)}
     if (setup.inputs.progress or setup.source) in (None, "trainer", "lightning"):
-        env |= readers.BARS_IN_A_FILE
+        env |= readers.DRAW_EVERY_STEP
     launch = Launch(setup, place, log)
-    with family(log, env) as processes:
+    with process_tree(log, env) as processes:
         try:
             # Ctrl-C must not come between a job's submission and the knowledge of its id.
             with undisturbed():

@@ -126,7 +126,7 @@ class Rounds:
             for each in (logs, folder):
                 each.mkdir(mode=0o700)
                 stack.callback(shutil.rmtree, each, ignore_errors=True)
-            family = stack.enter_context(processes.family(logs / "server.log", env, _GRACE_S))
+            family = stack.enter_context(processes.process_tree(logs / "server.log", env, _GRACE_S))
             server = Server(self.inputs, self.client, family, system, folder)
             stack.callback(server.stop)
             stack.enter_context(_reminding(lambda: tell(server.waiting_for or "still at work")))

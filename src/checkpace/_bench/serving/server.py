@@ -32,7 +32,7 @@ class Server:
         self,
         inputs: ServeInputs,
         client: Client,
-        family: processes.Family,
+        family: processes.ProcessTree,
         system: System | None,
         folder: Path,
     ) -> None:

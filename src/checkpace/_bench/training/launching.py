@@ -71,7 +71,7 @@ class Launchers:
         try:
             log.write_bytes(b"")
             # A process that is killed cannot remove its own temporary files.
-            with processes.family(log, {"TMPDIR": str(log.parent)}) as family:
+            with processes.process_tree(log, {"TMPDIR": str(log.parent)}) as family:
                 self._follow(job, family, answers)
         except OSError as error:
             answers.append(Failed(f"Its process could not be started: {error}", 0))
@@ -84,7 +84,7 @@ class Launchers:
             self._store.set(f"{job.meeting}/failed", "")
         return answers
 
-    def _follow(self, job: Job, family: processes.Family, answers: list[Answer]) -> None:
+    def _follow(self, job: Job, family: processes.ProcessTree, answers: list[Answer]) -> None:
         ours, theirs = Pipe()
         with ours, theirs:
             job.launched_s = time.monotonic()

@@ -12,7 +12,7 @@ import psutil
 
 from checkpace._core.endings import ending, last_lines
 from checkpace._core.errors import InputError
-from checkpace._core.processes import Family
+from checkpace._core.processes import ProcessTree
 
 _INTERRUPT_WITHIN_S = 120
 _EXIT_WITHIN_S = 30
@@ -23,7 +23,7 @@ class Job:
 
     id: str | None = None
 
-    def __init__(self, family: Family, command: Sequence[str]) -> None:
+    def __init__(self, family: ProcessTree, command: Sequence[str]) -> None:
         self._family = family
         self.began: float | None = time.monotonic()
         """None while it waits in a queue."""
@@ -73,7 +73,7 @@ class Delegated(Job):
 
     def __init__(
         self,
-        family: Family,
+        family: ProcessTree,
         command: Sequence[str],
         interrupt: str,
         folder: Path,

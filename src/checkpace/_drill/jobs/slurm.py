@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from checkpace._core.errors import InputError
-from checkpace._core.processes import Family
+from checkpace._core.processes import ProcessTree
 from checkpace._core.stopping import undisturbed
 from checkpace._drill.jobs.local import Job
 from checkpace._drill.scripts import is_script
@@ -82,7 +82,9 @@ class _Slurm(Job):
 
 
 class Batch(_Slurm):
-    def __init__(self, family: Family, command: Sequence[str], *, notify: Sequence[str]) -> None:
+    def __init__(
+        self, family: ProcessTree, command: Sequence[str], *, notify: Sequence[str]
+    ) -> None:
         self._notify, self.facts, self._next_look = notify, {}, 0.0
         self._status: int | None = None
         submitted = family.log.with_name(f"{family.log.stem}-sbatch.log")
@@ -141,7 +143,7 @@ def _without_ours(command: Sequence[str]) -> list[str]:
 class Step(_Slurm):
     """Inside the user's own allocation it is only a step, and the job is never touched."""
 
-    def __init__(self, family: Family, command: Sequence[str]) -> None:
+    def __init__(self, family: ProcessTree, command: Sequence[str]) -> None:
         inside = os.environ.keys() & {"SLURM_JOB_ID", "SLURM_JOBID"}
         self._owns_job = not inside and not any(each.startswith("--jobid") for each in command)
         self._step: str | None = None

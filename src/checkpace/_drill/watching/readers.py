@@ -1,193 +1,188 @@
-"""Steps and losses from a script's lines: by the user's pattern, or by a trainer's preset."""
+"""Follow a script's steps and losses through its output, by the user's pattern or by a preset.
 
-import json
+`_runlogs.frameworks` parses single lines. A reader adds what takes several lines to know, such as
+which step a logged loss belongs to.
+"""
+
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Annotated
 
-import msgspec
-
-from checkpace._core import patterns
 from checkpace._core.errors import InputError
-from checkpace._core.patterns import NUMBER, misread, step_of
+from checkpace._core.patterns import loss_of, step_of
 from checkpace._drill.watching.trace import Steps
+from checkpace._runlogs import frameworks
+from checkpace._runlogs.frameworks import lightning, plain, transformers
 
-_COUNT = "[0-9]{1,18}"
-_MOST = 1e18
-
-
-@dataclass
-class Memory:
-    """What earlier launches showed about turning epochs into steps."""
-
-    steps_per_epoch: float | None = None
-    logging_steps: int = 1
-    epoch_lengths: dict[int, int] = field(default_factory=dict)
-    last_batch: tuple[int, int] = (0, 0)
-
-
-class Reader:
-    saved: re.Pattern[str] | None = None
-    """A line that says that a save has finished."""
-    saved_file: re.Pattern[str] | None = None
-    """A file that is a save's last."""
-
-    def __init__(self, memory: Memory) -> None:
-        self.steps, self._memory = Steps(), memory
-
-    def feed(self, line: str, at: float) -> None:
-        raise NotImplementedError
-
-    def note_saved_file(self, path: Path) -> None:
-        return
-
-
-class Pattern(Reader):
-    unless: re.Pattern[str] | None = None
-    """Before a match, it marks a line that only speaks of a step."""
-
-    def __init__(self, progress: str, saved: str | None, memory: Memory) -> None:
-        super().__init__(memory)
-        self._progress = re.compile(progress)
-        self.saved = re.compile(saved) if saved else None
-
-    def feed(self, line: str, at: float) -> None:
-        # Ranks that share a stream can print two steps on one line.
-        for match in self._progress.finditer(line):
-            if self.unless and self.unless.search(line, 0, match.start()):
-                return
-            if (step := step_of(match, "--progress")) is not None:
-                self.steps.first_line = self.steps.first_line or line
-                self.steps.add(step, at, _loss(match))
-
-
-class Plain(Pattern):
-    unless = patterns.ABOUT_A_STEP
-
-    def __init__(self, memory: Memory) -> None:
-        super().__init__(*patterns.PLAIN, memory)
-
-
-def _loss(match: re.Match[str]) -> float | None:
-    text = match.groupdict().get("loss")
-    try:
-        return None if text is None else float(text.strip().rstrip(",;|").removesuffix("."))
-    except ValueError:
-        raise InputError(misread("--progress", "loss", match)) from None
-
-
-class _TrainerState(msgspec.Struct):
-    global_step: Annotated[float, msgspec.Meta(ge=0, le=_MOST)]
-    epoch: Annotated[float, msgspec.Meta(gt=0)]
-    logging_steps: Annotated[float, msgspec.Meta(ge=0, le=_MOST)] = 1
-
-
-class Trainer(Reader):
-    """Its bar has the step, and the logged line before a redraw has the loss.
-
-    With the bar off, a line has only the epoch, and a checkpoint's state says how long that is.
-    """
-
-    saved_file = re.compile(r"checkpoint-(?P<step>[0-9]+)/trainer_state\.json$")
-    _BAR = re.compile(rf"\s*[0-9]+%\|[^|]*\| *({_COUNT})/({_COUNT}) \[")
-    _LOG = re.compile(rf"\{{'loss': '?({NUMBER})(?:[^{{]*'epoch': '?({NUMBER}))?")
-
-    def __init__(self, memory: Memory) -> None:
-        super().__init__(memory)
-        self._total: str | None = None
-        self._waiting: list[tuple[float, float, float]] = []
-
-    def feed(self, line: str, at: float) -> None:
-        if log := self._LOG.search(line):
-            self._waiting.append((float(log[2] or 0), at, float(log[1])))
-            self._place_by_epoch()
-        elif bar := self._BAR.match(line):
-            # An evaluation's bar has another total, and a finished one was not training's.
-            self._total = bar[2] if bar[1] == "0" and not self.steps.seen else self._total or bar[2]
-            if bar[2] == self._total and (step := int(bar[1])):
-                self.steps.add(step, at, self._waiting[-1][2] if self._waiting else None)
-                self._waiting.clear()
-
-    def note_saved_file(self, path: Path) -> None:
-        with suppress(OSError, ValueError, RecursionError, msgspec.ValidationError):
-            if self._memory.steps_per_epoch is None:
-                # Its history of losses may hold NaN, which only this parser takes.
-                state = msgspec.convert(json.loads(path.read_bytes()), _TrainerState)
-                self._memory.steps_per_epoch = state.global_step / state.epoch
-                self._memory.logging_steps = max(int(state.logging_steps), 1)
-        self._place_by_epoch()
-
-    def _place_by_epoch(self) -> None:
-        if self._total is None and (length := self._memory.steps_per_epoch):
-            every = self._memory.logging_steps
-            for epoch, at, loss in self._waiting:
-                if not 0 <= epoch * length <= _MOST:
-                    raise InputError(
-                        f"The Trainer logged the epoch {epoch:g}, which gives no step. Turn its "
-                        "progress bar on, or give a pattern for a step's line: --progress REGEX"
-                    )
-                # The epoch is rounded, and a line comes only every so many steps.
-                self.steps.add(round(epoch * length / every) * every or 1, at, loss)
-            self._waiting.clear()
-
-
-class Lightning(Reader):
-    """Either of its bars. They count batches within an epoch, so a step here is a batch."""
-
-    _BAR = re.compile(
-        rf"\s*(?:Epoch ({_COUNT})(?:/\S+|:)|Training:)[^/]*?[ |]({_COUNT})/(?:[0-9]+|\?|-)"
-    )
-    _LOSS = re.compile(rf"(?<![\w/])(?:train[_/]?)?loss(?:_step)?(?:=|: )({NUMBER})")
-
-    def __init__(self, memory: Memory) -> None:
-        super().__init__(memory)
-        self._unlabelled: list[tuple[int, float, float | None]] = []
-        self._guess = 0
-
-    def feed(self, line: str, at: float) -> None:
-        if not ((bar := self._BAR.match(line)) and (batch := int(bar[2]))):
-            return None
-        loss = float(found[1]) if (found := self._LOSS.search(line)) else None
-        if bar[1] is None:
-            # After a resume the epoch is not named until the next one begins.
-            if not self._unlabelled:
-                epoch, reached = self._memory.last_batch
-                self._guess = max(epoch - (batch > reached + 1), 0)
-            self._unlabelled.append((batch, at, loss))
-            return self._add(self._guess, batch, at, loss)
-        if self._unlabelled:
-            self.steps = Steps()
-            for each in self._unlabelled:
-                self._add(int(bar[1]) - 1, *each)
-            self._unlabelled.clear()
-        lengths = self._memory.epoch_lengths
-        lengths[int(bar[1])] = max(lengths.get(int(bar[1]), 0), batch)
-        return self._add(int(bar[1]), batch, at, loss)
-
-    def _add(self, epoch: int, batch: int, at: float, loss: float | None) -> None:
-        before = sum(size for each, size in self._memory.epoch_lengths.items() if each < epoch)
-        self._memory.last_batch = (epoch, batch)
-        self.steps.add(before + batch, at, loss, redrawn=True)
-
-
-PRESETS: dict[str, Callable[[Memory], Reader]] = {
-    "megatron": partial(Pattern, *patterns.MEGATRON),
-    "torchtitan": partial(Pattern, *patterns.TORCHTITAN),
-    "lightning": Lightning,
-    "trainer": Trainer,
-    "plain": Plain,
-}
-"""In the order in which they are tried when none is named."""
-
-BARS_IN_A_FILE = {
+DRAW_EVERY_STEP = {
     "TQDM_MININTERVAL": "0",
     "TQDM_MINITERS": "1",
     "TTY_COMPATIBLE": "1",
     "TTY_INTERACTIVE": "1",
     "COLUMNS": "250",
 }
-"""With these, tqdm and Rich draw every step, on one line, though they have no terminal."""
+"""With these variables, tqdm and Rich draw every step on one line, though they have no terminal."""
+
+
+@dataclass
+class Epochs:
+    """What a drill's launches have shown so far about turning an epoch into a step."""
+
+    steps_per_epoch: float | None = None
+    logging_steps: int = 1
+    batches: dict[int, int] = field(default_factory=dict)
+    """The number of batches in each epoch."""
+    last_position: tuple[int, int] = (0, 0)
+    """The epoch and the batch that were shown last."""
+
+
+class StepReader:
+    """Collects the steps that one launch shows in one stream of output."""
+
+    saved_line: re.Pattern[str] | None = None
+    """Matches a line that announces a finished save."""
+    saved_file: re.Pattern[str] | None = None
+    """Matches the path of the file that a save writes last."""
+
+    def __init__(self) -> None:
+        self.steps = Steps()
+
+    def read_line(self, line: str, at: float) -> None:
+        """Take in a line that appeared at the time `at`."""
+        raise NotImplementedError
+
+    def read_saved_file(self, path: Path) -> None:
+        """Take in a new file that matches `saved_file`."""
+
+
+class PatternReader(StepReader):
+    """Reads a script that prints a line for each step."""
+
+    def __init__(self, step: re.Pattern[str], saved: re.Pattern[str] | None = None) -> None:
+        super().__init__()
+        self._step, self.saved_line = step, saved
+
+    def read_line(self, line: str, at: float) -> None:
+        # Ranks that share a stream can print two steps on one line.
+        for match in self._step.finditer(line):
+            if self._step is plain.STEP and plain.only_mentions_a_step(match):
+                return
+            step = step_of(match, "--progress")
+            if step is not None:
+                self.steps.first_line = self.steps.first_line or line
+                self.steps.add(step, at, loss_of(match, "--progress"))
+
+
+class TrainerReader(StepReader):
+    """Reads Transformers' Trainer, whose bar has the step and whose logged lines have the loss.
+
+    A logged line belongs to the bar that is drawn next. With the bar off, only its epoch places it,
+    so it waits until a checkpoint's state has told how many steps an epoch has.
+    """
+
+    saved_file = transformers.STATE_FILE
+
+    def __init__(self, epochs: Epochs) -> None:
+        super().__init__()
+        self._epochs = epochs
+        self._training_total: int | None = None
+        self._unplaced: list[tuple[transformers.TrainerLog, float]] = []
+
+    def read_line(self, line: str, at: float) -> None:
+        if log := transformers.parse_log(line):
+            self._unplaced.append((log, at))
+            self._place_by_epoch()
+        elif bar := transformers.parse_bar(line):
+            self._read_bar(bar, at)
+
+    def read_saved_file(self, path: Path) -> None:
+        if self._epochs.steps_per_epoch is None and (state := transformers.read_state(path)):
+            self._epochs.steps_per_epoch = state.global_step / state.epoch
+            self._epochs.logging_steps = max(int(state.logging_steps), 1)
+        self._place_by_epoch()
+
+    def _read_bar(self, bar: transformers.TrainerBar, at: float) -> None:
+        # Training's bar is the last to start before a step is seen. An evaluation's bar, which
+        # comes later, is told apart by its total.
+        if self._training_total is None or (bar.done == 0 and not self.steps.seen):
+            self._training_total = bar.total
+        if bar.total == self._training_total and bar.done > 0:
+            loss = self._unplaced[-1][0].loss if self._unplaced else None
+            self.steps.add(bar.done, at, loss)
+            self._unplaced.clear()
+
+    def _place_by_epoch(self) -> None:
+        steps_per_epoch, every = self._epochs.steps_per_epoch, self._epochs.logging_steps
+        if self._training_total is not None or not steps_per_epoch:
+            return
+        for log, at in self._unplaced:
+            rough_step = log.epoch * steps_per_epoch
+            if not 0 <= rough_step <= transformers.MAX_STEP:
+                raise InputError(
+                    f"The Trainer logged the epoch {log.epoch:g}, which gives no step. Turn its "
+                    "progress bar on, or give a pattern for a step's line: --progress REGEX"
+                )
+            # The epoch is rounded, but a line comes only at step 1 or at a multiple of `every`.
+            self.steps.add(max(round(rough_step / every) * every, 1), at, log.loss)
+        self._unplaced.clear()
+
+
+class LightningReader(StepReader):
+    """Reads Lightning's bar. It counts batches within an epoch, so here a step is a batch.
+
+    After a resume, the bar names no epoch until the next one begins. Until then the epoch is
+    guessed from where the last launch stopped, and afterwards those batches are counted again.
+    """
+
+    def __init__(self, epochs: Epochs) -> None:
+        super().__init__()
+        self._epochs = epochs
+        self._without_epoch: list[tuple[lightning.LightningBar, float]] = []
+        self._guessed_epoch = 0
+
+    def read_line(self, line: str, at: float) -> None:
+        bar = lightning.parse_bar(line)
+        if bar is None or bar.batch == 0:
+            return
+        if bar.epoch is None:
+            if not self._without_epoch:
+                self._guessed_epoch = self._guess_epoch(bar.batch)
+            self._without_epoch.append((bar, at))
+            self._add(self._guessed_epoch, bar, at)
+            return
+        if self._without_epoch:
+            self.steps = Steps()
+            for earlier_bar, earlier_at in self._without_epoch:
+                self._add(bar.epoch - 1, earlier_bar, earlier_at)
+            self._without_epoch.clear()
+        batches = self._epochs.batches
+        batches[bar.epoch] = max(batches.get(bar.epoch, 0), bar.batch)
+        self._add(bar.epoch, bar, at)
+
+    def _guess_epoch(self, first_batch: int) -> int:
+        epoch, last_batch = self._epochs.last_position
+        if first_batch > last_batch + 1:
+            # The last launch never got this far in its last epoch.
+            epoch -= 1
+        return max(epoch, 0)
+
+    def _add(self, epoch: int, bar: lightning.LightningBar, at: float) -> None:
+        before = sum(count for earlier, count in self._epochs.batches.items() if earlier < epoch)
+        self._epochs.last_position = (epoch, bar.batch)
+        self.steps.add(before + bar.batch, at, bar.loss, redrawn=True)
+
+
+BAR_READERS: dict[str, Callable[[Epochs], StepReader]] = {
+    "lightning": LightningReader,
+    "trainer": TrainerReader,
+}
+PRESETS = (*(name for name in frameworks.PRESETS if name != "plain"), *BAR_READERS, "plain")
+"""They are tried in this order when the user names none, so the least particular comes last."""
+
+
+def preset_reader(name: str, epochs: Epochs) -> StepReader:
+    """Make a reader for one of the `PRESETS`."""
+    if name in BAR_READERS:
+        return BAR_READERS[name](epochs)
+    return PatternReader(*frameworks.PRESETS[name])

@@ -11,6 +11,7 @@ from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Ending
 from checkpace._history.runs.events import Event
 from checkpace._history.runs.stamps import Stamps
+from checkpace._runlogs import frameworks
 
 _ENDS = {
     "traceback": re.compile(r"Traceback \(most recent call last\)"),
@@ -64,8 +65,8 @@ def texts(blocks: Iterable[bytes]) -> Iterator[str]:
 def preset_of(block: bytes) -> str | None:
     """The first whose line for a step is there."""
     lines = list(texts([block]))
-    for name, (pattern, _) in patterns.OF_RUNS.items():
-        if any(map(re.compile(pattern).search, lines)):
+    for name, preset in frameworks.PRESETS.items():
+        if any(map(preset.step.search, lines)):
             return name
     return None
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from checkpace._core import patterns
 from checkpace._core.errors import InputError, quote
-from checkpace._history.runs import lines, megatron, text_logs
+from checkpace._history.runs import lines, text_logs
 from checkpace._history.runs.lines import Line
 from checkpace._history.runs.stamps import Stamps, shape
 from checkpace._history.streams import Stream
+from checkpace._runlogs.frameworks import PRESETS, megatron, plain, torchtitan
 
 _SNIFFED_BYTES = 64 * 2**20
 
@@ -37,13 +37,7 @@ def sniff(blocks: Iterator[bytes]) -> tuple[str | None, list[bytes]]:
 def read(
     stream: Stream, text: Iterator[str], preset: str, saved: str | None, stamps: Stamps
 ) -> File | None:
-    if preset == "megatron":
-        kinds = {kind: re.compile(each) for kind, each in megatron.LINES.items()}
-    else:
-        steps, _ = patterns.OF_RUNS.get(preset, (preset, None))
-        kinds = {"step": re.compile(steps)} | text_logs.HINTS
-        saved = saved or (text_logs.TORCHTITANS_SAVES if preset == "torchtitan" else None)
-    kinds |= {"saved": re.compile(saved)} if saved else {}
+    kinds = _patterns(preset, saved)
     found = lines.scan(text, kinds, stamps, stream.name, others=preset != "megatron")
     is_torn = stream.ends_open and _drop_if_cut(found)
     if preset == "plain":
@@ -58,6 +52,21 @@ def read(
     if not (times := [each for each in seconds if each is not None]):
         raise InputError(f"{stream.name}: no line has a date and a time. Give the whole log.")
     return File(stream.name, found, times[0], times[-1], is_torn)
+
+
+def _patterns(preset: str, saved: str | None) -> dict[str, re.Pattern[str]]:
+    """Return a pattern for each kind of line. `preset` is a name, or a pattern for a step."""
+    if preset == "megatron":
+        kinds = dict(megatron.LINES)
+    elif preset in PRESETS:
+        kinds = {"step": PRESETS[preset].step, **text_logs.HINTS}
+    else:
+        kinds = {"step": re.compile(preset), **text_logs.HINTS}
+    if saved:
+        kinds["saved"] = re.compile(saved)
+    elif preset == "torchtitan":
+        kinds["saved"] = torchtitan.SAVED_OR_STAGED
+    return kinds
 
 
 def _drop_if_cut(found: list[Line]) -> bool:
@@ -76,8 +85,7 @@ def _drop_if_cut(found: list[Line]) -> bool:
 
 
 def _only_about_a_step(line: Line) -> bool:
-    found = line.kind == "step" and line.match
-    return bool(found and patterns.ABOUT_A_STEP.search(line.text, 0, found.start()))
+    return line.kind == "step" and line.match is not None and plain.only_mentions_a_step(line.match)
 
 
 def _on_one_clock(found: list[Line], name: str) -> list[Line]:

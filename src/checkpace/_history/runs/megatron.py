@@ -1,34 +1,12 @@
 """Megatron-LM's log, in the wordings of its releases since 2021."""
 
-import re
 from collections.abc import Iterable, Iterator
 
-from checkpace._core import patterns
 from checkpace._core.findings import Finding
 from checkpace._history.runs.events import Event
 from checkpace._history.runs.lines import Line
+from checkpace._runlogs.frameworks.megatron import PARALLEL_SIZE
 
-_STEP = r"iteration +(?P<step>[0-9]{1,18})"
-_SECONDS = r"[0-9]{1,15}(?:\.[0-9]+)?"
-_TIMER = rf"(?: \.*)?: (?:\({_SECONDS}, )?(?P<ms>{_SECONDS})"
-LINES = {
-    "step": rf"\b{_STEP}/ *[0-9]+ \|(?:.{{0,200}}?elapsed time per iteration "
-    rf"\((?P<unit>m?s)\): (?P<each>{_SECONDS}))?",
-    "world": r"using world size: (?P<size>[0-9]{1,9})",
-    "initializing": rf"time to initialize megatron \(seconds\): (?P<took>{_SECONDS})",
-    "initialized": r"\[after megatron is initialized\] datetime",
-    "restored": rf"successfully loaded checkpoint from .{{0,500}}? at {_STEP}",
-    "fresh": r"will not load any checkpoints",
-    "ready": r"\[before the start of training step\] datetime",
-    "saving": rf"saving checkpoint at {_STEP}(?: to .{{0,500}}? in (?P<format>\w+) format)?",
-    "resumed": rf"scheduled an async checkpoint save at {_STEP}",
-    "saved": patterns.MEGATRON[1],
-    "blocked": rf"save-checkpoint(?:-non-persistent)?{_TIMER}",
-    "evaluated": rf"\bevaluate{_TIMER}",
-    "finished": r"\[after training is done\] datetime",
-    "exiting": r"\[exiting program (?P<signal>after receiving SIG)?",
-}
-_SPLIT = re.compile(r"(tensor|pipeline|context)[- ](?:model[- ])?parallel size: ([0-9]+)")
 _SAVE_INCLUDED = 0.5
 REBUILT = Finding(
     code="times_rebuilt",
@@ -86,7 +64,7 @@ class Megatron:
         step, time_s = line.step or 0, line.time_s
         if step == self._step:
             return
-        each_s = float(line["each"] or 0) / (1000 if line["unit"] == "ms" else 1)
+        each_s = float(line["duration"] or 0) / (1000 if line["unit"] == "ms" else 1)
         if time_s is None and self._clock is not None:
             self.rebuilt = True
             steps, since = step - (self._step or 0), self._step_at or self._clock
@@ -109,7 +87,7 @@ class Megatron:
         self._clock = self._clock if time_s is None else time_s
         if kind == "world":
             yield Event("fact", None, value=("gpus", int(line["size"] or 0)))
-            layout = ", ".join(f"{name} {size}" for name, size in _SPLIT.findall(line.text))
+            layout = ", ".join(f"{name} {size}" for name, size in PARALLEL_SIZE.findall(line.text))
             yield Event("fact", None, value=("layout", layout or None))
         elif kind in ("restored", "fresh"):
             self._step = line.step or 0

@@ -9,6 +9,7 @@ from statistics import median
 from checkpace._history.runs.events import Event
 from checkpace._history.runs.lines import Line
 from checkpace._history.runs.strays import RELAUNCH_SIGNS
+from checkpace._runlogs.frameworks import torchtitan
 
 HINTS = {
     "resuming": re.compile(
@@ -24,7 +25,6 @@ HINTS = {
     "saving": re.compile(r"(?i)\b(?:sav|writ|stag)ing (?:a |the |full |model ){0,2}checkpoint\b"),
     "finished": re.compile(r"(?:^|[-:|\]] )Training (?:is )?(?:completed?|finished)\b"),
 }
-TORCHTITANS_SAVES = r"Finished (?:saving|staging) the checkpoint|Last step checkpoint completed"
 _BEGUN = re.compile(r"(?i)\b(?:schedul|start|queu|stag|launch|submit|initiat|dispatch)\w*|saving")
 _DONE = re.compile(r"(?i)\b(?:finish|complete|durable|finaliz|commit|success|done)")
 _WRITTEN = re.compile(r"(?i)\b(?:saved|wrote|written|took)\b")
@@ -83,7 +83,7 @@ def _pair_background_saves(lines: Sequence[Line]) -> None:
         elif line.kind == "background" and last and not _DONE.search(line.text):
             sent, trained = line, False
         elif line.kind == "saved":
-            if last and "Last step" in line.text:
+            if last and torchtitan.is_last_save(line.text):
                 line.step = line.step or last.step
             if sent and trained and line.step is None:
                 sent.kind = "sent"
