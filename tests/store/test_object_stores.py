@@ -87,10 +87,11 @@ def test_damage(bucket):
 def test_an_old_writer(bucket):
     old = checkpace.Store(bucket.url, keep=1)
     old.save(1, stamped(1)).wait()
-    checkpace.Store(bucket.url).close()
+    with checkpace.Store(bucket.url, keep=2) as new:
+        new.save(new.restore(stamped(0)) + 1, stamped(2))
     with pytest.raises(SaveError, match="A newer writer"):
-        old.save(2, stamped(2)).wait()
-    assert listed(bucket.url) == [(1, "verified")]
+        old.save(3, stamped(3)).wait()
+    assert listed(bucket.url) == [(1, "verified"), (2, "verified")]
 
 
 def test_a_bucket_that_does_not_exist_is_not_an_empty_one(bucket):
@@ -183,10 +184,9 @@ def test_a_run_and_its_ledger(bucket):
         with checkpace.Run(bucket.url, state := {"sum": 0}, every="2 steps") as run:
             for step in run.steps(steps):
                 state["sum"] += step
-    assert (state["sum"], listed(bucket.url + "/checkpoints")) == (
-        15,
-        [(4, "verified"), (5, "verified")],
-    )
+    assert state["sum"] == 15
+    # Step 2 is held as history: it is the first of this hour of training.
+    assert listed(bucket.url) == [(2, "verified"), (4, "verified"), (5, "verified")]
     files = sorted(name for name in bucket.names() if name.startswith("ledger/"))
     found = [json.loads(line) for name in files for line in bucket.get(name).splitlines()]
     assert [each["step"] for each in found if each["type"] == "saved"] == [2, 3, 4, 5]
