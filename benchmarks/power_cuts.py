@@ -117,9 +117,11 @@ def launch_and_cut(disk, writer, size, dice, *, fsync):
         if "error" in restored:
             return restored, []
         # Most cuts wait for a save, or on a slow machine there would be nothing to lose.
+        began = time.monotonic()
         if not fsync or dice.random() < 0.8:
             saves.append(receive(pipe))
-        time.sleep(dice.uniform(0, 0.2))
+        # The cut may fall in any part of the next save, however long a save takes here.
+        time.sleep(dice.uniform(0, max(0.2, time.monotonic() - began)))
         # Only what was said before the cut counts: a job trains on after a save that failed.
         while pipe.poll() and not (saves and "error" in saves[-1]):
             saves.append(pipe.recv())
