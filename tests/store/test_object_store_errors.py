@@ -2,10 +2,16 @@
 
 import errno
 import json
+import math
 import os
 import random
+import time
+from datetime import timedelta
 
+import botocore.session
+import obstore
 import pytest
+from obstore.store import S3Store
 
 from checkpace._core.locations import open_location
 from tests.support.object_stores import BUCKET
@@ -87,6 +93,114 @@ def test_s3_errors_that_last(s3_proxy, status, code, expected):
     with pytest.raises(OSError, match=f"{status} {code}") as raised:
         s3_location().put("a", b"mine")
     assert (raised.value.errno, len(s3_proxy.requests)) == (expected, 1)
+
+
+def third_part(request):
+    return "partNumber=3&" in request.path
+
+
+def completion(request):
+    return request.method == "POST" and "uploadId" in request.path
+
+
+def uploads_begun(proxy):
+    return [request for request in proxy.requests if "?uploads" in request.path]
+
+
+@pytest.mark.parametrize(
+    ("status", "code"), [(400, "RequestTimeout"), (503, "SlowDown"), (None, "Dropped")]
+)
+def test_an_s3_part_is_sent_again_alone(s3_proxy, status, code):
+    s3_proxy.faults.append(Fault(third_part, status, s3_error(code), times=5))
+    place = s3_location()
+    place.write("a", DATA)
+    assert s3_proxy.bytes_received == pytest.approx(len(DATA) + 5 * 8 * MB, abs=MB)
+    assert (place.retries, place.get("a") == DATA) == (5, True)
+
+
+@pytest.mark.parametrize(
+    ("status", "body"), [(200, s3_error("InternalError")), (200, b" "), (None, b"")]
+)
+def test_a_completion_that_fails_sends_no_part_again(s3_proxy, status, body):
+    s3_proxy.faults.append(Fault(completion, status, body))
+    place = s3_location()
+    place.write("a", DATA)
+    assert s3_proxy.bytes_received == pytest.approx(len(DATA), abs=MB)
+    assert (place.retries, place.get("a") == DATA) == (1, True)
+
+
+def test_a_completion_whose_reply_is_lost(s3_proxy):
+    s3_proxy.faults.append(Fault(completion, None, after_server=True))
+    place = s3_location()
+    place.write("a", DATA)
+    assert place.get("a") == DATA
+
+
+def test_an_upload_that_the_server_has_lost_begins_again(s3_proxy):
+    s3_proxy.faults.append(Fault(third_part, 404, s3_error("NoSuchUpload")))
+    place = s3_location()
+    place.write("a", DATA)
+    assert (len(uploads_begun(s3_proxy)), place.get("a") == DATA) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "expected", "least_s"),
+    [(400, "RequestTimeout", errno.EIO, 2), (403, "QuotaExceeded", errno.EDQUOT, 0)],
+)
+def test_an_s3_upload_that_is_given_up_is_aborted(s3, s3_proxy, status, code, expected, least_s):
+    s3_proxy.faults.append(Fault(third_part, status, s3_error(code), times=math.inf))
+    place, began = s3_location(retry_s=2), time.monotonic()
+    with pytest.raises(OSError, match=f"{status} {code}") as raised:
+        place.write("a", DATA)
+    assert time.monotonic() - began >= least_s
+    assert (raised.value.errno, raised.value.filename) == (expected, f"{place.url}/a")
+    assert (len(uploads_begun(s3_proxy)), place.entries().files) == (1, {})
+    client = botocore.session.Session().create_client(
+        "s3",
+        "us-east-1",
+        endpoint_url=s3.env["AWS_ENDPOINT_URL"],
+        aws_access_key_id="dummy",
+        aws_secret_access_key="dummy",
+    )
+    upload = next(filter(third_part, s3_proxy.requests)).path.partition("uploadId=")[2]
+    waiting = client.list_multipart_uploads(Bucket=BUCKET).get("Uploads", [])
+    assert upload not in [entry["UploadId"] for entry in waiting]
+
+
+@pytest.mark.parametrize("through", ["option", "environment"])
+def test_an_option_that_only_obstore_knows_is_obeyed(s3_proxy, monkeypatch, through):
+    options = {"request_payer": True} if through == "option" else {}
+    if through == "environment":
+        monkeypatch.setenv("AWS_REQUEST_PAYER", "true")
+    s3_proxy.faults.append(Fault(third_part, 503, s3_error("SlowDown"), times=5))
+    place = open_location(f"s3://{BUCKET}/{through}", options)
+    place.write("a", DATA)
+    (begun,) = uploads_begun(s3_proxy)
+    assert begun.headers["x-amz-request-payer"] == "requester"
+    assert place.get("a") == DATA
+
+
+def test_a_role_is_used_and_a_profile_is_not(s3_proxy, monkeypatch, tmp_path):
+    # The proxy plays the agent that gives a container its role's credentials.
+    role = {"AccessKeyId": "dummy", "SecretAccessKey": "dummy", "Token": ""}
+    role = json.dumps(role | {"Expiration": "2999-01-01T00:00:00Z"}).encode()
+    s3_proxy.faults.append(Fault(lambda request: request.path == "/role", 200, role, math.inf))
+    s3_proxy.faults.append(Fault(third_part, 400, s3_error("RequestTimeout")))
+    (tmp_path / "token").write_text("dummy")
+    (tmp_path / "keys").write_text("[other]\naws_access_key_id=a\naws_secret_access_key=b\n")
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{s3_proxy.url}/role")
+    monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(tmp_path / "token"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    monkeypatch.setenv("AWS_PROFILE", "other")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    # An obstore that knew no such role would ask a metadata address. Find out with it on loopback.
+    store = S3Store(BUCKET, metadata_endpoint=s3_proxy.url, client_options={"allow_http": True})
+    obstore.sign(store, "GET", "a", timedelta(seconds=1))
+    assert [request.path for request in s3_proxy.requests] == ["/role"]
+    place = s3_location()
+    place.write("a", DATA)
+    assert (len(uploads_begun(s3_proxy)), place.get("a") == DATA) == (1, True)
 
 
 @pytest.fixture
