@@ -20,8 +20,8 @@ from typer.main import get_command
 
 import checkpace
 from checkpace import integrations
-from checkpace._audit.arithmetic import Claimed
-from checkpace._audit.claim_fields import ClaimFile
+from checkpace._audit.arithmetic import ClaimedRatio
+from checkpace._audit.claim_schema import ClaimFile
 from checkpace._audit.figures import Figure
 from checkpace._bench.serving.systems import System
 from checkpace._cli.main import app
@@ -32,7 +32,7 @@ from tests.docs.pages import ROOT, rows
 
 SNAPSHOT = Path(__file__).parents[1] / "interface.txt"
 HEADING = "# The public interface. `make interface` records additions. A lost line breaks someone."
-WRITTEN_AS_TEXT = (Claimed, Figure)
+WRITTEN_AS_TEXT = (ClaimedRatio, Figure)
 TYPED = re.compile(r"(?P<name>.*?): (?P<type>.*?)(?P<default> = .*)?$")
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
-from checkpace._audit.claim_fields import ClaimFile
+from checkpace._audit.claim_schema import ClaimFile
 from checkpace._bench.serving.systems import read_system
 from checkpace.integrations import _lightning_resume as resume
 from tests.core.test_documents import SAMPLES, holds

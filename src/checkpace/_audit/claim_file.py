@@ -1,237 +1,313 @@
-"""Reading a claim file, which a person fills in."""
+"""Read a claim file. A person typed it, so each error names its line and the remedy."""
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import PurePath
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
-from checkpace._audit.arithmetic import computed, judged
-from checkpace._audit.claim_fields import ClaimFile, ItemTable, Table, states
-from checkpace._audit.reading.names import parameters_in
+from checkpace._audit.arithmetic import check_ratio, closest_pair
+from checkpace._audit.claim_schema import ClaimFile, ClaimTable, ItemTable, states_something
+from checkpace._audit.figures import parameters_in
 from checkpace._core import toml
-from checkpace._core.documents import audit
-from checkpace._core.documents.audit import Claim, Items
+from checkpace._core.documents.audit import (
+    Claim,
+    Evidence,
+    Form,
+    Item,
+    Items,
+    Names,
+    Overhead,
+    Ratio,
+    Row,
+    Setup,
+)
 from checkpace._core.errors import InputError, quote
 
-LARGEST_BYTES = 2**20
-_PLACE = re.compile(r"""(?:\[\[?\s*([\w."' -]{1,80}?)\s*\]|([\w."' -]{1,80}?)\s*=)""")
-_SHAPES = {
+_HEADING_OR_KEY = re.compile(
+    r"""\[\[?\s*(?P<heading>[\w."' -]{1,80}?)\s*\]|(?P<key>[\w."' -]{1,80}?)\s*="""
+)
+_HOW_TO_WRITE = {
     "items": 'Write [items.storage], and under it evidence = "the line that states it"',
     "pairs": 'Write it like pairs = [["564 s", "57 s"]]',
     **{key: f"Begin each with [[{key}]]" for key in ("rows", "ratios", "overheads")},
     **{key: f"Write [{key}] on a line of its own" for key in ("setup", "asserted")},
 }
 
+_KeyPath = tuple[str | int, ...]
+"""A path leads to a value, as ("rows", 0, "time") does."""
 
-class _Places:
-    """The line of each key, which tomllib does not keep."""
+
+class _KeyLines:
+    """Find the line of each key, which tomllib does not keep."""
 
     def __init__(self, text: str, path: str) -> None:
         self._path = path
         self._lines: dict[str, int] = {}
-        table, seen = "", Counter[str]()
+        table = ""
+        times_seen = Counter[str]()
         for number, line in enumerate(text.split("\n"), 1):
-            if not (found := _PLACE.match(" ".join(line.split()))):
+            match = _HEADING_OR_KEY.match(" ".join(line.split()))
+            if not match:
                 continue
-            name = ".".join(_key(each) for each in (found[1] or found[2]).split("."))
-            if found[1]:
-                table = name + f".{seen[name]}" * ("[[" in found[0])
-                seen[name] += 1
+            parts = (match["heading"] or match["key"]).split(".")
+            name = ".".join(map(_normalize_key, parts))
+            if match["heading"]:
+                table = f"{name}.{times_seen[name]}" if "[[" in match[0] else name
+                times_seen[name] += 1
                 self._lines.setdefault(name, number)
-            self._lines.setdefault(table if found[1] else f"{table}.{name}".lstrip("."), number)
+                self._lines.setdefault(table, number)
+            else:
+                self._lines.setdefault(f"{table}.{name}".lstrip("."), number)
 
-    def line(self, *place: object) -> int:
-        outer = (".".join(map(str, place[:end])) for end in range(len(place), 0, -1))
-        return next((self._lines[each] for each in outer if each in self._lines), 1)
+    def line(self, *key_path: str | int) -> int:
+        """Return the line of the key, or else that of the nearest table around it."""
+        for length in range(len(key_path), 0, -1):
+            if line := self._lines.get(".".join(map(str, key_path[:length]))):
+                return line
+        return 1
 
-    def error(self, place: tuple[object, ...], problem: str) -> InputError:
-        key = ".".join(str(each)[:40] for each in place if isinstance(each, str))
-        return InputError(f"{self._path}, line {self.line(*place)}: {key} {problem}.")
-
-
-def _key(typed: str) -> str:
-    return re.sub("[ -]", "_", typed.strip("\"' ").lower())
+    def error(self, key_path: _KeyPath, problem: str) -> InputError:
+        key = ".".join(part[:40] for part in key_path if isinstance(part, str))
+        return InputError(f"{self._path}, line {self.line(*key_path)}: {key} {problem}.")
 
 
 def from_claim_file(text: str, path: str) -> Claim:
-    places = _Places(text, path)
-    given = _validated(_parsed(text, path), places)
-    rows = [
-        audit.Row(
-            line=places.line("rows", index),
-            time_s=each.time.value,
-            baseline_s=each.baseline.value if each.baseline else None,
-            lag_s=each.lag.value if each.lag else None,
-            bytes=each.size.value if each.size else None,
-            **each.model_dump(include={"clock", "system", "model", "parameters"}),
-        )
-        for index, each in enumerate(given.rows)
-    ]
-    setup, bandwidth = dict(given.setup), given.setup.storage_bandwidth
-    setup["models"] = setup["models"] or list(dict.fromkeys(e.model for e in rows if e.model))
-    items, ratios = _items(given, places), _ratios(given, places)
+    """Parse and validate a claim file, and check its ratios."""
+    lines = _KeyLines(text, path)
+    typed = _validate(_parse_toml(text, path), lines)
+    rows = tuple(_rows(typed, lines))
+    items = _items(typed, lines)
+    ratios = [*_ratios_of_rows(typed, lines), *_other_ratios(typed, lines)]
+    has_evidence = any(item.evidence for _, item in items)
     return Claim(
         file=path,
         read_as="claim",
-        name=given.name or PurePath(path).name,
-        source=given.source,
-        machine_read=given.machine_read,
-        has_benchmark=bool(rows or ratios or given.overheads or any(e.evidence for _, e in items)),
+        name=typed.name or PurePath(path).name,
+        source=typed.source,
+        machine_read=typed.machine_read,
+        has_benchmark=bool(rows or ratios or typed.overheads or has_evidence),
         items=items,
-        ratios=tuple(sorted(ratios, key=lambda each: each.line)),
-        setup=audit.Setup(**setup, storage_bytes_per_s=bandwidth.value if bandwidth else None),
-        rows=tuple(rows),
-        overheads=tuple(
-            audit.Overhead(
-                line=places.line("overheads", n),
-                claimed=each.claimed.text,
-                **each.model_dump(exclude={"claimed"}),
-            )
-            for n, each in enumerate(given.overheads)
-        ),
-        asserted=audit.Names(**dict(given.asserted)),
-        worse=given.worse,
-        notes=given.notes,
+        ratios=tuple(sorted(ratios, key=lambda ratio: ratio.line)),
+        setup=_setup(typed),
+        rows=rows,
+        overheads=tuple(_overheads(typed, lines)),
+        asserted=Names(**dict(typed.asserted)),
+        worse=typed.worse,
+        notes=typed.notes,
     )
 
 
-def _parsed(text: str, path: str) -> dict[str, Any]:
+def _normalize_key(key: str) -> str:
+    return re.sub("[ -]", "_", key.strip("\"' ").lower())
+
+
+def _parse_toml(text: str, path: str) -> Any:
     try:
-        found: dict[str, Any] = _without_blanks(toml.loads(text))
+        return _tidy(toml.loads(text))
     except RecursionError:
         raise InputError(f"{path}: is nested too deeply for a claim file. Flatten it.") from None
     except ValueError as error:
-        twice = re.search("overwrite|twice", str(error))
-        remedy = 'Put each value in straight quotes, like time = "57 s"'
-        raise InputError(
-            f"{path}: is not TOML: {error}. {'Give each key once' if twice else remedy}."
-        ) from None
-    return found
+        if re.search("overwrite|twice", str(error)):
+            remedy = "Give each key once"
+        else:
+            remedy = 'Put each value in straight quotes, like time = "57 s"'
+        raise InputError(f"{path}: is not TOML: {error}. {remedy}.") from None
 
 
-def _without_blanks(value: Any) -> Any:
-    """A field that is left empty is not stated. Keys may be in either case."""
+def _tidy(value: Any) -> Any:
+    """Normalize the keys, and drop the fields that were left empty, which means "not stated"."""
     if isinstance(value, list):
-        return [each for each in map(_without_blanks, value) if each not in ("", {})]
+        return [entry for entry in map(_tidy, value) if entry not in ("", {})]
     if isinstance(value, dict):
-        kept = {_key(key): _without_blanks(each) for key, each in value.items()}
-        if len(kept) < len(value):
-            ((twice, _),) = Counter(map(_key, value)).most_common(1)
-            raise ValueError(f"{quote(twice)} is there twice")
-        return {key: each for key, each in kept.items() if each != ""}
+        fields = {_normalize_key(key): _tidy(field) for key, field in value.items()}
+        if len(fields) < len(value):
+            repeated, _ = Counter(map(_normalize_key, value)).most_common(1)[0]
+            raise ValueError(f"{quote(repeated)} is there twice")
+        return {key: field for key, field in fields.items() if field != ""}
     return value.strip() if isinstance(value, str) else value
 
 
-def _validated(table: dict[str, Any], places: _Places) -> ClaimFile:
+def _validate(parsed: Any, lines: _KeyLines) -> ClaimFile:
     try:
-        return ClaimFile.model_validate(table)
+        return ClaimFile.model_validate(parsed)
     except ValidationError as error:
-        # A misspelt key is also a missing one, and the first is the cause.
-        first = min(
-            error.errors(), key=lambda e: (e["loc"] != ("version",), e["type"] == "missing")
-        )
-    place, problem = first["loc"], first["msg"].removeprefix("Value error, ")
-    if place == ("version",) and first["type"] == "missing":
-        problem = "is missing. A claim file begins with version = 1. For a form to fill in: "
-        problem += "checkpace audit --write-claim claim.toml"
-    elif place == ("version",):
-        problem = f"is {quote(first['input'])}, and this checkpace reads 1. Upgrade checkpace"
-    elif first["type"] == "extra_forbidden":
-        known = {key for each in Table.__subclasses__() for key in each.model_fields}
-        problem = _unknown(str(place[-1]), known)
-    elif first["type"] in ("tuple_type", "model_type", "dict_type") and (
-        shape := _SHAPES.get("pairs" if "pairs" in place else str(place[0]))
-    ):
-        problem = f"has another shape. {shape}"
-    elif first["type"] == "missing":
-        problem = "is missing. Add it"
-    elif first["type"] != "value_error":
-        problem = f"is {quote(first['input'])}. {problem}"
-    raise places.error(place, problem)
+        cause = min(error.errors(), key=_priority)
+    raise lines.error(cause["loc"], _describe(cause))
 
 
-def _unknown(key: str, known: set[str]) -> str:
+def _priority(error: ErrorDetails) -> tuple[bool, bool]:
+    """Put a wrong version first, and a missing key last, since a misspelt one may be its cause."""
+    return error["loc"] != ("version",), error["type"] == "missing"
+
+
+def _describe(error: ErrorDetails) -> str:
+    """Say what is wrong with a key, in words that follow its name."""
+    key_path, kind = error["loc"], error["type"]
+    if key_path == ("version",):
+        if kind == "missing":
+            return (
+                "is missing. A claim file begins with version = 1. For a form to fill in: "
+                "checkpace audit --write-claim claim.toml"
+            )
+        return f"is {quote(error['input'])}, and this checkpace reads 1. Upgrade checkpace"
+    if kind == "missing":
+        return "is missing. Add it"
+    if kind == "extra_forbidden":
+        known = {key for table in ClaimTable.__subclasses__() for key in table.model_fields}
+        return _describe_unknown_key(str(key_path[-1]), known)
+    how_to_write = _HOW_TO_WRITE.get("pairs" if "pairs" in key_path else str(key_path[0]))
+    if how_to_write and kind in ("tuple_type", "model_type", "dict_type"):
+        return f"has another shape. {how_to_write}"
+    if kind == "value_error":
+        return error["msg"].removeprefix("Value error, ")
+    return f"is {quote(error['input'])}. {error['msg']}"
+
+
+def _describe_unknown_key(key: str, known: set[str]) -> str:
     if key in known:
         return "belongs under another heading. See the form from --write-claim"
-    near = get_close_matches(key[:40], known, 1)
-    return "is not a key here. " + (
-        f"Write {near[0]}, or remove it" if near else "Move or remove it"
-    )
+    if similar := get_close_matches(key[:40], known, 1):
+        return f"is not a key here. Write {similar[0]}, or remove it"
+    return "is not a key here. Move or remove it"
 
 
-def _items(given: ClaimFile, places: _Places) -> Items:
-    for key in given.items.keys() - Items.model_fields.keys():
-        raise places.error(("items", key), _unknown(key, set(Items.model_fields)))
-    # What rules found has its evidence already, or else was not stated of these runs.
-    items, implied = {}, {} if given.machine_read else _implied(given, places)
-    for key in Items.model_fields:
-        item = given.items.get(key, ItemTable())
-        if key in implied and not (item.status or item.evidence):
-            items[key] = implied[key]
-            continue
-        stated = any(states(each) for each in item.evidence)
-        lacks = item.lacks or ("a spread" if key == "runs" and given.setup.runs == 1 else None)
-        status = item.status or (("partial" if lacks else "disclosed") if stated else "missing")
-        if status != "missing" and not item.evidence:
-            problem = f'is {status}, with no evidence. Add evidence = "the line that states it"'
-            raise places.error(("items", key), problem)
-        line = places.line("items", key, "evidence")
-        evidence = tuple(audit.Evidence(line=line, text=each) for each in item.evidence)
-        items[key] = audit.Item(
-            status=status,
-            evidence=evidence * (status != "missing"),
-            lacks=lacks if status == "partial" else None,
+def _setup(typed: ClaimFile) -> Setup:
+    fields = dict(typed.setup)
+    if bandwidth := fields.pop("storage_bandwidth"):
+        fields["storage_bytes_per_s"] = bandwidth.value
+    if not fields["models"]:
+        fields["models"] = tuple(dict.fromkeys(row.model for row in typed.rows if row.model))
+    return Setup(**fields)
+
+
+def _rows(typed: ClaimFile, lines: _KeyLines) -> Iterator[Row]:
+    for index, row in enumerate(typed.rows):
+        yield Row(
+            line=lines.line("rows", index),
+            clock=row.clock,
+            time_s=row.time.value,
+            baseline_s=row.baseline.value if row.baseline else None,
+            lag_s=row.lag.value if row.lag else None,
+            system=row.system,
+            model=row.model,
+            parameters=row.parameters,
+            bytes=row.size.value if row.size else None,
         )
+
+
+def _overheads(typed: ClaimFile, lines: _KeyLines) -> Iterator[Overhead]:
+    for index, overhead in enumerate(typed.overheads):
+        yield Overhead(
+            line=lines.line("overheads", index),
+            claimed=overhead.claimed.text,
+            workload=overhead.workload,
+            hardware=overhead.hardware,
+            window=overhead.window,
+        )
+
+
+def _items(typed: ClaimFile, lines: _KeyLines) -> Items:
+    for key in typed.items:
+        if key not in Items.model_fields:
+            raise lines.error(("items", key), _describe_unknown_key(key, set(Items.model_fields)))
+    # In a machine-read file, an item with no evidence was not stated of the runs that were timed.
+    implied = {} if typed.machine_read else _implied_items(typed, lines)
+    items = {}
+    for key in Items.model_fields:
+        table = typed.items.get(key, ItemTable())
+        if key in implied and not table.status and not table.evidence:
+            items[key] = implied[key]
+        else:
+            items[key] = _typed_item(key, table, typed.setup.runs, lines)
     return Items(**items)
 
 
-def _implied(given: ClaimFile, places: _Places) -> dict[str, audit.Item]:
-    """The items that the rows and the setup state, so that nobody must type them twice."""
-    found: dict[str, audit.Item] = {}
+def _typed_item(key: str, table: ItemTable, runs: int | None, lines: _KeyLines) -> Item:
+    """Make an item from its table. A status that was left empty follows from the evidence."""
+    lacks = table.lacks
+    if not lacks and key == "runs" and runs == 1:
+        lacks = "a spread"
+    if table.status:
+        status = table.status
+    elif any(map(states_something, table.evidence)):
+        status = "partial" if lacks else "disclosed"
+    else:
+        status = "missing"
+    if status == "missing":
+        return Item(status="missing")
+    if not table.evidence:
+        problem = f'is {status}, with no evidence. Add evidence = "the line that states it"'
+        raise lines.error(("items", key), problem)
+    line = lines.line("items", key, "evidence")
+    return Item(
+        status=status,
+        evidence=tuple(Evidence(line=line, text=text) for text in table.evidence),
+        lacks=lacks if status == "partial" else None,
+    )
 
-    def add(key: str, place: tuple[object, ...], text: object, lacks: str | None = None) -> None:
-        if text and (key not in found or (found[key].lacks and not lacks)):
-            evidence = (audit.Evidence(line=places.line(*place), text=str(text)),)
-            status: audit.Status = "partial" if lacks else "disclosed"
-            found[key] = audit.Item(status=status, evidence=evidence, lacks=lacks)
 
-    setup = given.setup
-    for index, row in enumerate(given.rows):
-        count = None if row.parameters or parameters_in(row.model or "") else "its parameter count"
-        add("model", ("rows", index, "model"), row.model, count)
-        add("checkpoint_size", ("rows", index, "size"), row.size and row.size.text)
-    for name in setup.models:
-        count = None if parameters_in(name) else "its parameter count"
-        add("model", ("setup", "models"), name, count)
-    count = None if setup.accelerators else "their count"
-    add("hardware", ("setup", "hardware"), ", ".join(setup.hardware), count)
+def _implied_items(typed: ClaimFile, lines: _KeyLines) -> dict[str, Item]:
+    """Return the items that the rows and the setup state, so that nobody must type them twice."""
+    items: dict[str, Item] = {}
+
+    def add(key: str, key_path: _KeyPath, value: object, lacks: str | None = None) -> None:
+        # The first statement stands, unless it is partial and this one is complete.
+        is_better = key not in items or (items[key].lacks and not lacks)
+        if value and is_better:
+            items[key] = Item(
+                status="partial" if lacks else "disclosed",
+                evidence=(Evidence(line=lines.line(*key_path), text=str(value)),),
+                lacks=lacks,
+            )
+
+    setup = typed.setup
+    for index, row in enumerate(typed.rows):
+        has_count = row.parameters or parameters_in(row.model or "")
+        lacks = None if has_count else "its parameter count"
+        add("model", ("rows", index, "model"), row.model, lacks)
+        if row.size:
+            add("checkpoint_size", ("rows", index, "size"), row.size.text)
+    for model in setup.models:
+        lacks = None if parameters_in(model) else "its parameter count"
+        add("model", ("setup", "models"), model, lacks)
+    lacks = None if setup.accelerators else "their count"
+    add("hardware", ("setup", "hardware"), ", ".join(setup.hardware), lacks)
     add("engine", ("setup", "engines"), ", ".join(setup.engines), "its version or configuration")
     add("clocks", ("setup", "stops"), setup.stops, "the event that starts each clock")
     add("baseline", ("setup", "baseline"), setup.baseline, "its hardware")
     add("storage", ("setup", "storage"), ", ".join(setup.storage))
     add("runs", ("setup", "runs"), setup.runs, "their spread")
-    return found
+    return items
 
 
-def _ratios(given: ClaimFile, places: _Places) -> list[audit.Ratio]:
-    found = []
-    for index, row in enumerate(given.rows):
-        if claimed := row.claimed:
-            pairs = [(row.baseline, row.time)] if row.baseline else []
-            if claimed.percent and pairs:
-                # From 12 s to 3 s is "75% less time" to some, and "300% faster" to others.
-                ways = (pairs[0][::-1], pairs[0])
-                pairs = [min(ways, key=lambda e: abs(computed(e, "change") - claimed.value))]
-            line = places.line("rows", index, "claimed")
-            found.append(judged(line, claimed, pairs, "change" if claimed.percent else "multiple"))
-    for index, each in enumerate(given.ratios):
-        if any(above.dimension != below.dimension for above, below in each.pairs):
-            raise places.error(("ratios", index, "pairs"), "mixes units. Give two of one kind")
-        form: audit.Form = "share" if each.share else "change"
-        form = form if each.claimed.percent else "mean" if each.mean else "multiple"
-        line = places.line("ratios", index, "claimed")
-        found.append(judged(line, each.claimed, each.pairs, form, searched=each.searched))
-    return found
+def _ratios_of_rows(typed: ClaimFile, lines: _KeyLines) -> Iterator[Ratio]:
+    """Check each row's `claimed` against its own two times."""
+    for index, row in enumerate(typed.rows):
+        claimed = row.claimed
+        if not claimed:
+            continue
+        pair = (row.baseline, row.time) if row.baseline else None
+        if pair and claimed.percent:
+            # From 12 s to 3 s is "75% less time" to some, and "300% faster" to others.
+            pair = closest_pair(claimed, [pair[::-1], pair], "change")
+        line = lines.line("rows", index, "claimed")
+        yield check_ratio(line, claimed, [pair] if pair else [], claimed.usual_form)
+
+
+def _other_ratios(typed: ClaimFile, lines: _KeyLines) -> Iterator[Ratio]:
+    """Check each of the `[[ratios]]` against its pairs."""
+    for index, ratio in enumerate(typed.ratios):
+        if any(above.dimension != below.dimension for above, below in ratio.pairs):
+            raise lines.error(("ratios", index, "pairs"), "mixes units. Give two of one kind")
+        form: Form
+        if ratio.claimed.percent:
+            form = "share" if ratio.share else "change"
+        else:
+            form = "mean" if ratio.mean else "multiple"
+        line = lines.line("ratios", index, "claimed")
+        yield check_ratio(line, ratio.claimed, ratio.pairs, form, searched=ratio.searched)

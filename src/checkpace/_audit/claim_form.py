@@ -1,4 +1,4 @@
-"""Writing a claim file: what was found, and the empty fields for what was not."""
+"""Write a claim file for a person to correct: what was found, and empty fields for the rest."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,7 +8,7 @@ import tomli_w
 
 from checkpace._audit.figures import whole_figure
 from checkpace._audit.items import ITEMS
-from checkpace._core.documents.audit import Claim, Event, Item, Ratio, Row, Setup
+from checkpace._core.documents.audit import Claim, Event, Item, Names, Ratio, Row, Setup
 from checkpace._core.errors import InputError
 
 _HEAD = """\
@@ -46,11 +46,12 @@ _EXAMPLES = """\
 # hardware = ""
 # window = ""
 """
+_MAX_LINE_LENGTH = 100
 
 
 def write_claim(claim: Claim | None, path: str) -> None:
-    """Without a claim, the form is empty."""
-    text = "\n\n".join(_blocks(claim))
+    """Write the claim, or an empty form if there is none. Never replace a file."""
+    text = "\n\n".join(_tables(claim))
     try:
         with Path(path).open("x", encoding="utf-8", errors="replace") as file:
             file.write(text)
@@ -65,89 +66,123 @@ def write_claim(claim: Claim | None, path: str) -> None:
         ) from None
 
 
-def _blocks(claim: Claim | None) -> Iterator[str]:
-    top: dict[str, object] = {
-        "version": 1,
-        "name": claim and claim.name,
-        "source": claim and (claim.source or claim.file),
-    }
-    top |= {"machine_read": True} if claim and claim.machine_read else {}
-    top |= {"notes": claim.notes} if claim and claim.notes else {}
-    yield _table(_HEAD, top | {"worse": claim.worse if claim else ()})
-    setup = dict(claim.setup if claim else Setup())
-    rate = setup.pop("storage_bytes_per_s")
-    yield _table("[setup]", setup | {"storage_bandwidth": rate and _amount(rate / 1e9, "GB/s")})
-    asserted = (
-        dict(claim.asserted) if claim else dict.fromkeys(("hardware", "engines", "models"), ())
-    )
-    yield _table("[asserted]  # Named, but not timed.", asserted)
-    for key, words in ITEMS.items():
-        item: Item = getattr(claim.items, key) if claim else Item(status="missing")
-        lines = ", ".join(str(each.line) for each in item.evidence)
-        fields: dict[str, object] = {
-            "status": item.status if item.evidence else "",
-            "evidence": [each.text for each in item.evidence] or "",
-        }
-        title = f"[items.{key}]  # {words.needs}" + f"\n# From line {lines}." * bool(lines)
-        yield _table(title, fields | ({"lacks": item.lacks} if item.lacks else {}))
-    ratios = dict(enumerate(claim.ratios if claim else ()))
-    of_rows = {_case(each): index for index, each in ratios.items()}
-    for row in claim.rows if claim else ():
-        fields = _row(row)
-        # On its row, so that correcting the row corrects the ratio.
-        if own := ratios.pop(of_rows.get((row.line, row.baseline_s, row.time_s), -1), None):
-            ((baseline, time),) = own.operands
-            fields |= {"time": time, "baseline": baseline, "claimed": own.claimed}
-        yield _table(f"[[rows]]  # From line {row.line}.", fields)
-    for ratio in ratios.values():
-        marks = {ratio.form: ratio.form in ("share", "mean"), "searched": ratio.searched}
-        fields = {"claimed": ratio.claimed, "pairs": ratio.operands}
-        title = f"[[ratios]]  # From line {ratio.line}."
-        yield _table(title, fields | {key: True for key in marks if marks[key]})
-    for overhead in claim.overheads if claim else ():
-        title = f"[[overheads]]  # From line {overhead.line}."
-        yield _table(title, overhead.model_dump(exclude={"line"}))
+def _tables(claim: Claim | None) -> Iterator[str]:
+    yield _format_table(_HEAD, _top_fields(claim))
+    yield _setup_table(claim.setup if claim else Setup())
+    asserted = claim.asserted if claim else Names()
+    yield _format_table("[asserted]  # Named, but not timed.", dict(asserted))
+    for key in ITEMS:
+        yield _item_table(key, getattr(claim.items, key) if claim else Item(status="missing"))
+    if claim:
+        yield from _result_tables(claim)
     yield _EXAMPLES
 
 
-def _case(ratio: Ratio) -> tuple[float | None, ...]:
-    """The line and the two times of a plain speed-up."""
+def _top_fields(claim: Claim | None) -> dict[str, object]:
+    if claim is None:
+        return {"version": 1, "name": "", "source": "", "worse": ()}
+    fields: dict[str, object] = {
+        "version": 1,
+        "name": claim.name,
+        "source": claim.source or claim.file,
+    }
+    if claim.machine_read:
+        fields["machine_read"] = True
+    if claim.notes:
+        fields["notes"] = claim.notes
+    fields["worse"] = claim.worse
+    return fields
+
+
+def _setup_table(setup: Setup) -> str:
+    fields = dict(setup)
+    rate = fields.pop("storage_bytes_per_s")
+    fields["storage_bandwidth"] = f"{_decimal(rate / 1e9)} GB/s" if rate else None
+    return _format_table("[setup]", fields)
+
+
+def _item_table(key: str, item: Item) -> str:
+    heading = f"[items.{key}]  # {ITEMS[key].needs}"
+    fields: dict[str, object] = {"status": "", "evidence": ""}
+    if item.evidence:
+        heading += f"\n# From line {', '.join(str(quote.line) for quote in item.evidence)}."
+        fields = {"status": item.status, "evidence": [quote.text for quote in item.evidence]}
+    if item.lacks:
+        fields["lacks"] = item.lacks
+    return _format_table(heading, fields)
+
+
+def _result_tables(claim: Claim) -> Iterator[str]:
+    """Yield the tables of the rows, the remaining ratios and the overheads."""
+    unwritten = dict(enumerate(claim.ratios))
+    speedups = {_line_and_times(ratio): index for index, ratio in unwritten.items()}
+    for row in claim.rows:
+        fields = _row_fields(row)
+        index = speedups.get((row.line, row.baseline_s, row.time_s))
+        if index in unwritten:
+            # A speed-up is written on its row, so that correcting the row corrects the ratio.
+            speedup = unwritten.pop(index)
+            baseline, time = speedup.operands[0]
+            fields |= {"time": time, "baseline": baseline, "claimed": speedup.claimed}
+        yield _format_table(f"[[rows]]  # From line {row.line}.", fields)
+    for ratio in unwritten.values():
+        fields = {"claimed": ratio.claimed, "pairs": ratio.operands}
+        if ratio.form in ("share", "mean"):
+            fields[ratio.form] = True
+        if ratio.searched:
+            fields["searched"] = True
+        yield _format_table(f"[[ratios]]  # From line {ratio.line}.", fields)
+    for overhead in claim.overheads:
+        heading = f"[[overheads]]  # From line {overhead.line}."
+        yield _format_table(heading, overhead.model_dump(exclude={"line"}))
+
+
+def _line_and_times(ratio: Ratio) -> tuple[float | None, ...]:
+    """Return what matches a plain speed-up to its row. Any other ratio matches no row."""
     if ratio.form != "multiple" or ratio.searched or len(ratio.operands) != 1:
         return ()
-    found = map(whole_figure, ratio.operands[0])
-    return ratio.line, *(each.value for each in found if each and each.dimension == "time")
+    operands = map(whole_figure, ratio.operands[0])
+    times = [figure.value for figure in operands if figure and figure.dimension == "time"]
+    return ratio.line, *times
 
 
-def _row(row: Row) -> dict[str, object]:
+def _row_fields(row: Row) -> dict[str, object]:
     fields = {
         "system": row.system,
         "model": row.model,
-        "parameters": row.parameters and _amount(row.parameters / 1e9, "B").replace(" ", ""),
-        "size": row.bytes and _amount(row.bytes / 1e9, "GB"),
+        "parameters": f"{_decimal(row.parameters / 1e9)}B" if row.parameters else None,
+        "size": f"{_decimal(row.bytes / 1e9)} GB" if row.bytes else None,
         "clock": row.clock,
-        "time": _amount(row.time_s, "s"),
-        "baseline": row.baseline_s and _amount(row.baseline_s, "s"),
-        "lag": row.lag_s and _amount(row.lag_s, "s"),
+        "time": f"{_decimal(row.time_s)} s",
+        "baseline": f"{_decimal(row.baseline_s)} s" if row.baseline_s else None,
+        "lag": f"{_decimal(row.lag_s)} s" if row.lag_s else None,
     }
     return {key: value for key, value in fields.items() if value}
 
 
-def _amount(value: float, unit: str) -> str:
-    digits = f"{min(max(value, 1e-9), 1e15):.{6 if value > 1e-3 else 9}f}"
-    return f"{digits.rstrip('0').rstrip('.')} {unit}"
+def _decimal(value: float) -> str:
+    """Write a number that the reader accepts: above zero, of few digits, and with no exponent."""
+    places = 6 if value > 1e-3 else 9
+    clamped = min(max(value, 1e-9), 1e15)
+    return f"{clamped:.{places}f}".rstrip("0").rstrip(".")
 
 
-def _table(title: str, fields: Mapping[str, object]) -> str:
-    lines = [title]
+def _format_table(heading: str, fields: Mapping[str, object]) -> str:
+    lines = [heading]
     for key, value in fields.items():
         text = tomli_w.dumps({key: "" if value is None else value}).rstrip("\n")
-        if key == "pairs" or (len(text) < 100 and "\n" in text):
-            # A line break within a string is written as an escape, so these are the layout's.
-            text = "".join(each.strip() for each in text.split("\n"))
-            text = (
-                text
-                if '\\"' in text
-                else text.replace('",]', '"]').replace("],]", "]]").replace('","', '", "')
-            )
-        lines.append(text + f"  # {_HINTS.get(key)}" * (key in _HINTS))
+        if key == "pairs" or ("\n" in text and len(text) < _MAX_LINE_LENGTH):
+            text = _on_one_line(text)
+        if key in _HINTS:
+            text += f"  # {_HINTS[key]}"
+        lines.append(text)
     return "\n".join(lines)
+
+
+def _on_one_line(array: str) -> str:
+    """Join the lines of an array, to each of whose entries tomli_w gives a line."""
+    # A line break within a string is written as an escape, so every real one is only layout.
+    text = "".join(line.strip() for line in array.split("\n"))
+    if '\\"' in text:  # With a quote inside a string, tidying the commas could change the string.
+        return text
+    return text.replace('",]', '"]').replace("],]", "]]").replace('","', '", "')

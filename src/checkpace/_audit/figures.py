@@ -1,4 +1,4 @@
-"""Quantities as a page prints them: with a unit, and only as exact as their last digit."""
+"""Parse quantities as a page prints them: with a unit, and only as exact as their last digit."""
 
 import re
 from collections.abc import Iterator
@@ -6,14 +6,19 @@ from typing import Literal, NamedTuple
 
 Dimension = Literal["time", "size", "bandwidth", "rate", "number"]
 
+ABOUT_ERROR = 0.1
+"""A figure after "about" may be off by this share of its value."""
+
 NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,6}(?!\d)(?:\.\d{1,9})?|\d{1,18}(?:\.\d{1,9}|,\d{1,2}(?!\d))?)"
 _BARE_FRACTION = r"\.\d{1,9}"
+# This keeps a match from starting within a name or a number, as in "H100" or "1,412".
 NOT_INSIDE = r"(?<![\w.])(?<!\d,)"
 ABOUT = r"~|about|around|roughly|approx(?:imately|\.)?|nearly|almost|close\sto"
 _SIZE = r"[kmgtp]i?b(?:ytes?)?|(?:kilo|mega|giga|tera|peta)?bytes"
 _TIME = r"(?:milli|micro)?sec(?:ond)?s?|min(?:ute)?s?|hours?|hrs?|[mu\u03bc]?s|h"
 _RATE = r"(?:tok(?:en)?|req(?:uest)?|sample|step|it|image)s?\s?(?:/\s?|per\s|a\s)s(?:ec(?:ond)?)?"
 UNIT = rf"(?:{_SIZE}|[mgt]bit)(?:\s?/\s?s(?:ec)?|ps|\sper\ssecond)?|{_RATE}|{_TIME}"
+# This matches "57 s", "about 1 h 20 min", "4.1 +/- 0.2 GB/s" and a bare number.
 _FIGURE = re.compile(
     rf"(?:(?<![a-z])(?P<about>{ABOUT}|under|more\sthan|[<>])\s?)?{NOT_INSIDE}"
     rf"(?:(?P<hours>\d{{1,3}})\s?h(?:ours?|rs?)?\s?(?=\d{{1,2}}\s?m))?"
@@ -22,85 +27,106 @@ _FIGURE = re.compile(
     rf"(?:[\s-]?(?P<unit>{UNIT}|(?-i:m))(?![\w/]))?",
     re.IGNORECASE,
 )
-_CLOCK = re.compile(r"(?:(\d{1,3}):)?(\d{1,3}):(\d\d(?:\.\d{1,6})?)")
-_SPACED = re.compile(r"^\d{1,3}(?: \d{3}){1,4}(?!\d)")
-_COUNT = re.compile(
+_STOPWATCH_TIME = re.compile(r"(?:(\d{1,3}):)?(\d{1,3}):(\d\d(?:\.\d{1,6})?)")
+_SPACED_THOUSANDS = re.compile(r"^\d{1,3}(?: \d{3}){1,4}(?!\d)")
+_PARAMETER_COUNT = re.compile(
     rf"(?<![a-z\d.])(?<!\d,)(?:(?P<experts>\d{{1,3}})x)?(?P<number>{NUMBER})"
     r"(?:[\s-]?(?P<scale>[mbt](?![a-z\d/])|thousand|million|billion|trillion)|(?=\sparam))",
     re.IGNORECASE,
 )
+# The keys of these two are the first letters of the word.
 _SCALES = {"th": 1e3, "m": 1e6, "mi": 1e6, "b": 1e9, "bi": 1e9, "t": 1e12, "tr": 1e12}
 _SECONDS = {"ms": 1e-3, "mil": 1e-3, "us": 1e-6, "\u03bcs": 1e-6, "mic": 1e-6, "m": 60, "h": 3600}
-ABOUT_ERROR = 0.1
 
 
 class Figure(NamedTuple):
+    """A quantity is kept with its printed form, its precision and its place in the text."""
+
     text: str
     value: float
-    """In seconds, bytes or bytes a second."""
+    """The value is in seconds, bytes or bytes a second."""
     error: float
-    """How far the true value may lie from it."""
+    """The true value may lie this far from it."""
     dimension: Dimension
     start: int = 0
     end: int = 0
 
     @property
-    def doubt(self) -> float:
+    def relative_error(self) -> float:
         return self.error / self.value
 
 
-def number(text: str) -> tuple[float, float]:
-    """The value, and half of its last digit."""
+def parse_number(text: str) -> tuple[float, float]:
+    """Return a printed number's value, and half of its last digit as its error."""
     text = re.sub(r",(?=\d{3})", "", text).replace(",", ".")
-    return float(text), 0.5 * 10.0 ** -len(text.partition(".")[2])
+    decimals = len(text.partition(".")[2])
+    return float(text), 0.5 * 10.0**-decimals
 
 
-def figures(text: str, unit: str = "") -> Iterator[Figure]:
-    """`unit` is that of a number which has none of its own."""
-    for found in _FIGURE.finditer(text):
-        dimension, scale = measure(found["unit"] or unit)
-        value, error = number(found["number"])
-        if scale >= 60 and dimension == "time" and value % 10 == 0 and error == 0.5:
+def figures_in(text: str, default_unit: str = "") -> Iterator[Figure]:
+    """Yield each quantity in the text. A number with no unit of its own takes `default_unit`."""
+    for match in _FIGURE.finditer(text):
+        dimension, scale = _parse_unit(match["unit"] or default_unit)
+        value, error = parse_number(match["number"])
+        if dimension == "time" and scale >= 60 and value % 10 == 0 and error == 0.5:
             # Nobody who writes "50 minutes" means 49.5 to 50.5, nor by "10 minutes" 15.
             error = min(5, value * ABOUT_ERROR)
-        value = value * scale + 60 * int(found["minutes"] or 0) + 3600 * int(found["hours"] or 0)
-        error = max(error * scale, value * ABOUT_ERROR * bool(found["about"]))
-        shown = " ".join(found[0].split()) + f" {unit}" * bool(unit and not found["unit"])
-        yield Figure(shown, value, error, dimension, *found.span())
+        value = value * scale + 60 * int(match["minutes"] or 0) + 3600 * int(match["hours"] or 0)
+        error *= scale
+        if match["about"]:
+            error = max(error, value * ABOUT_ERROR)
+        printed = " ".join(match[0].split())
+        if default_unit and not match["unit"]:
+            printed += f" {default_unit}"
+        yield Figure(printed, value, error, dimension, *match.span())
 
 
-def whole_figure(text: str, unit: str = "") -> Figure | None:
-    """The figure that a cell or a field holds, which only a remark may follow."""
-    text = _SPACED.sub(lambda found: found[0].replace(" ", ","), text.strip(" *`$"))
-    if clock := _CLOCK.fullmatch(text):
-        seconds, error = number(clock[3])
-        return Figure(text, 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + seconds, error, "time")
-    found = next(figures(text, unit), None)
-    if found is None or found.start or re.match(r"[\w%.,:]|\s?[-+/x%]", text[found.end :]):
+def whole_figure(text: str, default_unit: str = "") -> Figure | None:
+    """Parse a cell or a field that holds one figure, and at most a remark after it."""
+    text = _SPACED_THOUSANDS.sub(lambda match: match[0].replace(" ", ","), text.strip(" *`$"))
+    if stopwatch := _STOPWATCH_TIME.fullmatch(text):
+        hours, minutes = int(stopwatch[1] or 0), int(stopwatch[2])
+        seconds, error = parse_number(stopwatch[3])
+        return Figure(text, 3600 * hours + 60 * minutes + seconds, error, "time")
+    figure = next(figures_in(text, default_unit), None)
+    if figure is None or figure.start > 0:
         return None
-    if found.dimension == "number" and re.match(r"\s\w", text[found.end :]):
+    rest = text[figure.end :]
+    if re.match(r"[\w%.,:]|\s?[-+/x%]", rest):  # It begins a name, a range or a ratio.
         return None
-    return found
+    if figure.dimension == "number" and re.match(r"\s\w", rest):  # Its unit is not known.
+        return None
+    return figure
 
 
-def measure(unit: str) -> tuple[Dimension, float]:
+def _parse_unit(unit: str) -> tuple[Dimension, float]:
+    """Return what a unit measures, and its factor to seconds, bytes or bytes a second."""
     lower = unit.lower()
     if not lower:
         return "number", 1
     if re.fullmatch(_RATE, lower):
         return "rate", 1
     if re.fullmatch(_TIME, lower) or lower == "m":
-        return "time", next((_SECONDS[key] for key in _SECONDS if lower.startswith(key)), 1)
-    size = (1024 if lower[1:3] == "ib" else 1000) ** ("kmgtp".find(lower[0]) + 1)
+        factors = (factor for prefix, factor in _SECONDS.items() if lower.startswith(prefix))
+        return "time", next(factors, 1)
+    base = 1024 if lower[1:3] == "ib" else 1000
+    size = base ** ("kmgtp".find(lower[0]) + 1)
     if not re.search(r"/|ps$|second", lower):
         return "size", size
-    return "bandwidth", size / (8 if re.match(r"[KMGT]b(?!y)|.bit|.bps", unit) else 1)
+    in_bits = re.match(r"[KMGT]b(?!y)|.bit|.bps", unit)
+    return "bandwidth", size / (8 if in_bits else 1)
 
 
 def parameter_counts(text: str) -> Iterator[tuple[float, re.Match[str]]]:
-    """Each number that is written as a count of parameters is: 7B, 8x7B, 1.5 billion."""
-    for found in _COUNT.finditer(text):
-        scale = _SCALES.get((found["scale"] or "")[:2].lower(), 1)
-        count = number(found["number"])[0] * scale * int(found["experts"] or 1)
+    """Yield each number that is written like a parameter count: 7B, 8x7B or 1.5 billion."""
+    for match in _PARAMETER_COUNT.finditer(text):
+        scale = _SCALES.get((match["scale"] or "")[:2].lower(), 1)
+        value, _ = parse_number(match["number"])
+        count = value * scale * int(match["experts"] or 1)
         if 1e3 <= count <= 1e14:
-            yield count, found
+            yield count, match
+
+
+def parameters_in(text: str) -> float | None:
+    """Return the largest parameter count in a text, such as a model's name."""
+    return max((count for count, _ in parameter_counts(text)), default=None)

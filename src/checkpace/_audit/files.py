@@ -1,29 +1,27 @@
-"""A file of any format as a claim."""
+"""Open a file, tell its format, and hand it to the reader that makes a claim of it."""
 
 import re
+from codecs import BOM_UTF8
 from pathlib import Path, PurePath
 from typing import Literal
 
-from checkpace._audit import claim_file
+from checkpace._audit.claim_file import from_claim_file
 from checkpace._audit.claims import shipped
+from checkpace._audit.extraction.claim import from_page
 from checkpace._audit.from_bench import from_bench
-from checkpace._audit.from_page import from_page
-from checkpace._audit.pages.aligned import add_lines
-from checkpace._audit.pages.page import MOST_CHARACTERS, Cell, Page, TooLargeError
+from checkpace._audit.pages.page import MAX_CHARACTERS, Page, TooLargeError
+from checkpace._audit.pages.plain_text import read_text
 from checkpace._core.documents.audit import Claim
-from checkpace._core.documents.bench import Bench
-from checkpace._core.documents.peek import kind_of
-from checkpace._core.documents.serve import BenchServe
-from checkpace._core.errors import InputError, quote
+from checkpace._core.errors import InputError
 from checkpace._core.wording import listing
 
 Format = Literal["markdown", "html", "pdf", "text", "claim", "json"]
 
-_LARGEST_BYTES = 32 * 2**20
-_LIMITS: dict[Format, int] = {
-    "markdown": MOST_CHARACTERS,
-    "text": MOST_CHARACTERS,
-    "claim": claim_file.LARGEST_BYTES,
+_MAX_BYTES = 32 * 2**20
+_LOWER_LIMITS: dict[Format, int] = {
+    "markdown": MAX_CHARACTERS,
+    "text": MAX_CHARACTERS,
+    "claim": 2**20,
 }
 _SUFFIXES: dict[Format, tuple[str, ...]] = {
     "markdown": (".md", ".markdown", ".mdx"),
@@ -33,7 +31,7 @@ _SUFFIXES: dict[Format, tuple[str, ...]] = {
     "claim": (".toml",),
     "json": (".json",),
 }
-_STARTS: dict[Format, bytes] = {
+_FIRST_BYTES: dict[Format, bytes] = {
     "html": rb"(?i)<(?:!doctype|html|head|body|\?xml)",
     "json": rb'\{\s{0,99}"',
     "claim": rb"(?:#[^\n]{0,200}\n\s{0,9}){0,9}version ?= ?\d",
@@ -43,26 +41,22 @@ _CUT_DOWN = "Save only the part with the benchmark."
 
 
 def read_claim(path: str) -> Claim:
-    data, file = _bytes(path)
+    """Read a saved page, a claim file, a bench document or a built-in claim's name."""
+    data, file = _read_bytes(path)
     if _WEB_ARCHIVE.match(data):
         raise InputError(f"{path}: is a web archive. Save the page as HTML, or print it to a PDF.")
     kind = _format(data, file)
-    if len(data) > (limit := _LIMITS.get(kind, _LARGEST_BYTES)):
+    limit = _LOWER_LIMITS.get(kind, _MAX_BYTES)
+    if len(data) > limit:
         raise InputError(
-            f"{path}: is over the limit of {limit >> 20} MiB for its format. {_CUT_DOWN}"
+            f"{path}: is over the limit of {limit // 2**20} MiB for its format. {_CUT_DOWN}"
         )
+    if kind == "claim":
+        return from_claim_file(_decode(data, path), path)
+    if kind == "json":
+        return from_bench(_decode(data, path), path)
     try:
-        if kind == "pdf":
-            from checkpace._audit.pages.pdf import pdf_text
-
-            text = pdf_text(data, path)
-        else:
-            text = _text(data, path)
-        if kind == "claim":
-            return claim_file.from_claim_file(text, path)
-        if kind == "json":
-            return from_bench(_measurement(text, path), text, path)
-        page = _page(text, kind)
+        page = _parse_page(data, kind, path)
     except TooLargeError as error:
         raise InputError(f"{path}: is over a limit: {error}. {_CUT_DOWN}") from None
     if not page.sentences:
@@ -73,37 +67,44 @@ def read_claim(path: str) -> Claim:
     return from_page(page, path, kind)
 
 
-def _bytes(path: str) -> tuple[bytes, PurePath]:
+def _read_bytes(path: str) -> tuple[bytes, PurePath]:
+    """Return the content, and the file that it came from, which may be a built-in claim."""
     if re.match(r"(?i)https?:/", path):
         raise InputError(f"{path}: is an address, and audit fetches nothing. Save the page first.")
     file = Path(path)
     try:
-        file = file if file.is_file() else shipped().get(path.lower().removesuffix(".toml"), file)
+        if not file.is_file():
+            file = shipped().get(path.lower().removesuffix(".toml"), file)
         with file.open("rb") as opened:
-            data = opened.read(_LARGEST_BYTES + 1)
+            data = opened.read(_MAX_BYTES + 1)
     except OSError as error:
         raise InputError(
             f"{path}: cannot be read: {error.strerror}. Give a saved page, a claim file, a bench "
             f"document, or a claim that comes with checkpace: {listing(shipped(), word='or')}. "
             "Put quotes around a name that has spaces."
         ) from None
-    if not data.removeprefix(b"\xef\xbb\xbf").strip():
+    if not data.removeprefix(BOM_UTF8).strip():
         raise InputError(f"{path}: is empty. Save it again.")
     return data, file
 
 
 def _format(data: bytes, file: PurePath) -> Format:
-    start = data[:4096].removeprefix(b"\xef\xbb\xbf").lstrip()
+    """Tell the format by the file's suffix, or else by how it begins."""
+    start = data[:4096].removeprefix(BOM_UTF8).lstrip()
     if start.startswith(b"%PDF-"):
         return "pdf"
-    if file.name.lower().endswith(".toml.txt"):  # As Notepad saves it.
+    if file.name.lower().endswith(".toml.txt"):  # Notepad adds this suffix.
         return "claim"
-    named = (each for each in _SUFFIXES if file.suffix.lower() in _SUFFIXES[each])
-    seen = (each for each in _STARTS if re.match(_STARTS[each], start))
-    return next(named, None) or next(seen, "markdown")
+    for kind, suffixes in _SUFFIXES.items():
+        if file.suffix.lower() in suffixes:
+            return kind
+    for kind, first_bytes in _FIRST_BYTES.items():
+        if re.match(first_bytes, start):
+            return kind
+    return "markdown"
 
 
-def _text(data: bytes, path: str) -> str:
+def _decode(data: bytes, path: str) -> str:
     remedy = "Save it as UTF-8 Markdown, HTML or text, or as a PDF."
     try:
         text = data.decode("utf-8-sig")
@@ -115,22 +116,15 @@ def _text(data: bytes, path: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _page(text: str, kind: Format) -> Page:
-    if kind in ("markdown", "html"):
-        from checkpace._audit.pages.markup import read_html, read_markdown
+def _parse_page(data: bytes, kind: Format, path: str) -> Page:
+    # The parsers' libraries are slow to import, so each loads only for its own format.
+    if kind == "pdf":
+        from checkpace._audit.pages.pdf import read_pdf
 
-        return read_html(text) if kind == "html" else read_markdown(text)
-    lines = text.split("\n")
-    page = Page(source_lines=lines if kind == "text" else [" ".join(e.split()) for e in lines])
-    add_lines(page, (Cell(*each) for each in enumerate(lines, 1)))
-    return page
+        return read_pdf(data, path)
+    text = _decode(data, path)
+    if kind == "text":
+        return read_text(text)
+    from checkpace._audit.pages.markup import read_html, read_markdown
 
-
-def _measurement(text: str, path: str) -> Bench | BenchServe:
-    kind = kind_of(text)
-    if kind not in (None, "bench", "bench-serve"):
-        raise InputError(
-            f"{path}: is a document of kind {quote(kind)}, which holds no benchmark to audit. "
-            "Give one from checkpace bench or bench-serve, a page or a claim file."
-        )
-    return (BenchServe if kind == "bench-serve" else Bench)._parse(text, path)
+    return read_html(text) if kind == "html" else read_markdown(text)

@@ -1,4 +1,4 @@
-"""A claim from one of checkpace's own measurements."""
+"""Make a claim from a document of `checkpace bench` or `checkpace bench-serve`."""
 
 import json
 from collections.abc import Iterator
@@ -6,153 +6,165 @@ from pathlib import PurePath
 from statistics import median
 from typing import Any
 
-from checkpace._audit.arithmetic import claims_in, judged
+from checkpace._audit.arithmetic import check_ratio, ratios_in
+from checkpace._audit.extraction import names
 from checkpace._audit.figures import Figure
-from checkpace._audit.reading import names
 from checkpace._core.documents.audit import (
     Claim,
     Clock,
     Evidence,
     Item,
+    Items,
     Overhead,
     Ratio,
     Row,
     Setup,
 )
 from checkpace._core.documents.bench import LIMIT_OF, MACHINE, Bench, Result
-from checkpace._core.documents.measured import Comparison, Samples
+from checkpace._core.documents.measured import Samples
+from checkpace._core.documents.peek import kind_of
 from checkpace._core.documents.plausible import require_plausible
 from checkpace._core.documents.serve import COLD_START, BenchServe, ServeResult
+from checkpace._core.errors import InputError, quote
 from checkpace._core.wording import figure, seconds
 
-_CLOCKS: dict[Clock, str] = {"save": "added_s", "load": "load_s", "restore": "restore_s"}
-Timings = dict[tuple[str, str, str], Samples | None]
-"""By the name, the storage and the clock."""
+_KEY_OF_CLOCK: dict[Clock, str] = {"save": "added_s", "load": "load_s", "restore": "restore_s"}
+
+_Timings = dict[tuple[str, str, str], Samples | None]
+"""Samples are looked up by the engine or system, the storage, and the key of the timing."""
+_ResultsWithLines = list[tuple[int, Result | ServeResult]]
 
 
-class _Lines:
-    """Where the JSON has each key, found in the order in which they are written."""
+class _JsonCursor:
+    """Find the lines of a JSON text's keys, in the order in which they are written."""
 
-    def __init__(self, text: str) -> None:
-        self._text, self._at, self._line = text, 0, 1
+    def __init__(self, text: str, start_at: str) -> None:
+        self._text = text
+        self._offset = 0
+        self._line = 1
+        self.advance_to(start_at)
 
-    def next(self, key: str) -> int:
-        if (found := self._text.find(f"{json.dumps(key)}:", self._at)) >= 0:
-            self._line += self._text.count("\n", self._at, found)
-            self._at = found + 1
+    def advance_to(self, key: str) -> int:
+        """Move to the key's next use, if there is one, and return the line."""
+        offset = self._text.find(f"{json.dumps(key)}:", self._offset)
+        if offset >= 0:
+            self._line += self._text.count("\n", self._offset, offset)
+            self._offset = offset + 1
         return self._line
 
-    @classmethod
-    def after(cls, text: str, key: str) -> "_Lines":
-        lines = cls(text)
-        lines.next(key)
-        return lines
 
-
-def from_bench(document: Bench | BenchServe, text: str, path: str) -> Claim:
-    lines, items = _Lines.after(text, "disclosure"), {}
-    for key, item in document.disclosure:
-        lines.next(key)
-        quoted = (Evidence(line=lines.next("text"), text=item.text),)
-        items[key] = Item(status=item.status, evidence=quoted * (item.status != "missing"))
-    training = isinstance(document, Bench)
-    counts = {"bytes": tuple(each.bytes for each in _results(document))}
+def from_bench(text: str, path: str) -> Claim:
+    """Parse the document, and restate its disclosure, timings and ratios as a claim."""
+    document = _parse(text, path)
+    counts = {"bytes": tuple(result.bytes for result in document.results)}
     if isinstance(document, Bench):
         counts["parameters"] = (document.workload.parameters,)
+        timings, name_key = _training_timings(document), "engine"
+    else:
+        timings, name_key = _serving_timings(document), "system"
     require_plausible(counts, path)
-    timings = _of_training(document) if isinstance(document, Bench) else _of_serving(document)
-    lines = _Lines.after(text, "comparisons")
-    ratios = [_ratio(each, timings, lines.next("ratio")) for each in document.comparisons]
-    lines = _Lines.after(text, "results")
-    places = [lines.next("engine" if training else "system") for _ in document.results]
-    return Claim.model_validate(
-        {
-            "file": path,
-            "read_as": document.kind,
-            "name": PurePath(path).name,
-            "source": document.command,
-            "machine_read": False,
-            "has_benchmark": True,
-            "items": items,
-            "ratios": [each for each in ratios if each],
-            "setup": _setup(document, timings),
-            "rows": list(_rows(document, timings, places)),
-            "overheads": [
-                Overhead(
-                    line=line,
-                    claimed=f"{found.share:+.0%}",
-                    workload=found.workload,
-                    hardware=found.hardware,
-                    window=found.window,
-                )
-                for line, each in zip(places, _results(document), strict=True)
-                if (found := each.overhead)
-            ],
-            "worse": [
-                f"{each.name} took {figure(each.ratio)} times as long as {each.against} on "
-                f"{each.clock}{'' if each.beyond_noise else ', within the noise'}."
-                for each in document.worse
-            ],
-        }
+    cursor = _JsonCursor(text, "results")
+    results: _ResultsWithLines = [
+        (cursor.advance_to(name_key), result) for result in document.results
+    ]
+    setup = _setup(document, timings)
+    return Claim(
+        file=path,
+        read_as=document.kind,
+        name=PurePath(path).name,
+        source=document.command,
+        machine_read=False,
+        has_benchmark=True,
+        items=_items(document, text),
+        ratios=tuple(_ratios(document, timings, text)),
+        setup=setup,
+        rows=tuple(_rows(document, results, timings, setup)),
+        overheads=tuple(_overheads(results)),
+        worse=tuple(
+            f"{loss.name} took {figure(loss.ratio)} times as long as {loss.against} on "
+            f"{loss.clock}{'' if loss.beyond_noise else ', within the noise'}."
+            for loss in document.worse
+        ),
     )
 
 
-def _results(document: Bench | BenchServe) -> tuple[Result | ServeResult, ...]:
-    return document.results
+def _parse(text: str, path: str) -> Bench | BenchServe:
+    kind = kind_of(text)
+    if kind == "bench-serve":
+        return BenchServe._parse(text, path)
+    if kind in ("bench", None):  # With no kind, the parser says what is wrong with the file.
+        return Bench._parse(text, path)
+    raise InputError(
+        f"{path}: is a document of kind {quote(kind)}, which holds no benchmark to audit. "
+        "Give one from checkpace bench or bench-serve, a page or a claim file."
+    )
 
 
-def _of_training(bench: Bench) -> Timings:
-    timings: Timings = {}
-    for each in bench.results:
-        for clock, value in each:
+def _items(document: Bench | BenchServe, text: str) -> Items:
+    cursor = _JsonCursor(text, "disclosure")
+    items = {}
+    for key, item in document.disclosure:
+        cursor.advance_to(key)
+        evidence = Evidence(line=cursor.advance_to("text"), text=item.text)
+        if item.status == "missing":
+            items[key] = Item(status="missing")
+        else:
+            items[key] = Item(status=item.status, evidence=(evidence,))
+    return Items(**items)
+
+
+def _training_timings(bench: Bench) -> _Timings:
+    timings: _Timings = {}
+    for result in bench.results:
+        for key, value in result:
             if isinstance(value, Samples):
-                timings[each.engine, each.storage, clock] = value
-        first = each.warm_up.blocked_s if each.warm_up else None
-        timings[each.engine, each.storage, "first_blocked_s"] = first
+                timings[result.engine, result.storage, key] = value
+        first_save = result.warm_up.blocked_s if result.warm_up else None
+        timings[result.engine, result.storage, "first_blocked_s"] = first_save
     for limits in bench.limits:
-        for clock, key in LIMIT_OF.items():
-            timings[MACHINE, limits.storage, clock] = getattr(limits, key)
+        for key, limit in LIMIT_OF.items():
+            timings[MACHINE, limits.storage, key] = getattr(limits, limit)
     return timings
 
 
-def _of_serving(bench: BenchServe) -> Timings:
-    timings: Timings = {}
-    for each in bench.results:
-        cold, after = bench.baseline.service, each.after
-        timings[each.system, each.storage, "restore_s"] = each.restore_s
-        timings[each.system, each.storage, "latency_s"] = after.latency_s if after else None
-        timings[COLD_START, each.storage, "restore_s"] = bench.baseline.cold_start_s
-        timings[COLD_START, each.storage, "latency_s"] = cold.latency_s if cold else None
+def _serving_timings(bench: BenchServe) -> _Timings:
+    timings: _Timings = {}
+    cold = bench.baseline.service
+    for result in bench.results:
+        system, storage, restored = result.system, result.storage, result.after
+        timings[system, storage, "restore_s"] = result.restore_s
+        timings[system, storage, "latency_s"] = restored.latency_s if restored else None
+        timings[COLD_START, storage, "restore_s"] = bench.baseline.cold_start_s
+        timings[COLD_START, storage, "latency_s"] = cold.latency_s if cold else None
     return timings
 
 
-def _ratio(stated: Comparison, timings: Timings, line: int) -> Ratio | None:
-    """Computed again from the samples."""
-    sides = [
-        timings.get((name, stated.storage, stated.clock)) for name in (stated.name, stated.against)
-    ]
-    found = [
-        Figure(seconds(value), value, 0, "time")
-        for each in sides
-        if each and (value := median(each.samples)) > 0
-    ]
-    claimed = next(claims_in(f"{stated.ratio:.3f}x"), None)
-    return claimed and judged(
-        line, claimed, [(found[0], found[1])] if len(found) == 2 else [], "multiple"
-    )
+def _ratios(document: Bench | BenchServe, timings: _Timings, text: str) -> Iterator[Ratio]:
+    """Check each of the document's ratios against the medians of its raw samples."""
+
+    def median_of(timing: Samples | None) -> Figure | None:
+        value = median(timing.samples) if timing else 0
+        return Figure(seconds(value), value, 0, "time") if value > 0 else None
+
+    cursor = _JsonCursor(text, "comparisons")
+    for stated in document.comparisons:
+        line = cursor.advance_to("ratio")
+        above = median_of(timings.get((stated.name, stated.storage, stated.clock)))
+        below = median_of(timings.get((stated.against, stated.storage, stated.clock)))
+        if claimed := next(ratios_in(f"{stated.ratio:.3f}x"), None):
+            pairs = [(above, below)] if above and below else []
+            yield check_ratio(line, claimed, pairs, "multiple")
 
 
-def _setup(document: Bench | BenchServe, timings: Timings) -> Setup:
-    machine, said = document.machine, document.disclosure
-    shared: dict[str, Any] = {
+def _setup(document: Bench | BenchServe, timings: _Timings) -> Setup:
+    machine = document.machine
+    hardware = list(machine.accelerators) or [f"{machine.cores} cores of {machine.cpu}"]
+    common: dict[str, Any] = {
         "capture": document.capture,
-        "hardware": [
-            found[0] if (found := names.ACCELERATOR.search(each)) else each
-            for each in machine.accelerators or [f"{machine.cores} cores of {machine.cpu}"]
-        ],
+        "hardware": [names.bare_accelerator(name) for name in hardware],
         "accelerators": sum(machine.accelerators.values()) or None,
-        "storage": list(dict.fromkeys(each.file_system for each in document.storages)),
-        "runs": min((len(each.samples) for each in timings.values() if each), default=None),
+        "storage": list(dict.fromkeys(storage.file_system for storage in document.storages)),
+        "runs": min((len(timing.samples) for timing in timings.values() if timing), default=None),
     }
     if isinstance(document, Bench):
         return Setup(
@@ -163,40 +175,59 @@ def _setup(document: Bench | BenchServe, timings: Timings) -> Setup:
             stops="first-step",
             baseline=document.inputs.baseline,
             baseline_stops="first-step",
-            **shared,
+            **common,
         )
-    model = names.MODEL.search(said.model.text)
-    named = model[0] if model else said.model.text.partition(",")[0]
+    # A server's model and engine are known only from what its user wrote of them.
+    model, engine = document.disclosure.model, document.disclosure.engine
+    model_name = names.model_in(model.text) or model.text.partition(",")[0]
     return Setup(
         purpose="serving",
         saves="the whole process",
-        models=(named,) * (said.model.status != "missing"),
-        engines=tuple(dict.fromkeys(each[0] for each in names.ENGINE.finditer(said.engine.text))),
+        models=() if model.status == "missing" else (model_name,),
+        engines=tuple(dict.fromkeys(match[0] for match in names.ENGINE.finditer(engine.text))),
         stops="first-answer",
         baseline="cold start",
         baseline_stops="first-answer",
-        **shared,
+        **common,
     )
 
 
-def _rows(document: Bench | BenchServe, timings: Timings, lines: list[int]) -> Iterator[Row]:
-    bench = document if isinstance(document, Bench) else None
-    baseline = bench.inputs.baseline or "" if bench else COLD_START
-    model = next(iter(_setup(document, timings).models), None)
-    for line, result in zip(lines, _results(document), strict=True):
+def _rows(
+    document: Bench | BenchServe, results: _ResultsWithLines, timings: _Timings, setup: Setup
+) -> Iterator[Row]:
+    """Yield a row for each result's save, load and restore, where it has them."""
+    if isinstance(document, Bench):
+        baseline, parameters = document.inputs.baseline or "", document.workload.parameters
+    else:
+        baseline, parameters = COLD_START, None
+    for line, result in results:
         name = result.engine if isinstance(result, Result) else result.system
-        for clock, key in _CLOCKS.items():
-            own, other = (timings.get((each, result.storage, key)) for each in (name, baseline))
+        for clock, key in _KEY_OF_CLOCK.items():
+            own = timings.get((name, result.storage, key))
+            if not own or own.median <= 0:
+                continue
+            theirs = None if name == baseline else timings.get((baseline, result.storage, key))
             lag = timings.get((name, result.storage, "lag_s")) if clock == "save" else None
-            if own and own.median > 0:
-                yield Row(
-                    line=line,
-                    clock=clock,
-                    time_s=own.median,
-                    baseline_s=other.median if other and other is not own else None,
-                    lag_s=lag.median if lag else None,
-                    system=name + f" on {result.storage}" * (len(document.storages) > 1),
-                    model=model,
-                    parameters=bench.workload.parameters if bench else None,
-                    bytes=result.bytes,
-                )
+            yield Row(
+                line=line,
+                clock=clock,
+                time_s=own.median,
+                baseline_s=theirs.median if theirs else None,
+                lag_s=lag.median if lag else None,
+                system=f"{name} on {result.storage}" if len(document.storages) > 1 else name,
+                model=setup.models[0] if setup.models else None,
+                parameters=parameters,
+                bytes=result.bytes,
+            )
+
+
+def _overheads(results: _ResultsWithLines) -> Iterator[Overhead]:
+    for line, result in results:
+        if overhead := result.overhead:
+            yield Overhead(
+                line=line,
+                claimed=f"{overhead.share:+.0%}",
+                workload=overhead.workload,
+                hardware=overhead.hardware,
+                window=overhead.window,
+            )

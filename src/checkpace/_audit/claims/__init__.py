@@ -1,7 +1,8 @@
-"""The claims that come with checkpace."""
+"""The claim files that come with checkpace are the TOML files in this folder."""
 
 from pathlib import Path
 
 
 def shipped() -> dict[str, Path]:
-    return {each.stem: each for each in sorted(Path(__file__).parent.glob("*.toml"))}
+    """Return each built-in claim file by the name that a user types."""
+    return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
