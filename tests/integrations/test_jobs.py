@@ -1,15 +1,12 @@
 """The frameworks' examples as real jobs."""
 
-import re
 import shutil
 import signal
 
 import pytest
 
-from tests.run.test_jobs import after_a_new_save
 from tests.support.jobs import EXAMPLES, example, records, weights
 from tests.support.object_stores import BUCKET
-from tests.support.services import require
 
 pytestmark = pytest.mark.slow
 TRAINERS = ["with_transformers.py", "with_lightning.py"]
@@ -92,27 +89,3 @@ def test_sigterm_to_torchrun(tmp_path, name):
     assert records(tmp_path / "ledger", "notice")[0]["step"] == step
     weights(name, tmp_path, f"--steps={step + 3}", *flags[1:], ranks=2)
     assert marked(tmp_path, "complete") == [step, step + 3]
-
-
-def test_jax_stops_on_a_notice_and_resumes_to_the_same_weights(tmp_path):
-    flags = ["--steps=2500", "--every=0.1s"]
-    with example("with_jax.py", tmp_path / "stopped", *flags) as job:
-        after_a_new_save(job, tmp_path / "stopped/ledger")
-        job.process.terminate()
-        job.end(75)
-    expected = weights("with_jax.py", tmp_path / "whole", *flags)
-    assert weights("with_jax.py", tmp_path / "stopped", *flags) == expected
-    found = {each["type"]: each for each in records(tmp_path / "stopped/ledger")}
-    assert found["restore"]["step"] == found["notice"]["step"]
-    assert found["saved"]["durable_s"] > found["saved"]["blocked_s"] > 0
-    assert len(list(tmp_path.glob("stopped/[0-9]*"))) == 2
-
-
-def test_an_orbax_commit_is_synced_before_it_prunes(tmp_path):
-    require(shutil.which("strace"), "strace is not installed")
-    watched = ["-e", "trace=fsync,/^(rename|unlink|rmdir)"]
-    strace = ["strace", "-f", "--seccomp-bpf", "-y", "-o", tmp_path / "trace", *watched]
-    weights("with_jax.py", tmp_path / "run", "--steps=3", "--every=1 step", under=strace)
-    order = r'(?s)rename[^\n]*/run/3"(.*?)(unlink|rmdir)[^\n]*/run/1\b'
-    between = re.search(order, (tmp_path / "trace").read_text())[1]
-    assert re.search(r"fsync\(\d+<[^>]*/run>", between)

@@ -18,6 +18,7 @@ from checkpace._core.locations.folder import Folder
 from checkpace._core.vocabulary import Progress
 from checkpace._store import names
 from checkpace._store.catalog import Catalog, find_store, is_checkpoint
+from checkpace.integrations._orbax_folders import OrbaxFolders
 
 _RETRY_S = 10
 
@@ -80,8 +81,7 @@ def _layout_of(location: Location) -> Layout:
         raise InputError(
             f"{location.url} is one of a trainer's checkpoints. Give the folder above."
         )
-    # Orbax names a folder by its step alone.
-    layouts = [Catalog(location), Folders(location, TRAINER_PREFIX), Folders(location, "")]
+    layouts = [Catalog(location), Folders(location, TRAINER_PREFIX), OrbaxFolders(location)]
     return next((layout for layout in layouts if layout.names()), layouts[0])
 
 
