@@ -23,6 +23,7 @@ from checkpace import DivergedError, InputError, RestoreError, SaveError
 from checkpace.integrations.orbax import SavePolicy
 from tests.run.test_jobs import after_a_new_save
 from tests.support.jobs import example, records, weights
+from tests.support.mounts import caching_mount
 from tests.support.object_stores import BUCKET, free_ports
 from tests.support.services import require
 
@@ -384,6 +385,28 @@ def test_a_folder_with_no_markers_resumes_and_is_pruned_only_by_good_checkpoints
     assert steps(folder) == [6, 8, 7]
     train(folder, 9, keep=2)
     assert stock(folder) == {8: 8, 9: 9}
+
+
+def test_a_diverged_checkpoint_with_no_marker_is_refused_until_it_is_rolled_back(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        for step, value in ((1, 1), (2, np.nan)):
+            manager.save(step, args=ocp.args.StandardSave(state(value)))
+    with pytest.raises(DivergedError, match="step 2 had already diverged"):
+        train(tmp_path, 4, offset=np.nan)
+    checkpace.checkpoints(tmp_path, rollback=1)
+    assert train(tmp_path, 2) == 1
+
+
+@pytest.mark.slow
+def test_hosts_that_cache_names_take_turns(tmp_path):
+    (server := tmp_path / "server").mkdir()
+    with caching_mount(server, tmp_path / "a") as a, caching_mount(server, tmp_path / "b") as b:
+        train(a / "run", 2)
+        assert not (a / "run/3").exists()
+        assert train(b / "run", 3, start=1, offset=10) == 1
+        assert train(a / "run", 0, start=2) == 12
+        assert train(a / "run", 4) == 13
+        assert train(b / "run", 0) == 4
 
 
 def script(tmp_path, text):

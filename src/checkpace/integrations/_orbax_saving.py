@@ -53,6 +53,7 @@ class OrbaxSave:
     is_under_way: bool = False
     """Whether Orbax has the state, and is writing it."""
     _scan: Scan = field(init=False)
+    _trained_s: float = field(init=False)
 
     def begin(self) -> None:
         def begin() -> tuple[Name, bool]:
@@ -66,7 +67,7 @@ class OrbaxSave:
 
     def write(self, save_to: Callable[[str], None]) -> None:
         """Return once Orbax has copied the state."""
-        self._scan = Scan(self.weights)
+        self._trained_s, self._scan = self.lineage.trained_s, Scan(self.weights)
         save_to(self.name.folder)
         self._scan.release()
         self.is_under_way = True
@@ -133,7 +134,9 @@ class OrbaxSave:
             xxh3=hashing.checksums(location, name, sizes),
             saved_at=datetime.now(UTC),
             world_size=self.processes.size,
-            provenance=self.lineage.next(divergence.worst(scans), self.weights.shapes()),
+            provenance=self.lineage.next(
+                divergence.worst(scans), self.weights.shapes(), self._trained_s
+            ),
         )
         self.writer.commit(name, marker.provenance, partial(self.layout.seal, name, marker))
         return marker

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from checkpace._checkpoints import divergence, marks
 from checkpace._checkpoints.layout import Provenance
-from checkpace._checkpoints.lineage import Lineage, OtherRun, SettingsFrom
+from checkpace._checkpoints.lineage import Lineage, OtherRun, SettingsFrom, newest_provenance
 from checkpace._checkpoints.markers import Marker
 from checkpace._checkpoints.order import NO_GENERATION, Generation, Name, Order
 from checkpace._checkpoints.retention import Retention
@@ -278,8 +278,8 @@ class Session:
         def join() -> tuple[Name | None, dict[int, Name]]:
             found = start
             if not found and newest and self._follows(step, newest):
-                # The script has read the checkpoint in some way of its own.
-                found = resuming.find_step(self.layout, newest.step, newest)
+                # The script has read it in some way of its own, and it may have been pruned since.
+                found = newest, newest_provenance(self.layout.entries()) or Provenance()
             if found:
                 resuming.join_run(self._lineage, found[0].step, found[1], weights.shapes())
             else:
