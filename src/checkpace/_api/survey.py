@@ -16,7 +16,7 @@ from checkpace._core.locations.base import Location
 from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import listing
 from checkpace._store.catalog import Catalog
-from checkpace._store.source import Source
+from checkpace._store.reader import CheckpointReader
 
 
 def survey(layout: Layout, inputs: CheckpointInputs, progress: Progress | None) -> Checkpoints:
@@ -86,7 +86,7 @@ def _export(
             raise InputError(f"Step {entry.name.step} cannot be exported. {entry.problem}.")
         by_name_only = entry.status in ("diverged", "rolled_back")
         if entry.provenance and (inputs.step is not None or not by_name_only):
-            source = Source([catalog.location], entry.name)
+            source = CheckpointReader([catalog.location], entry.name)
             try:
                 return export(source, inputs.part, target, _reporter(progress, entry))
             except Damaged as error:

@@ -25,8 +25,8 @@ from checkpace._run.digests import digests
 from checkpace._run.feed import Feed
 from checkpace._store.names import RUN_FOLDER
 from checkpace._store.settings import data_settings
-from checkpace._store.state.binder import RUN, read_skip
 from checkpace._store.state.capture import check_state
+from checkpace._store.state.matching import RUN, read_skip
 from checkpace._store.store import Store
 
 _FORMAT = "checkpace 1"

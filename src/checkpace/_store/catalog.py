@@ -12,7 +12,7 @@ from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location
 from checkpace._store import names
 from checkpace._store.manifest import NewerFormat
-from checkpace._store.source import Source, read_manifest
+from checkpace._store.reader import CheckpointReader, read_manifest
 
 
 class _Summary(NamedTuple):
@@ -85,7 +85,7 @@ class Catalog(Layout):
         return replace(entry, bytes=sum(files.values()))
 
     def verify(self, name: Name, progress: ByteProgress | None = None) -> bool:
-        Source([self.location], name).verify(progress or (lambda done, total: None))
+        CheckpointReader([self.location], name).verify(progress or (lambda done, total: None))
         return True
 
     def begin(self, name: Name, run: str) -> Name:

@@ -1,11 +1,14 @@
-"""One model of a checkpoint as a single safetensors file, a batch of tensors at a time."""
+"""Write one model of a checkpoint as a single safetensors file, a batch of tensors at a time."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import torch
+from msgspec import Struct
 
 from checkpace._checkpoints.layout import Damaged
 from checkpace._core.documents.checkpoints import Exported
@@ -13,29 +16,36 @@ from checkpace._core.errors import InputError, quote
 from checkpace._core.files import replacing
 from checkpace._core.wording import counted, listing
 from checkpace._store import shards
-from checkpace._store.loading import Loader
-from checkpace._store.manifest import Manifest
+from checkpace._store.loading import TensorLoader
+from checkpace._store.manifest import Manifest, RankRecord
 from checkpace._store.memory import Buffer
-from checkpace._store.models import Model, models_in
-from checkpace._store.names import MANIFEST
-from checkpace._store.resizing import is_under, really_differ
-from checkpace._store.shards import Item
-from checkpace._store.source import Source
+from checkpace._store.names import MANIFEST, record_file
+from checkpace._store.reader import CheckpointReader
+from checkpace._store.resizing import really_differ
+from checkpace._store.shards import ShardEntry
 from checkpace._store.state import weights
-from checkpace._store.state.holdings import Holdings
+from checkpace._store.state.inventory import Inventory
 from checkpace._store.state.leaves import dtype_named
+from checkpace._store.state.modules import is_under
 from checkpace._store.state.tensors import bits_dtype
 
 _BATCH_BYTES = 256 * 2**20
 
+Model = list[tuple[str, str | None]]
+"""Each entry's name, and the key that it is stored under if it is a dense tensor."""
+
 
 def export(
-    source: Source, part: str | None, target: Path, progress: Callable[[int, int], None]
+    reader: CheckpointReader, part: str | None, target: Path, progress: Callable[[int, int], None]
 ) -> Exported:
-    manifest = source.manifest
-    models, holdings = _read_records(source)
-    part = _choose(models, part, manifest.step)
-    _refuse_weights_that_differed(source, holdings, part)
+    """Export the model at the path `part` to `target`.
+
+    With no `part`, it is the only model, or else the one named "model".
+    """
+    manifest = reader.manifest
+    models, inventory = _read_records(reader)
+    part = _choose_part(models, part, manifest.step)
+    _refuse_weights_that_differed(reader, inventory, part)
     names = Counter([shards.METADATA, *(name for name, _ in models[part])])
     if taken := [name for name, times in names.items() if times > 1]:
         raise InputError(
@@ -43,7 +53,7 @@ def export(
             "Restore the model, and rename that."
         )
     keys = {name: key for name, key in models[part] if key is not None}
-    items = [_item(manifest, name, key) for name, key in keys.items()]
+    items = [_shard_entry(manifest, name, key) for name, key in keys.items()]
     if odd := [f"{item.key} ({item.dtype})" for item in items if not item.is_native]:
         raise InputError(
             f"safetensors has no dtype for {listing(odd)}. Restore the model, and convert it."
@@ -52,7 +62,7 @@ def export(
     with replacing(target) as file:
         file.write(shard.header)
         for batch in shards.batches((item for item, _ in shard.places), _BATCH_BYTES):
-            file.write(_read(source, [(keys[item.key], item) for item in batch]))
+            file.write(_read_batch(reader, [(keys[item.key], item) for item in batch]))
             progress(file.tell(), shard.bytes)
     return Exported(
         file=str(target),
@@ -64,68 +74,76 @@ def export(
     )
 
 
-def _read_records(source: Source) -> tuple[dict[str, Model], Holdings]:
+def _read_records(reader: CheckpointReader) -> tuple[dict[str, Model], Inventory]:
     """Find the models, each with the entries of every rank, as a pipeline's stages need."""
-    manifest = source.manifest
+    manifest = reader.manifest
     models: dict[str, Model] = {}
-    holdings = Holdings()
-    for rank in range(manifest.world_size):
-        record = source.record(rank)
-        for path, entries in models_in(record, rank).items():
+
+    def read(rank: int) -> Inventory:
+        record = reader.record(rank)
+        for path, entries in _models_in(record, rank).items():
             known = {name for name, _ in models.setdefault(path, [])}
             models[path] += [(name, key) for name, key in entries if name not in known]
-        holdings.absorb(Holdings.of(rank, record, manifest.tensors))
-        if not manifest.differed and not any(spot.personal for spot in holdings.tensors):
-            break
-    return models, holdings
+        return Inventory.of(rank, record, manifest.tensors)
+
+    inventory = read(0)
+    if manifest.differed or any(position.per_rank for position in inventory.tensors):
+        for rank in range(1, manifest.world_size):
+            inventory.merge(read(rank))
+    return models, inventory
 
 
-def _refuse_weights_that_differed(source: Source, holdings: Holdings, part: str) -> None:
-    """With no running model to ask, a parameter is known by the optimizer that trained it."""
-    trained = {label for saved in holdings.optimizers.values() for label in saved.parameters}
+def _refuse_weights_that_differed(
+    reader: CheckpointReader, inventory: Inventory, part: str
+) -> None:
+    """Raise if the ranks held different values for one of the model's weights."""
+    # With no running model to ask, a parameter is known by the optimizer that trained it.
+    trained = {label for saved in inventory.optimizers.values() for label in saved.parameters}
     untrained: weights.Role | None = None
     if any(is_under(str(label), part) for label in trained):
         # The rest are buffers or frozen layers, which only their names tell apart.
         untrained = "buffer"
     suspects = []
-    for tensor in holdings.tensors.values():
+    for tensor in inventory.tensors.values():
         if len(tensor.keys) > 1 and is_under(tensor.name, part):
             # That it was kept for each rank is no excuse here: the file has room for one version.
-            shared = replace(tensor, spot=tensor.spot._replace(personal=False))
+            shared = replace(tensor, position=tensor.position._replace(per_rank=False))
             role: weights.Role | None = "parameter" if tensor.name in trained else untrained
             if weights.is_weight(shared, role, beside_a_model=False):
                 suspects.append(tensor)
-    if any(really_differ(source, tensor.keys) for tensor in suspects):
-        ranks = counted(source.manifest.world_size, "rank")
+    if any(really_differ(reader, tensor.keys) for tensor in suspects):
+        ranks = counted(reader.manifest.world_size, "rank")
         raise InputError(
-            f"The {ranks} that saved step {source.manifest.step} held different values for "
+            f"The {ranks} that saved step {reader.manifest.step} held different values for "
             f"{listing([tensor.name for tensor in suspects], 4)}, and nothing says how those fit "
             f"together. Restore it on {ranks}, join the model there, and save that."
         )
 
 
-def _item(manifest: Manifest, name: str, key: str) -> Item:
+def _shard_entry(manifest: Manifest, name: str, key: str) -> ShardEntry:
     if (stored := manifest.tensors.get(key)) is None:
         raise Damaged(f"{MANIFEST} lacks the tensor {quote(key)}")
-    item = Item(name, stored.dtype, stored.item_bytes, stored.shape)
+    item = ShardEntry(name, stored.dtype, stored.item_bytes, stored.shape)
     if item.is_native and dtype_named(item.dtype).itemsize != item.item_bytes:
         raise Damaged(f"{MANIFEST} gives {quote(key)} a size that no {item.dtype} has")
     return item
 
 
-def _read(source: Source, batch: list[tuple[str, Item]]) -> memoryview:
+def _read_batch(reader: CheckpointReader, batch: list[tuple[str, ShardEntry]]) -> memoryview:
+    """Read the tensors of these keys, and return their bytes end to end."""
     buffer = Buffer(sum(item.bytes for _, item in batch))
     targets, end = [], 0
     for key, item in batch:
         if item.bytes:
-            memory = buffer.view[end : (end := end + item.bytes)]
+            memory = buffer.view[end : end + item.bytes]
+            end += item.bytes
             tensor = torch.frombuffer(memory, dtype=bits_dtype(item.item_bytes))
             targets.append((key, tensor.view(item.sizes)))
-    Loader(source, targets).load(others_read=False)
+    TensorLoader(reader, targets).load(others_read=False)
     return buffer.view[:end]
 
 
-def _choose(models: dict[str, Model], part: str | None, step: int) -> str:
+def _choose_part(models: dict[str, Model], part: str | None, step: int) -> str:
     if part is None and len(models) == 1:
         return next(iter(models))
     if (wanted := part or "model") in models:
@@ -136,3 +154,57 @@ def _choose(models: dict[str, Model], part: str | None, step: int) -> str:
         f"Step {step} holds no model named {quote(wanted)}. Choose from {listing(models)} with "
         "--part."
     )
+
+
+class _TaggedNode(Struct, rename={"tag": "$"}):
+    """The fields of a record's node that an export looks at."""
+
+    tag: str
+    key: str = ""
+    value: Any = None
+    keys: list[Any] | None = None
+    items: list[Any] = []
+
+
+def _models_in(record: RankRecord, rank: int) -> dict[str, Model]:
+    """Find each module, and each mapping of names to tensors, by its path in a rank's state."""
+
+    def stored(node: _TaggedNode) -> str | None:
+        return record.stored_key(node.key) if node.tag == "tensor" else None
+
+    try:
+        return {
+            path: [(name, stored(entry)) for name, entry in entries]
+            for part, node in record.state.items()
+            for path, entries in _walk_models(_parse_node(node), part)
+        }
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
+        raise Damaged(f"{record_file(rank)} is not valid: {error}") from None
+
+
+def _walk_models(
+    node: _TaggedNode, path: str
+) -> Iterator[tuple[str, list[tuple[str, _TaggedNode]]]]:
+    """Yield the path and the entries of every model at or below a node."""
+    if node.tag == "module":
+        yield path, _children(_parse_node(node.value))
+    elif node.tag in ("object", "per_rank"):
+        yield from _walk_models(_parse_node(node.value), path)
+    elif node.keys:
+        children = _children(node)
+        if all(child.tag == "tensor" for _, child in children):
+            yield path, children
+        for name, child in children:
+            yield from _walk_models(child, f"{path}.{name}")
+
+
+def _parse_node(node: Any) -> _TaggedNode:
+    if isinstance(node, list):
+        return _TaggedNode("list", keys=list(range(len(node))), items=node)
+    return msgspec.convert(node, _TaggedNode) if isinstance(node, dict) else _TaggedNode("scalar")
+
+
+def _children(node: _TaggedNode) -> list[tuple[str, _TaggedNode]]:
+    if node.keys is None or len(node.keys) != len(node.items):
+        raise ValueError("a mapping lacks a key for each item")
+    return list(zip(map(str, node.keys), map(_parse_node, node.items), strict=True))

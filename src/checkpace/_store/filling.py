@@ -7,38 +7,42 @@ from typing import Any
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, listing
-from checkpace._store.loading import Loader
-from checkpace._store.manifest import Record
+from checkpace._store.loading import TensorLoader
+from checkpace._store.manifest import RankRecord
 from checkpace._store.ranks import Lost, Ranks
-from checkpace._store.resizing import Resizing, gather_holdings, is_under
-from checkpace._store.source import Source
-from checkpace._store.state.binder import Resized
-from checkpace._store.state.binding import Binding
+from checkpace._store.reader import CheckpointReader
+from checkpace._store.resizing import ResizeCheck, gather_inventory
+from checkpace._store.state.matching import Resized, StateMatch
+from checkpace._store.state.modules import is_under
 
-_MOST_PROBLEMS = 20
+_MAX_PROBLEMS = 20
 
 
 @dataclass
 class Filling:
+    """One try at restoring the state from one checkpoint."""
+
     ranks: Ranks
-    source: Source
+    reader: CheckpointReader
     state: MutableMapping[str, Any]
     skip: Collection[str]
     modified: bool = False
-    """On any rank."""
-    _record: Record = field(init=False)
-    _binding: Binding = field(init=False)
-    _loader: Loader = field(init=False)
+    """Whether the state has been written to on any rank, even if `fill` then failed."""
+    _record: RankRecord = field(init=False)
+    _match: StateMatch = field(init=False)
+    _loader: TensorLoader = field(init=False)
     _unused: list[str] = field(init=False)
     _from_one_rank: list[str] = field(init=False)
 
     def fill(self) -> list[Finding]:
-        # Apart, because a state_dict may hold a collective that every rank has to reach.
+        """Match the state, read its tensors and apply the rest. Return the findings."""
+        # Reading is a stage of its own. A state_dict may hold a collective, so no rank may start
+        # matching unless all of them will.
         self.ranks.each(self._read_record)
         if self._resized:
             self._match_resized()
         else:
-            self.ranks.each(self._match)
+            self.ranks.each(self._match_own_record)
         self.modified = True
         try:
             self.ranks.each(lambda: self._loader.load(others_read=self.ranks.size > 1))
@@ -47,65 +51,62 @@ class Filling:
         except Exception:
             self.modified = self.ranks.decide(lambda: self._loader.touched, any)
             raise
-        self.ranks.each(self._binding.apply)
-        return self.ranks.decide(
-            lambda: list(self._findings()),
-            lambda found: list({f.code: f for mine in reversed(found) for f in mine}.values()),
-        )
+        self.ranks.each(self._match.apply)
+        return self.ranks.decide(lambda: list(self._findings()), _one_for_each_code)
 
     @property
     def _resized(self) -> bool:
-        return self.source.manifest.world_size != self.ranks.size
+        return self.reader.manifest.world_size != self.ranks.size
 
     def _read_record(self) -> None:
-        self._record = self.source.record(0 if self._resized else self.ranks.rank)
+        self._record = self.reader.record(0 if self._resized else self.ranks.rank)
 
-    def _match(self) -> None:
-        self._bind(self._record, None)
-        self._unused = self._binding.unused
-        self._prepare(self._binding.skipped)
+    def _match_own_record(self) -> None:
+        self._make_match(self._record, None)
+        self._unused = self._match.unused
+        self._prepare(self._match.skipped)
 
     def _match_resized(self) -> None:
         """Match rank 0's record, completed from the others'. Every rank calls this together."""
         ranks = self.ranks
-        holdings = gather_holdings(ranks, self.source, self._record)
-        record = holdings.record_for(self._record, self.state)
-        ranks.each(lambda: self._bind(record, Resized(ranks.rank, holdings)))
-        resizing = Resizing(ranks, self.source, holdings, self._binding, self.state, self.skip)
-        # Before the shapes are compared, since "build the state as it was" would be no remedy.
-        resizing.refuse_weights_that_differed()
+        inventory = gather_inventory(ranks, self.reader, self._record)
+        record = inventory.record_for(self._record, self.state)
+        ranks.each(lambda: self._make_match(record, Resized(ranks.rank, inventory)))
+        check = ResizeCheck(ranks, self.reader, inventory, self._match, self.state, self.skip)
+        # This comes before other mismatches, as their remedy would not help with this one.
+        check.refuse_weights_that_differed()
         # A name to skip may be one that only another rank has.
-        saved = [*holdings.parts, *(tensor.name for tensor in holdings.tensors.values())]
+        saved = [*inventory.parts, *(tensor.name for tensor in inventory.tensors.values())]
         known = {path for path in self.skip if any(is_under(name, path) for name in saved)}
-        ranks.each(lambda: self._prepare(self._binding.skipped | known))
-        resizing.refuse_weights_left_over()
-        wanted = {*record.state, *resizing.parts_held, *self.skip}
-        self._unused = self._binding.unused + [p for p in holdings.parts if p not in wanted]
-        self._from_one_rank = resizing.parts_from_one_rank()
+        ranks.each(lambda: self._prepare(self._match.skipped | known))
+        check.refuse_weights_left_over()
+        wanted = {*record.state, *check.parts_held, *self.skip}
+        self._unused = self._match.unused + [part for part in inventory.parts if part not in wanted]
+        self._from_one_rank = check.parts_from_one_rank()
 
-    def _bind(self, record: Record, resized: Resized | None) -> None:
-        self._binding = Binding(self.state, self.source.manifest, record, self.skip, resized)
+    def _make_match(self, record: RankRecord, resized: Resized | None) -> None:
+        self._match = StateMatch(self.state, self.reader.manifest, record, self.skip, resized)
 
     def _prepare(self, known: Collection[str]) -> None:
-        """Raise what does not match, or else find the memory to read into."""
-        if problems := self._binding.problems:
-            named = problems[:_MOST_PROBLEMS]
-            if len(problems) > _MOST_PROBLEMS:
-                named.append(f"and {len(problems) - _MOST_PROBLEMS:,} more")
+        """Raise any mismatch, or else plan the reads. `known` has the skips that name something."""
+        if problems := self._match.problems:
+            named = problems[:_MAX_PROBLEMS]
+            if len(problems) > _MAX_PROBLEMS:
+                named.append(f"and {len(problems) - _MAX_PROBLEMS:,} more")
             raise InputError(
                 f"it does not match the state: {'; '.join(named)}. Build the state as it was, or "
                 "leave those keys alone with skip=[...]"
             )
         if unknown := sorted(str(name) for name in self.skip if name not in known):
             raise InputError(f"skip names {listing(unknown)}, which neither it nor the state has")
-        self._loader = Loader(self.source, self._binding.slots.allocate())
+        self._loader = TensorLoader(self.reader, self._match.destinations.allocate())
 
     def _findings(self) -> Iterator[Finding]:
-        step = self.source.manifest.step
-        if self.source.bypassed:
+        step = self.reader.manifest.step
+        if self.reader.bypassed:
             yield Finding(
                 code="local_tier_damaged",
-                message=f"The local copy of step {step} is damaged ({self.source.bypassed}), so "
+                message=f"The local copy of step {step} is damaged ({self.reader.bypassed}), so "
                 "the durable one was read. Nothing is lost. Check the local disk.",
             )
         if unused := self._unused:
@@ -118,16 +119,23 @@ class Filling:
             yield Finding(code="world_size_changed", message=" ".join(self._what_changed()))
 
     def _what_changed(self) -> Iterator[str]:
-        manifest = self.source.manifest
+        """Yield the sentences that tell what another world size did to the restore."""
+        manifest = self.reader.manifest
         yield (
             f"Step {manifest.step} was saved by {counted(manifest.world_size, 'rank')} and "
             f"restored on {self.ranks.size:,}, so training will not repeat bit for bit. The random "
             "generators that it holds were reseeded."
         )
-        if left := self._binding.left_alone:
+        if left := self._match.left_alone:
             yield (
                 f"Kept for each rank, and so left as they are: {listing(left)}. A loader has to "
                 "be moved to its place."
             )
         if differed := self._from_one_rank:
             yield f"Not alike on the ranks that saved, and now rank 0's: {listing(differed)}."
+
+
+def _one_for_each_code(findings_by_rank: list[list[Finding]]) -> list[Finding]:
+    """Merge the ranks' findings, keeping the lowest rank's wording of each."""
+    by_code = {finding.code: finding for found in reversed(findings_by_rank) for finding in found}
+    return list(by_code.values())

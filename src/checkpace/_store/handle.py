@@ -1,4 +1,4 @@
-"""A save in flight."""
+"""The future that `Store.save` returns, and its result."""
 
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ class Saved:
 
     step: int
     bytes: int
-    """Over all ranks."""
+    """Its size, summed over all ranks."""
     blocked_s: float
     """How long `save` took to return on this rank, with any wait for the save before it."""
     lag_s: float
-    """From that return until the checkpoint was durable."""
+    """How long it then took until the checkpoint was durable."""
     retries: int
     """Storage calls that this rank repeated after a passing error."""
     throttled: int
@@ -26,11 +26,16 @@ class Save(Future[Saved]):
 
     def __init__(self) -> None:
         super().__init__()
+        # The Store raises a failure itself, unless the caller has already looked at it.
         self._seen = False
         self.set_running_or_notify_cancel()
 
     def wait(self, *, timeout: float | None = None) -> Saved:
-        """Raises `SaveError`, on every rank, or `TimeoutError` after `timeout` seconds."""
+        """Return once the checkpoint is durable.
+
+        A failed save raises `SaveError` on every rank. `TimeoutError` is raised after `timeout`
+        seconds.
+        """
         return self.result(timeout)
 
     def result(self, timeout: float | None = None) -> Saved:

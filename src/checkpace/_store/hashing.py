@@ -14,7 +14,7 @@ from checkpace._store.state import tensors
 
 _THREADED_BYTES = 2**20
 """A smaller tensor is hashed in less time than it takes to hand it to a thread."""
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _ROW_BYTES = 64 * 2**10
 _ROWS_AT_ONCE = 256
 """These 16 MiB take 64 MiB of the device's memory while they are multiplied."""
@@ -27,8 +27,8 @@ def hash_all(named: Mapping[str, Tensor]) -> dict[str, bytes]:
         for key, tensor in named.items()
         if tensor.nbytes >= _THREADED_BYTES and tensors.is_flat(tensor)
     ]
-    # Threads of our own, since torchrun limits PyTorch's to one. XXH3 releases the GIL.
-    threads = min(cores(), _MOST_THREADS)
+    # These threads are our own, since torchrun limits PyTorch's to one. XXH3 releases the GIL.
+    threads = min(cores(), _MAX_THREADS)
     found = in_parallel(lambda key: hash_on_host(named[key]), large, threads)
     hashes = dict(zip(large, found, strict=True))
     # The rest stay on this thread, whose CUDA stream is the one that training wrote them on.

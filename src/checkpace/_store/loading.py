@@ -15,16 +15,19 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.tensor import DTensor
 
 from checkpace._checkpoints.layout import Damaged
-from checkpace._store.manifest import BLOCK_BYTES, Chunk, Stored
+from checkpace._store.manifest import BLOCK_BYTES, Chunk, StoredTensor
 from checkpace._store.memory import Buffer
-from checkpace._store.source import Block, Source
+from checkpace._store.reader import Block, CheckpointReader
 from checkpace._store.state import tensors
 
 Sink = Callable[[int, Buffer, int, int], None]
-"""Given an offset into a piece, a buffer, an offset into that, and a number of bytes."""
+"""Copies part of a byte range to its tensor.
+
+It is given the offset in the range, a buffer, the offset in that buffer, and the number of bytes.
+"""
 
 
-class _Piece(NamedTuple):
+class _ByteRange(NamedTuple):
     """A run of bytes in a file, and where they go."""
 
     file: int
@@ -33,61 +36,79 @@ class _Piece(NamedTuple):
     sink: Sink
 
 
-class Loader:
-    def __init__(self, source: Source, targets: Sequence[tuple[str, Tensor]]) -> None:
+class TensorLoader:
+    """Reads stored tensors into `targets`, each of which is a stored key and a tensor.
+
+    Making one plans the reads and checks that the files are there. Only `load` writes to a target.
+    """
+
+    def __init__(self, reader: CheckpointReader, targets: Sequence[tuple[str, Tensor]]) -> None:
         self.touched = False
-        self._source, self._targets = source, [tensor for _, tensor in targets]
-        self._pieces: dict[Block, list[_Piece]] = defaultdict(list)
-        for piece in _pieces(source.manifest.tensors, targets):
-            first, last = piece.start // BLOCK_BYTES, (piece.start + piece.bytes - 1) // BLOCK_BYTES
+        """Whether any tensor has been written to."""
+        self._reader = reader
+        self._targets = [tensor for _, tensor in targets]
+        self._ranges: dict[Block, list[_ByteRange]] = defaultdict(list)
+        for byte_range in _ranges(reader.manifest.tensors, targets):
+            first = byte_range.start // BLOCK_BYTES
+            last = (byte_range.start + byte_range.bytes - 1) // BLOCK_BYTES
             for number in range(first, last + 1):
-                self._pieces[piece.file, number].append(piece)
-        files = {file for file, _ in self._pieces}
-        source.require(files)
-        # The header is not needed here, but whatever else reads the file depends on it.
+                self._ranges[byte_range.file, number].append(byte_range)
+        files = {file for file, _ in self._ranges}
+        reader.require(files)
+        # The header is not needed here, but it is verified too, as other programs depend on it.
         for file in files:
-            self._pieces.setdefault((file, 0), [])
+            self._ranges.setdefault((file, 0), [])
 
     def load(self, *, others_read: bool) -> None:
-        """`others_read` says that other ranks on this machine may be loading too."""
-        shares = list(map(tensors.local, self._targets))
-        whole = sum(each.nbytes for each in self._targets if not isinstance(each, DTensor))
-        cached = others_read and 2 * whole > sum(each.nbytes for each in shares)
-        gpus = {each.device for each in shares if each.is_cuda}
+        """Fill the targets. `others_read` says that other ranks here may be loading too."""
+        shards = list(map(tensors.local, self._targets))
+        # The page cache pays off only if most bytes are replicas, which other ranks read too.
+        replicated = sum(
+            tensor.nbytes for tensor in self._targets if not isinstance(tensor, DTensor)
+        )
+        cached = others_read and 2 * replicated > sum(tensor.nbytes for tensor in shards)
+        gpus = {tensor.device for tensor in shards if tensor.is_cuda}
         # The reading threads copy on the default stream, whichever one training is on.
         for device in gpus:
             torch.cuda.synchronize(device)
         try:
-            self._source.read(self._pieces, self._use, cached=cached)
+            self._reader.read(self._ranges, self._copy_block, cached=cached)
         finally:
             for device in gpus:
                 torch.cuda.synchronize(device)
-            torch.autograd.graph.increment_version([t for t in shares if not t.is_inference()])
+            # Autograd has not seen these writes, and would not notice that a graph is stale.
+            tracked = [tensor for tensor in shards if not tensor.is_inference()]
+            torch.autograd.graph.increment_version(tracked)
 
-    def _use(self, block: Block, buffer: Buffer) -> None:
+    def _copy_block(self, block: Block, buffer: Buffer) -> None:
+        """Copy a verified block into every tensor that has bytes in it."""
         begin = block[1] * BLOCK_BYTES
-        for piece in self._pieces[block]:
-            start = max(piece.start, begin)
-            end = min(piece.start + piece.bytes, begin + BLOCK_BYTES)
+        for byte_range in self._ranges[block]:
+            start = max(byte_range.start, begin)
+            end = min(byte_range.start + byte_range.bytes, begin + BLOCK_BYTES)
             self.touched = True
-            piece.sink(start - piece.start, buffer, start - begin, end - start)
+            byte_range.sink(start - byte_range.start, buffer, start - begin, end - start)
 
 
-def _pieces(table: dict[str, Stored], targets: Sequence[tuple[str, Tensor]]) -> Iterator[_Piece]:
+def _ranges(
+    table: dict[str, StoredTensor], targets: Sequence[tuple[str, Tensor]]
+) -> Iterator[_ByteRange]:
+    """Yield the byte ranges that fill the targets."""
     for key, tensor in targets:
         stored = table[key]
         if not tensors.local(tensor).numel():
             continue
         if len(stored.chunks) == 1 and not isinstance(tensor, DTensor):
-            yield _piece(stored.chunks[0], stored.chunks[0].offsets, tensor)
+            yield _range_for(stored.chunks[0], stored.chunks[0].offsets, tensor)
         else:
             yield from _resharded(key, stored, tensor)
 
 
-def _resharded(key: str, stored: Stored, tensor: Tensor) -> Iterator[_Piece]:
+def _resharded(key: str, stored: StoredTensor, tensor: Tensor) -> Iterator[_ByteRange]:
+    """Ask PyTorch's planner which boxes of the stored chunks make up this rank's shard."""
     boxes = [
-        metadata.ChunkStorageMetadata(torch.Size(each.offsets), torch.Size(each.sizes))
-        for each in stored.chunks
+        metadata.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes))
+        for chunk in stored.chunks
     ]
     described = metadata.TensorStorageMetadata(
         metadata.TensorProperties(tensor.dtype), torch.Size(stored.shape), boxes
@@ -101,20 +122,22 @@ def _resharded(key: str, stored: Stored, tensor: Tensor) -> Iterator[_Piece]:
     for item in items:
         assert item.storage_index.index is not None
         chunk = stored.chunks[item.storage_index.index]
-        yield _piece(chunk, tuple(item.storage_offsets), planner.resolve_tensor(item))
+        yield _range_for(chunk, tuple(item.storage_offsets), planner.resolve_tensor(item))
 
 
-def _piece(chunk: Chunk, offsets: tuple[int, ...], target: Tensor) -> _Piece:
-    """For the box of `chunk` that begins at `offsets` and has the shape of `target`."""
+def _range_for(chunk: Chunk, offsets: tuple[int, ...], target: Tensor) -> _ByteRange:
+    """Find the bytes for the box of `chunk` that begins at `offsets` and is shaped as `target`."""
     row_bytes = prod(chunk.sizes[1:]) * target.element_size()
     start = chunk.start + (offsets[0] * row_bytes if offsets else 0)
     if tuple(target.shape[1:]) == chunk.sizes[1:] and target.is_contiguous():
         if target.is_cpu:
-            return _Piece(chunk.file, start, target.nbytes, partial(_to_address, target.data_ptr()))
+            return _ByteRange(
+                chunk.file, start, target.nbytes, partial(_to_address, target.data_ptr())
+            )
         flat = tensors.as_bytes(tensors.bits(target))
-        return _Piece(chunk.file, start, target.nbytes, partial(_to_device, flat))
-    rows = _Rows(tensors.bits(target), chunk.sizes[1:], offsets[1:])
-    return _Piece(chunk.file, start, len(target) * row_bytes, rows.add)
+        return _ByteRange(chunk.file, start, target.nbytes, partial(_to_device, flat))
+    rows = _RowCollector(tensors.bits(target), chunk.sizes[1:], offsets[1:])
+    return _ByteRange(chunk.file, start, len(target) * row_bytes, rows.add)
 
 
 def _to_address(address: int, offset: int, buffer: Buffer, at: int, size: int) -> None:
@@ -123,17 +146,21 @@ def _to_address(address: int, offset: int, buffer: Buffer, at: int, size: int) -
 
 def _to_device(flat: Tensor, offset: int, buffer: Buffer, at: int, size: int) -> None:
     with torch.inference_mode():
-        source = torch.frombuffer(buffer.view[at : at + size], dtype=torch.uint8)
-        flat[offset : offset + size].copy_(source)
+        reader = torch.frombuffer(buffer.view[at : at + size], dtype=torch.uint8)
+        flat[offset : offset + size].copy_(reader)
 
 
-class _Rows:
-    """For a target that is not a run of the file: collects whole rows, and then copies its box."""
+class _RowCollector:
+    """Fills a target whose bytes are not one run of the file.
+
+    It collects the whole rows that the target's box cuts through, and then copies the box out.
+    """
 
     def __init__(self, target: Tensor, row: tuple[int, ...], offsets: tuple[int, ...]) -> None:
-        self._target, self._shape = target, (len(target), *row)
+        self._target = target
+        self._shape = (len(target), *row)
         self._box = [slice(at, at + n) for at, n in zip(offsets, target.shape[1:], strict=True)]
-        self._left = prod(self._shape) * target.element_size()
+        self._missing_bytes = prod(self._shape) * target.element_size()
         self._rows: Tensor | None = None
         self._lock = threading.Lock()
 
@@ -142,7 +169,7 @@ class _Rows:
             if self._rows is None:
                 self._rows = torch.empty(self._shape, dtype=self._target.dtype, device="cpu")
             _to_address(self._rows.data_ptr(), offset, buffer, at, size)
-            self._left -= size
-            if not self._left:
+            self._missing_bytes -= size
+            if not self._missing_bytes:
                 self._target.copy_(self._rows[:, *self._box])
                 self._rows = None

@@ -1,4 +1,4 @@
-"""The manifest and each rank's record. A number in them is checked before it is used."""
+"""Encode and decode the manifest and the ranks' records, checking each number before it is used."""
 
 from datetime import datetime
 from math import prod
@@ -22,10 +22,12 @@ T = TypeVar("T")
 
 
 class NewerFormat(InputError):
-    """Sound, but written by a later release."""
+    """A checkpoint is sound, but a later release wrote it."""
 
 
-class File(Struct, frozen=True):
+class StoredFile(Struct, frozen=True):
+    """One file of a checkpoint."""
+
     name: str
     bytes: Count
     xxh3: list[str]
@@ -33,7 +35,7 @@ class File(Struct, frozen=True):
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
-    """A box of a tensor, in row-major order from byte `start` of the file with this index."""
+    """A box of a tensor. It lies in row-major order from byte `start` of `files[file]`."""
 
     file: Count
     start: Count
@@ -41,7 +43,9 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
     sizes: Shape
 
 
-class Stored(Struct, frozen=True, gc=False):
+class StoredTensor(Struct, frozen=True, gc=False):
+    """A whole tensor, and the chunks that it is stored in."""
+
     dtype: str
     item_bytes: Annotated[int, Meta(ge=1, le=16)]
     shape: Shape
@@ -53,6 +57,8 @@ class Stored(Struct, frozen=True, gc=False):
 
 
 class Manifest(Struct, frozen=True):
+    """Lists a checkpoint's files and tensors. The checkpoint exists once this is written."""
+
     step: Count
     saved_at: datetime
     written_by: str
@@ -62,13 +68,13 @@ class Manifest(Struct, frozen=True):
     """The parts that were not alike on every rank, outside what is kept for each rank."""
     alike: list[str]
     """The random generators that were alike on every one of several ranks."""
-    files: list[File]
-    tensors: dict[str, Stored]
+    files: list[StoredFile]
+    tensors: dict[str, StoredTensor]
     provenance: Provenance = Provenance()
-    """Version 1 differs only in lacking this."""
+    """Version 1 of the format differs only in lacking this."""
 
 
-class Record(Struct, frozen=True):
+class RankRecord(Struct, frozen=True):
     """One rank's state, with each tensor replaced by its key."""
 
     state: dict[str, Any]
@@ -76,9 +82,13 @@ class Record(Struct, frozen=True):
     renamed: dict[str, str]
     """The keys under which this rank's own versions of tensors are stored."""
 
+    def stored_key(self, key: str) -> str:
+        """Return the manifest's key for the tensor that this rank's nodes call `key`."""
+        return self.renamed.get(key, key)
+
 
 class _Envelope(Struct):
-    """The same in every version, so that a later format is told from a damaged file."""
+    """Wraps a manifest in the same way in every version, so a later one is not taken for damage."""
 
     kind: Literal["checkpoint"]
     version: int
@@ -87,17 +97,20 @@ class _Envelope(Struct):
 
 
 def checksums(data: memoryview) -> list[str]:
+    """Return the checksum of each block of a file."""
     starts = range(0, len(data), BLOCK_BYTES)
     return [xxh3_64_hexdigest(data[start : start + BLOCK_BYTES]) for start in starts]
 
 
 def encode(manifest: Manifest) -> bytes:
+    """Return the bytes of manifest.json."""
     body = msgspec.json.encode(manifest)
     checksum = xxh3_64_hexdigest(body, seed=VERSION)
     return to_json(_Envelope("checkpoint", VERSION, checksum, msgspec.Raw(body)))
 
 
 def to_json(value: Struct) -> bytes:
+    """Encode a record or a manifest, and refuse one that a restore would not read."""
     data = msgspec.json.encode(value)
     if len(data) > LARGEST_JSON_BYTES:
         raise InputError(
@@ -108,6 +121,7 @@ def to_json(value: Struct) -> bytes:
 
 
 def from_json(data: bytes | bytearray | msgspec.Raw, kind: type[T], file: str) -> T:
+    """Decode the contents of `file`, or raise `Damaged`."""
     try:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
@@ -115,11 +129,13 @@ def from_json(data: bytes | bytearray | msgspec.Raw, kind: type[T], file: str) -
 
 
 def check_json_size(size: int, file: str) -> None:
+    """Raise `Damaged` for a file that is larger than any save writes, before it is read."""
     if size > LARGEST_JSON_BYTES:
         raise Damaged(f"{file} is over the limit of 1 GiB")
 
 
 def decode(data: bytes) -> Manifest:
+    """Read the bytes of manifest.json, or raise `Damaged` or `NewerFormat`."""
     envelope = from_json(data, _Envelope, MANIFEST)
     version = envelope.version
     is_known = 1 <= version <= VERSION
@@ -151,7 +167,8 @@ def _check_files(manifest: Manifest) -> None:
 
 
 def _check_tensors(manifest: Manifest) -> None:
-    """No tensor can then ask for more memory than the files have bytes."""
+    """Check that no tensor can ask for more memory than the files have bytes."""
+    # Each chunk uses up room in its file, so that many chunks cannot claim the same bytes.
     room = [file.bytes for file in manifest.files]
     for key, stored in manifest.tensors.items():
         total = 0

@@ -1,4 +1,4 @@
-"""Page-aligned memory, which direct I/O needs, and what else makes memory slow."""
+"""Allocate memory that direct I/O can use, and keep paging and garbage collection out of a save."""
 
 import ctypes
 import gc
@@ -12,6 +12,8 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class Buffer:
+    """A page-aligned region of memory, with both a `view` and an `address`."""
+
     def __init__(self, size: int) -> None:
         region = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
         # A loader's forked workers would otherwise each keep an old copy of these pages.
@@ -23,7 +25,7 @@ class Buffer:
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    """The first write to small pages costs several times the copy itself."""
+    """Ask for huge pages, since the first write to small ones costs several times the copy."""
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % mmap.PAGESIZE
         _madvise(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)
@@ -31,7 +33,11 @@ def prefer_huge_pages(address: int, size: int) -> None:
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """The objects made for each tensor would set off collections that scan all of PyTorch's."""
+    """Pause the garbage collector.
+
+    The objects that are made for each tensor would set off collections, and each of those scans all
+    of PyTorch's objects.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""The names of what a store writes. Nothing by another name is ever deleted."""
+"""Name the files and folders that a store writes. Nothing by another name is ever deleted."""
 
 import re
 from collections.abc import Iterable
@@ -8,9 +8,9 @@ from checkpace._core.files import DRAFT_PATTERN
 
 MANIFEST = "manifest.json"
 INCOMPLETE = "incomplete"
-"""Stands in a folder while it is written or removed. So a lost manifest is seen as damage."""
+"""It marks a folder that is being written or removed. In any other, a lost manifest is damage."""
 DAMAGED = "damaged"
-"""Left by a restore that met a wrong checksum, which a listing cannot see."""
+"""A restore leaves it on meeting a wrong checksum, which a listing could not see otherwise."""
 RUN_FOLDER = "checkpoints"
 """A Run keeps its store here, inside the folder that it was given."""
 
@@ -22,13 +22,17 @@ _FOLDER = re.compile(rf"step-([0-9]{{9,18}})-{ORDER_PATTERN}")
 
 
 def name_for(order: Order, step: int) -> Name:
+    """Name the checkpoint of a step, and its folder."""
     return Name(order, step, f"step-{step:09d}-{order}")
 
 
 def checkpoint_names(folders: Iterable[str]) -> list[Name]:
-    """Newest first."""
-    matches = filter(None, map(_FOLDER.fullmatch, folders))
-    names = (Name(Order.parse(*m.groups()[1:]), int(m[1]), m[0]) for m in matches)
+    """Return the names of those folders that are checkpoints, newest first."""
+    names = []
+    for folder in folders:
+        if match := _FOLDER.fullmatch(folder):
+            step, *order = match.groups()
+            names.append(Name(Order.parse(*order), int(step), folder))
     return sorted(names, reverse=True)
 
 

@@ -6,15 +6,15 @@ from typing import Any
 from checkpace._store.per_rank import PerRank
 from checkpace._store.state import containers, leaves
 from checkpace._store.state.holders import is_stateful
-from checkpace._store.state.modules import DEEPEST, Path, dotted
+from checkpace._store.state.modules import MAX_DEPTH, KeyPath, dotted
 
 
 def things_in(state: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """List all that is neither a plain value nor a container, each with its path."""
     seen: set[int] = set()
 
-    def walk(value: Any, path: Path) -> Iterator[tuple[str, Any]]:
-        if leaves.is_leaf(value) or id(value) in seen or len(path) > DEEPEST:
+    def walk(value: Any, path: KeyPath) -> Iterator[tuple[str, Any]]:
+        if leaves.is_leaf(value) or id(value) in seen or len(path) > MAX_DEPTH:
             return
         seen.add(id(value))
         if isinstance(value, PerRank):

@@ -1,3 +1,5 @@
+"""The wrapper that marks a value as one rank's own."""
+
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 

@@ -14,46 +14,48 @@ import torch
 from checkpace._core.errors import InputError
 from checkpace._core.wording import counted, listing
 from checkpace._store.hashing import hash_on_host
-from checkpace._store.loading import Loader
-from checkpace._store.manifest import Record
+from checkpace._store.loading import TensorLoader
+from checkpace._store.manifest import RankRecord
 from checkpace._store.ranks import Ranks
-from checkpace._store.source import Source
+from checkpace._store.reader import CheckpointReader
 from checkpace._store.state import weights
-from checkpace._store.state.binding import Binding
-from checkpace._store.state.holdings import Holdings, SavedTensor
+from checkpace._store.state.inventory import Inventory, SavedTensor
+from checkpace._store.state.matching import StateMatch
+from checkpace._store.state.modules import is_under
 from checkpace._store.state.tensors import bits_dtype
 
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 
 
-def gather_holdings(ranks: Ranks, source: Source, first: Record) -> Holdings:
+def gather_inventory(ranks: Ranks, reader: CheckpointReader, first: RankRecord) -> Inventory:
     """Read what every rank that saved held. Each rank here reads a share of their records."""
-    manifest = source.manifest
+    manifest = reader.manifest
 
-    def read_share() -> Holdings:
-        holdings = Holdings.of(0, first, manifest.tensors)
-        if manifest.differed or holdings.has_personal_weights:
+    def read_share() -> Inventory:
+        inventory = Inventory.of(0, first, manifest.tensors)
+        # If the ranks held the same, rank 0's record says it all.
+        if manifest.differed or inventory.has_per_rank_weights:
             start = manifest.world_size * ranks.rank // ranks.size
             end = manifest.world_size * (ranks.rank + 1) // ranks.size
             for rank in range(max(start, 1), end):
-                holdings.absorb(Holdings.of(rank, source.record(rank), manifest.tensors))
-        return holdings
+                inventory.merge(Inventory.of(rank, reader.record(rank), manifest.tensors))
+        return inventory
 
-    def join(shares: list[Holdings]) -> Holdings:
+    def join(shares: list[Inventory]) -> Inventory:
         for share in shares[1:]:
-            shares[0].absorb(share)
+            shares[0].merge(share)
         return shares[0]
 
     return ranks.decide(read_share, join)
 
 
-def really_differ(source: Source, keys: Collection[str]) -> bool:
+def really_differ(reader: CheckpointReader, keys: Collection[str]) -> bool:
     """Compare stored versions by their bytes.
 
     Equal tensors are stored apart if they were kept for each rank, were on different kinds of
     device, or were DTensors on different sub-meshes that an earlier release saved.
     """
-    table = source.manifest.tensors
+    table = reader.manifest.tensors
     if len({(table[key].dtype, table[key].shape) for key in keys}) > 1:
         return True
     hashes = set()
@@ -61,7 +63,7 @@ def really_differ(source: Source, keys: Collection[str]) -> bool:
         tensor = torch.empty(
             table[key].shape, dtype=bits_dtype(table[key].item_bytes), device="cpu"
         )
-        Loader(source, [(key, tensor)]).load(others_read=False)
+        TensorLoader(reader, [(key, tensor)]).load(others_read=False)
         hashes.add(hash_on_host(tensor))
         if len(hashes) > 1:
             return True
@@ -69,36 +71,41 @@ def really_differ(source: Source, keys: Collection[str]) -> bool:
 
 
 @dataclass
-class Resizing:
-    """Every rank takes these steps together, after matching and before the state is changed."""
+class ResizeCheck:
+    """Checks a match that was made on another world size, before the state is changed.
+
+    Every rank makes one, and calls its methods, together.
+    """
 
     ranks: Ranks
-    source: Source
-    holdings: Holdings
-    binding: Binding
+    reader: CheckpointReader
+    inventory: Inventory
+    match: StateMatch
     state: Mapping[str, Any]
     skip: Collection[str]
 
     def __post_init__(self) -> None:
         self.parts_held = self._on_any_rank(self.state)
         """The parts that some rank restores."""
-        self._filled = self._on_any_rank(slot.key for slot in self.binding.slots.all)
+        self._keys_read = self._on_any_rank(target.key for target in self.match.destinations.all)
+        # A weight may be dropped only if every rank skips it.
         self._skipped: set[str] = self.ranks.decide(
             lambda: set(self.skip), lambda skips: skips[0].intersection(*skips)
         )
         self._wanted = [
             tensor
-            for tensor in self.holdings.tensors.values()
-            if tensor.spot.path[0] in self.parts_held
+            for tensor in self.inventory.tensors.values()
+            if tensor.position.path[0] in self.parts_held
             and not any(is_under(tensor.name, name) for name in self._skipped)
         ]
 
     def refuse_weights_that_differed(self) -> None:
-        suspects = self._weights([t for t in self._wanted if len(t.keys) > 1])
+        """Raise if the saving ranks held different values for a weight under one name."""
+        suspects = self._weights([tensor for tensor in self._wanted if len(tensor.keys) > 1])
         mine = suspects[self.ranks.rank :: self.ranks.size]
         # One difference settles it, and reading every version of every weight would take long.
         differ = self.ranks.decide(
-            lambda: any(really_differ(self.source, tensor.keys) for tensor in mine), any
+            lambda: any(really_differ(self.reader, tensor.keys) for tensor in mine), any
         )
         if differ:
             raise self._refusal(
@@ -108,35 +115,41 @@ class Resizing:
             )
 
     def refuse_weights_left_over(self) -> None:
-        left = self._weights([t for t in self._wanted if self._filled.isdisjoint(t.keys)])
+        """Raise if a saved weight would be restored on no rank."""
+        left = self._weights(
+            [tensor for tensor in self._wanted if self._keys_read.isdisjoint(tensor.keys)]
+        )
         names = [tensor.name for tensor in left]
-        names += sorted(self._on_any_rank(self.binding.weights_left_alone))
+        names += sorted(self._on_any_rank(self.match.weights_left_alone))
         if names:
             raise self._refusal(
                 names, "kept weights of their own in {}, which no rank here would get"
             )
 
     def parts_from_one_rank(self) -> list[str]:
-        """Name the parts in which the ranks' own values were not all placed."""
-        placed = {*self.holdings.parts} - (self.holdings.common or set())
-        placed |= {name for name, module in self.holdings.modules.items() if module.split}
-        placed |= {name for name, optimizer in self.holdings.optimizers.items() if optimizer.split}
-        placed -= {t.spot.path[0] for t in self._wanted if len(t.keys) > 1}
+        """Name the parts that differed between ranks, and of which only rank 0's is restored."""
+        placed = self.inventory.parts.keys() - self.inventory.common
+        placed |= {name for name, module in self.inventory.modules.items() if module.split}
+        placed |= {name for name, optimizer in self.inventory.optimizers.items() if optimizer.split}
+        placed -= {tensor.position.path[0] for tensor in self._wanted if len(tensor.keys) > 1}
         restored = self.parts_held - self._skipped
-        return [part for part in self.source.manifest.differed if part in restored - placed]
+        return [part for part in self.reader.manifest.differed if part in restored - placed]
 
     def _weights(self, candidates: Sequence[SavedTensor]) -> list[SavedTensor]:
-        """Choose the weights among them, alike on every rank."""
+        """Pick out the candidates that are weights. Every rank gets the same answer."""
         candidates = [tensor for tensor in candidates if not weights.is_batch_norm(tensor)]
         if not candidates:
             return []
-        slots = self.binding.slots.all
-        current = {slot.key: slot.current for slot in slots if slot.current is not None}
+        current = {
+            target.key: target.current
+            for target in self.match.destinations.all
+            if target.current is not None
+        }
         roles = self.ranks.decide(
             lambda: weights.roles_of(current),
             lambda found: {key: role for mine in found for key, role in mine.items()},
         )
-        beside_a_model = weights.has_a_model(self.holdings, roles)
+        beside_a_model = weights.has_a_model(self.inventory, roles)
         chosen = []
         for tensor in candidates:
             role = next((roles[key] for key in tensor.keys if key in roles), None)
@@ -145,20 +158,19 @@ class Resizing:
         return chosen
 
     def _on_any_rank(self, names: Iterable[str]) -> set[str]:
+        """Return the union of every rank's names."""
         return self.ranks.decide(lambda: set(names), lambda sets: set[str]().union(*sets))
 
     def _refusal(self, names: list[str], problem: str) -> InputError:
-        then = counted(self.source.manifest.world_size, "rank")
-        parts = [part for part in self.holdings.parts if any(is_under(n, part) for n in names)]
+        then = counted(self.reader.manifest.world_size, "rank")
+        parts = [
+            part for part in self.inventory.parts if any(is_under(name, part) for name in names)
+        ]
         skip = sorted({*parts, *self._skipped})
-        named = listing(dict.fromkeys(names), _MOST_NAMED)
+        named = listing(dict.fromkeys(names), _MAX_NAMED)
         return InputError(
             f"it was saved by {then} and this job has {self.ranks.size:,}. Those ranks "
             f"{problem.format(named)}. Launch on {then} again. To change the world size, first "
             "save from there with such weights as DTensors, or under names that no two ranks "
             f"share. To go on without them, pass skip={skip!r}"
         )
-
-
-def is_under(name: str, path: str) -> bool:
-    return name == path or name.startswith(f"{path}.")

@@ -17,7 +17,7 @@ from checkpace._store.catalog import Catalog
 from checkpace._store.filling import Filling
 from checkpace._store.opening import Tier
 from checkpace._store.ranks import Ranks, explained
-from checkpace._store.source import Source
+from checkpace._store.reader import CheckpointReader
 
 _MOST_LISTINGS = 20
 T = TypeVar("T")
@@ -129,7 +129,7 @@ class Restoring:
     def _restore(self, name: Name, held: _Held) -> Restored | None:
         """Fill the state from one checkpoint, or return None if it is passed over as diverged."""
         tiers = (self.local if held.locally else None, self.durable if held.durably else None)
-        source = Source([tier.location for tier in tiers if tier], name)
+        source = CheckpointReader([tier.location for tier in tiers if tier], name)
         provenance = self.ranks.on_first(lambda: source.manifest.provenance)
         if self._search.passes_over(name, provenance.diverged):
             return None

@@ -14,10 +14,10 @@ from checkpace._core.findings import Finding
 from checkpace._core.parallel import in_parallel
 from checkpace._store import manifest
 from checkpace._store.continuity import Continuity
-from checkpace._store.manifest import Manifest, Stored
+from checkpace._store.manifest import Manifest, StoredTensor
 from checkpace._store.opening import Tier
 from checkpace._store.ranks import Lost, Ranks, explained
-from checkpace._store.snapshot import Report, Snapshot, summarize
+from checkpace._store.snapshot import RankReport, Snapshot, summarize
 
 
 @dataclass
@@ -29,11 +29,11 @@ class Saving:
     find: Callable[[Finding], None]
     name: Name
     snapshot: Snapshot
-    table: dict[str, Stored]
+    table: dict[str, StoredTensor]
     settings: Settings
     """Their values at this step."""
     trained_s: float
-    _report: Report | None = None
+    _report: RankReport | None = None
     _manifest: Manifest | None = None
     _provenance: Provenance = field(default_factory=Provenance)
 
@@ -134,7 +134,7 @@ class Saving:
             raise
         return size
 
-    def _write(self, tier: Tier, files: dict[str, memoryview]) -> Report:
+    def _write(self, tier: Tier, files: dict[str, memoryview]) -> RankReport:
         location = tier.location
         with ThreadPoolExecutor(1, thread_name_prefix="checkpace") as pool:
             report = pool.submit(
@@ -149,7 +149,9 @@ class Saving:
         self._report = report.result()
         return self._report
 
-    def _summarize(self, tier: Tier, reports: list[Report]) -> tuple[int, Provenance, bytes | None]:
+    def _summarize(
+        self, tier: Tier, reports: list[RankReport]
+    ) -> tuple[int, Provenance, bytes | None]:
         """The manifest is sent to the other ranks only where some of them will write it."""
         if self._manifest is None:
             found = divergence.worst(report.non_finite for report in reports)

@@ -1,4 +1,4 @@
-"""Where each tensor lies in a safetensors file."""
+"""Lay tensors out as safetensors files, without touching their data."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
@@ -8,7 +8,7 @@ import msgspec
 
 from checkpace._core.locations.folder import PAGE
 
-_CODES = {
+_SAFETENSORS_DTYPES = {
     "bool": "BOOL",
     "uint8": "U8",
     "uint16": "U16",
@@ -27,13 +27,15 @@ _CODES = {
     "complex64": "C64",
 }
 METADATA = "__metadata__"
-_FILES_A_RANK = 8
+_FILES_PER_RANK = 8
 _SMALL_FILE_BYTES, _LARGE_FILE_BYTES = 192 * 2**20, 4 * 2**30
 # safetensors reads a header of up to 100 MB.
-_MOST_TENSORS = 50_000
+_MAX_TENSORS_PER_FILE = 50_000
 
 
-class Item(NamedTuple):
+class ShardEntry(NamedTuple):
+    """A tensor, or one rank's shard of a tensor, that goes into a file."""
+
     key: str
     dtype: str
     item_bytes: int
@@ -45,47 +47,53 @@ class Item(NamedTuple):
 
     @property
     def is_native(self) -> bool:
-        return self.dtype in _CODES
+        """Tell whether safetensors has this dtype. Any other is stored as bytes."""
+        return self.dtype in _SAFETENSORS_DTYPES
 
 
 class Shard(NamedTuple):
+    """The layout of one safetensors file."""
+
     header: bytes
-    places: list[tuple[Item, int]]
+    places: list[tuple[ShardEntry, int]]
     """Each item, and where in the file it starts."""
     bytes: int
 
 
-def lay_out(items: Iterable[Item]) -> Shard:
+def lay_out(items: Iterable[ShardEntry]) -> Shard:
+    """Lay out one file that holds all these items."""
     # The format allows no gaps, so the order alone has to keep each tensor aligned.
     ordered = sorted(items, key=lambda item: -_alignment(item.bytes))
     table: dict[str, Any] = {METADATA: {"format": "pt"}}
     end = 0
     for item in ordered:
+        start, end = end, end + item.bytes
         table[item.key] = {
-            "dtype": _CODES.get(item.dtype, "U8"),
+            "dtype": _SAFETENSORS_DTYPES.get(item.dtype, "U8"),
             "shape": item.sizes if item.is_native else (*item.sizes, item.item_bytes),
-            "data_offsets": (end, end := end + item.bytes),
+            "data_offsets": (start, end),
         }
     text = msgspec.json.encode(table)
+    # The header is padded so that the data starts on a page. Its length takes 8 bytes.
     text += b" " * (-(len(text) + 8) % PAGE)
     header = len(text).to_bytes(8, "little") + text
     places = [(item, len(header) + table[item.key]["data_offsets"][0]) for item in ordered]
     return Shard(header, places, len(header) + end)
 
 
-def divide(items: Sequence[Item]) -> list[Shard]:
-    """Files are written in parallel, and each is retried whole."""
-    share = sum(item.bytes for item in items) // _FILES_A_RANK
+def divide(items: Sequence[ShardEntry]) -> list[Shard]:
+    """Lay out one rank's items as a few files, which are written in parallel and retried whole."""
+    share = sum(item.bytes for item in items) // _FILES_PER_RANK
     limit = min(max(share, _SMALL_FILE_BYTES), _LARGE_FILE_BYTES)
     return list(map(lay_out, batches(items, limit)))
 
 
-def batches(items: Iterable[Item], limit: int) -> Iterator[list[Item]]:
-    """In order, each up to `limit` bytes, or one larger item."""
-    batch: list[Item] = []
+def batches(items: Iterable[ShardEntry], limit: int) -> Iterator[list[ShardEntry]]:
+    """Group items in order, into batches of up to `limit` bytes or of one larger item."""
+    batch: list[ShardEntry] = []
     size = 0
     for item in items:
-        if batch and (size + item.bytes > limit or len(batch) == _MOST_TENSORS):
+        if batch and (size + item.bytes > limit or len(batch) == _MAX_TENSORS_PER_FILE):
             yield batch
             batch, size = [], 0
         batch.append(item)
@@ -95,4 +103,7 @@ def batches(items: Iterable[Item], limit: int) -> Iterator[list[Item]]:
 
 
 def _alignment(size: int) -> int:
-    return min(size & -size, 64) or 64
+    """Return the largest power of two, up to 64, that divides `size`."""
+    if size == 0:
+        return 64
+    return min(size & -size, 64)

@@ -1,4 +1,4 @@
-"""A rank's state at one step, copied and ready to write."""
+"""Hold a rank's state at one step, copied and ready to write, and describe it for the manifest."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -10,30 +10,33 @@ from xxhash import xxh3_64_intdigest
 from checkpace._checkpoints.layout import Provenance
 from checkpace._core.version import __version__
 from checkpace._store import manifest, names
-from checkpace._store.manifest import File, Manifest, Record, Stored
+from checkpace._store.manifest import Manifest, RankRecord, StoredFile, StoredTensor
 from checkpace._store.planning import Share
 from checkpace._store.state.capture import Capture
 from checkpace._store.watching import Watch
 
 
-class Report(NamedTuple):
+class RankReport(NamedTuple):
     """What rank 0 needs from each rank for the manifest."""
 
-    shards: list[File]
-    record: File
+    shards: list[StoredFile]
+    record: StoredFile
     parts: dict[str, int]
+    """A digest of each part's nodes, by which rank 0 sees whether the ranks differ."""
     generators: dict[str, int]
+    """A digest of each random generator's state."""
     differed: set[str]
+    """The parts in which this rank has tensors of its own."""
     non_finite: dict[str, int]
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """It refers to nothing in the state, which training goes on to change."""
+    """One rank's copy of a step. It refers to nothing in the state, which training changes."""
 
     rank: int
     shards: list[memoryview]
-    record: Record
+    record: RankRecord
     generators: dict[str, Any]
     differed: set[str]
     watch: Watch
@@ -42,31 +45,37 @@ class Snapshot:
     def of(
         cls, rank: int, capture: Capture, share: Share, shards: list[memoryview], watch: Watch
     ) -> "Snapshot":
-        record = Record(capture.state, capture.rng, share.renamed)
+        record = RankRecord(capture.state, capture.rng, share.renamed)
         return cls(rank, shards, record, capture.generators, share.differed, watch)
 
     def files(self) -> dict[str, memoryview]:
-        """The shards, and then the record."""
-        files = {names.shard_file(self.rank, n): data for n, data in enumerate(self.shards)}
+        """Return the bytes of each file by its name: the shards first, and the record last."""
+        files = {
+            names.shard_file(self.rank, number): data for number, data in enumerate(self.shards)
+        }
         return files | {names.record_file(self.rank): memoryview(manifest.to_json(self.record))}
 
-    def report(self, files: dict[str, memoryview], *, alone: bool) -> Report:
+    def report(self, files: dict[str, memoryview], *, alone: bool) -> RankReport:
+        """Checksum and scan the files. A rank that is `alone` needs no digests to compare."""
         *shards, record = (
-            File(name, len(data), manifest.checksums(data)) for name, data in files.items()
+            StoredFile(name, len(data), manifest.checksums(data)) for name, data in files.items()
         )
-        state = self.record.state
-        parts = {name: 0 if alone else _digest(_shared(node)) for name, node in state.items()}
-        generators = {} if alone else {k: _digest(node) for k, node in self.generators.items()}
-        return Report(
+        if alone:
+            parts, generators = dict.fromkeys(self.record.state, 0), {}
+        else:
+            parts = {name: _digest(_shared(node)) for name, node in self.record.state.items()}
+            generators = {path: _digest(node) for path, node in self.generators.items()}
+        return RankReport(
             shards, record, parts, generators, self.differed, self.watch.scan(self.shards)
         )
 
 
 def summarize(
-    step: int, reports: list[Report], table: dict[str, Stored], provenance: Provenance
+    step: int, reports: list[RankReport], table: dict[str, StoredTensor], provenance: Provenance
 ) -> Manifest:
+    """Make the manifest from every rank's report."""
     first = reports[0]
-    parts = list({name: None for each in reports for name in each.parts})
+    parts = list(dict.fromkeys(name for report in reports for name in report.parts))
     return Manifest(
         step=step,
         saved_at=datetime.now(UTC),
@@ -77,15 +86,17 @@ def summarize(
             name
             for name in parts
             if any(
-                name in r.differed or r.parts.get(name) != first.parts.get(name) for r in reports
+                name in report.differed or report.parts.get(name) != first.parts.get(name)
+                for report in reports
             )
         ],
         alike=[
             path
             for path, digest in first.generators.items()
-            if all(each.generators.get(path) == digest for each in reports)
+            if all(report.generators.get(path) == digest for report in reports)
         ],
-        files=[file for each in reports for file in each.shards] + [r.record for r in reports],
+        files=[file for report in reports for file in report.shards]
+        + [report.record for report in reports],
         tensors=table,
         provenance=provenance,
     )
@@ -96,7 +107,7 @@ def _digest(node: Any) -> int:
 
 
 def _shared(node: Any) -> Any:
-    """Without what is expected to differ between ranks."""
+    """Return a node without the values that are expected to differ between ranks."""
     if isinstance(node, list):
         return [_shared(item) for item in node]
     if not isinstance(node, dict):

@@ -1,37 +1,46 @@
 """Copy a rank's share into one reused buffer, laid out as its files will be."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from checkpace._core.locations.folder import PAGE
 from checkpace._core.parallel import cores, in_parallel
-from checkpace._store import cuda
 from checkpace._store.memory import Buffer
 from checkpace._store.planning import Share
 from checkpace._store.state import tensors
 
 _TASK_BYTES = 32 * 2**20
-_MOST_THREADS = 8
+_MAX_THREADS = 8
+_CUDA_HOST_REGISTER_PORTABLE = 1
+"""Memory that is pinned with this flag counts as pinned for every GPU."""
+
 Move = tuple[int, int, int]
-"""To an address, from an address, this many bytes."""
+"""The arguments of memmove: the target's address, the source's, and the number of bytes."""
 
 
 class Stager:
+    """Owns the buffer that a save is copied into while training waits."""
+
     def __init__(self) -> None:
         self._buffer: Buffer | None = None
-        self._gpus = cuda.Downloads()
+        self._gpus = _GpuCopier()
 
     def release(self) -> None:
+        """Free the buffer. The next save allocates another."""
         self._gpus.unpin()
         self._buffer = None
 
     def stage(self, share: Share) -> list[memoryview]:
-        """The bytes of each of the share's files. They stay as they are until the next call."""
-        buffer = self._fit(sum(_in_pages(shard.bytes) for shard in share.shards))
+        """Copy a share, and return the bytes of its files. They are valid until the next call."""
+        buffer = self._buffer_for(sum(_round_up_to_page(shard.bytes) for shard in share.shards))
         files, base = [], 0
+        # Plain host memory is moved by address, which is fastest. PyTorch copies the rest.
         moves: list[Move] = []
         copies: list[tuple[Tensor, Tensor]] = []
         for shard in share.shards:
@@ -47,16 +56,18 @@ class Stager:
                     source = tensors.bits(source)
                     target = torch.frombuffer(files[-1][start : start + size], dtype=source.dtype)
                     copies.append((target.view(item.sizes), source))
-            base += _in_pages(shard.bytes)
-        with self._gpus.copying([pair for pair in copies if pair[1].is_cuda], buffer):
-            # Threads of our own, since torchrun limits PyTorch's to one.
-            in_parallel(_move, list(_tasks(moves)), min(cores(), _MOST_THREADS))
+            base += _round_up_to_page(shard.bytes)
+        from_gpus = [(target, source) for target, source in copies if source.is_cuda]
+        with self._gpus.copying(from_gpus, buffer):
+            # These threads are our own, since torchrun limits PyTorch's to one.
+            in_parallel(_move, list(_tasks(moves)), min(cores(), _MAX_THREADS))
             for target, source in copies:
                 if not source.is_cuda:
                     target.copy_(source)
         return files
 
-    def _fit(self, size: int) -> Buffer:
+    def _buffer_for(self, size: int) -> Buffer:
+        """Return the buffer, replacing it first if it is too small or much too large."""
         if self._buffer is None or not size <= len(self._buffer.view) <= 1.05 * size + PAGE:
             self.release()
             # Spare room is free until it is touched, and a state that creeps need not move.
@@ -64,20 +75,76 @@ class Stager:
         return self._buffer
 
 
-def _in_pages(size: int) -> int:
+class _GpuCopier:
+    """Copies tensors from GPUs into the buffer, which it pins, on a side stream for each GPU."""
+
+    def __init__(self) -> None:
+        self._streams: dict[torch.device, Any] = {}
+        self._unpin: Callable[[], object] | None = None
+
+    @contextmanager
+    def copying(self, pairs: Sequence[tuple[Tensor, Tensor]], buffer: Buffer) -> Iterator[None]:
+        """Copy each (target, source) pair while the block runs. The targets lie in `buffer`."""
+        streams = {source.device: self._stream(source.device) for _, source in pairs}
+        if pairs and not self._unpin:
+            # Pinning opens a context on the current GPU, so that must be one that this rank uses.
+            with torch.cuda.device(pairs[0][1].device):
+                self._pin(buffer)
+        try:
+            for device, stream in streams.items():
+                # The optimizer's kernels may still be running.
+                stream.wait_stream(torch.cuda.current_stream(device))
+                with torch.cuda.stream(stream):
+                    for target, source in pairs:
+                        if source.device == device:
+                            target.copy_(source, non_blocking=True)
+            yield
+        finally:
+            for stream in streams.values():
+                stream.synchronize()
+
+    def unpin(self) -> None:
+        if self._unpin:
+            self._unpin()
+            self._unpin = None
+
+    def _stream(self, device: torch.device) -> Any:
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+        return self._streams[device]
+
+    def _pin(self, buffer: Buffer) -> None:
+        # PyTorch's own pinned allocator rounds up to a power of two, which can double the memory.
+        status = torch.cuda.cudart().cudaHostRegister(
+            buffer.address, len(buffer.view), _CUDA_HOST_REGISTER_PORTABLE
+        )
+        torch.cuda.check_error(int(status))
+        # The finalizer holds the buffer, which must stay mapped for as long as it is pinned.
+        finalizer = weakref.finalize(self, _unregister, buffer)
+        finalizer.atexit = False
+        self._unpin = finalizer
+
+
+def _unregister(buffer: Buffer) -> None:
+    torch.cuda.cudart().cudaHostUnregister(buffer.address)
+
+
+def _round_up_to_page(size: int) -> int:
     return size + -size % PAGE
 
 
 def _tasks(moves: Sequence[Move]) -> Iterator[list[Move]]:
+    """Cut and group the moves into tasks of about equal size, for the threads to share."""
     task: list[Move] = []
-    held = 0
+    task_bytes = 0
     for target, source, size in moves:
         for start in range(0, size, _TASK_BYTES):
-            task.append((target + start, source + start, min(_TASK_BYTES, size - start)))
-            held += task[-1][2]
-            if held >= _TASK_BYTES:
+            length = min(_TASK_BYTES, size - start)
+            task.append((target + start, source + start, length))
+            task_bytes += length
+            if task_bytes >= _TASK_BYTES:
                 yield task
-                task, held = [], 0
+                task, task_bytes = [], 0
     yield task
 
 

@@ -34,8 +34,8 @@ from checkpace._store.restoring import Restoring
 from checkpace._store.saving import Saving
 from checkpace._store.snapshot import Snapshot
 from checkpace._store.staging import Stager
-from checkpace._store.state.binder import read_skip
 from checkpace._store.state.capture import Capture, check_state
+from checkpace._store.state.matching import read_skip
 from checkpace._store.watching import Watch
 
 

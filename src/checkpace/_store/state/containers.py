@@ -1,4 +1,4 @@
-"""Values that hold others: how each comes apart, and goes together again."""
+"""Take containers apart for a save, and put them together again for a restore."""
 
 import copy
 import dataclasses
@@ -14,9 +14,11 @@ from weakref import WeakValueDictionary
 from checkpace._store.state.leaves import Unsupported
 
 
-class Pieces(NamedTuple):
-    facts: dict[str, Any]
-    """The tag, under "$", and whatever else it takes to make the container."""
+class Contents(NamedTuple):
+    """A container taken apart. `keys` is None for one whose items go by position."""
+
+    header: dict[str, Any]
+    """The tag, under "$", and whatever else is needed to make the container again."""
     items: Sequence[Any]
     keys: Sequence[Any] | None = None
 
@@ -25,106 +27,149 @@ class Pieces(NamedTuple):
         return dict(zip(keys, self.items, strict=True))
 
 
+_Constructor = Callable[[list[Any]], Any]
+
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 _NAMESPACES = {"namespace": SimpleNamespace, "arguments": Namespace}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
-_FOUND: WeakValueDictionary[tuple[str, str], type] = WeakValueDictionary()
+_FOUND_CLASSES: WeakValueDictionary[tuple[str, str], type] = WeakValueDictionary()
 _TAGS = {kind: tag for tag, kind in (_MAPPINGS | _NAMESPACES).items()}
 
 
-def split(value: Any) -> Pieces | None:
+def split(value: Any) -> Contents | None:
+    """Take a container apart, or return None if the value is not one."""
     kind = type(value)
     if isinstance(value, Enum):
-        return Pieces(_class_facts("enum", kind), [value.value])
+        return Contents(_class_header("enum", kind), [value.value])
     if _is_named_tuple(kind):
-        return Pieces(_class_facts("named_tuple", kind), value, kind._fields)
+        return Contents(_class_header("named_tuple", kind), value, kind._fields)
     if isinstance(value, Mapping):
-        facts: dict[str, Any] = {"$": _TAGS.get(kind, "dict")}
+        header: dict[str, Any] = {"$": _TAGS.get(kind, "dict")}
         factory = value.default_factory if isinstance(value, defaultdict) else None
         if factory and factory in _FACTORIES.values():
-            facts["factory"] = factory.__name__
-        return Pieces(facts, list(value.values()), list(value))
+            header["factory"] = factory.__name__
+        return Contents(header, list(value.values()), list(value))
     if dataclasses.is_dataclass(kind):
         fields = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
         # Transformers' configurations, among others, keep much outside their fields.
         fields += [name for name in getattr(value, "__dict__", ()) if name not in fields]
-        return Pieces(_class_facts("dataclass", kind), [getattr(value, f) for f in fields], fields)
+        return Contents(
+            _class_header("dataclass", kind), [getattr(value, f) for f in fields], fields
+        )
     if kind in _TAGS:
-        return Pieces({"$": _TAGS[kind]}, list(vars(value).values()), list(vars(value)))
+        return Contents({"$": _TAGS[kind]}, list(vars(value).values()), list(vars(value)))
     if isinstance(value, deque):
-        return Pieces({"$": "deque", "maxlen": value.maxlen}, list(value))
+        return Contents({"$": "deque", "maxlen": value.maxlen}, list(value))
     if isinstance(value, set | frozenset):
         # A set's order changes from one process to the next.
         tag = "set" if isinstance(value, set) else "frozenset"
-        return Pieces({"$": tag}, sorted(value, key=repr))
+        return Contents({"$": tag}, sorted(value, key=repr))
     if isinstance(value, list | tuple):
-        return Pieces({"$": "list" if isinstance(value, list) else "tuple"}, value)
+        return Contents({"$": "list" if isinstance(value, list) else "tuple"}, value)
     return None
 
 
-def maker(facts: Mapping[str, Any], keys: Sequence[Any], current: Any) -> Any:
-    """A function from the restored items to a new container. It raises now what it can."""
-    tag = facts["$"]
+def constructor(header: Mapping[str, Any], keys: Sequence[Any], current: Any) -> _Constructor:
+    """Return a function that makes a new container from its restored items.
+
+    Whatever would make that function fail is raised now, while the state is still unchanged.
+    """
+    tag = header["$"]
     if tag in _MAPPINGS:
-        empty = _empty_mapping(facts, current)
-        return lambda items: _filled(empty, dict(zip(keys, items, strict=True)))
+        empty = _empty_mapping(header, current)
+        return lambda items: _refill(empty, dict(zip(keys, items, strict=True)))
     if tag in _SEQUENCES:
         return _SEQUENCES[tag]
     if tag == "deque":
-        return lambda items: deque(items, facts["maxlen"])
+        return lambda items: deque(items, header["maxlen"])
     if tag in _NAMESPACES:
         return lambda items: _NAMESPACES[tag](**dict(zip(keys, items, strict=True)))
-    kind = _class_named(facts, current)
+    kind = _class_named(header, current)
     if tag == "enum":
         return lambda items: kind(items[0])
-    fields = kind._fields if tag == "named_tuple" else [f.name for f in dataclasses.fields(kind)]
-    unknown = set(keys) - set(fields) if tag == "named_tuple" or not kind.__dictoffset__ else ()
-    lacking = {f for f in set(fields) - set(keys) if tag == "named_tuple" or not hasattr(kind, f)}
-    if unknown or (lacking and (tag == "named_tuple" or type(current) is not kind)):
-        raise Unsupported(f"was saved with the fields {list(keys)}, and now has {list(fields)}")
     if tag == "named_tuple":
-        return lambda items: kind._make(map(dict(zip(keys, items, strict=True)).get, fields))
-    blank = copy.copy(current) if type(current) is kind else object.__new__(kind)
+        return _named_tuple_constructor(kind, keys)
+    return _dataclass_constructor(kind, keys, current)
+
+
+def _named_tuple_constructor(kind: Any, keys: Sequence[Any]) -> _Constructor:
+    if set(keys) != set(kind._fields):
+        raise _changed_fields(keys, kind._fields)
+    positions = [keys.index(field) for field in kind._fields]
+    return lambda items: kind._make(items[position] for position in positions)
+
+
+def _dataclass_constructor(kind: Any, keys: Sequence[Any], current: Any) -> _Constructor:
+    fields = [field.name for field in dataclasses.fields(kind)]
+    has_only_slots = not kind.__dictoffset__
+    if has_only_slots and set(keys) - set(fields):
+        raise _changed_fields(keys, fields)
+    # A field that was not saved keeps its current value, or else takes the class's default.
+    if type(current) is kind:
+        blank = copy.copy(current)
+    elif all(field in keys or hasattr(kind, field) for field in fields):
+        blank = object.__new__(kind)
+    else:
+        raise _changed_fields(keys, fields)
     return lambda items: _with_attributes(blank, dict(zip(keys, items, strict=True)))
 
 
-def adopt(current: Any, new: Any) -> Any:
-    """`current` with the contents of `new`, so that other references see them, or else `new`."""
+def _changed_fields(saved: Sequence[Any], fields: Sequence[str]) -> Unsupported:
+    return Unsupported(f"was saved with the fields {list(saved)}, and now has {list(fields)}")
+
+
+def update_in_place(current: Any, new: Any) -> Any:
+    """Give `current` the contents of `new`, so that other references to it see them.
+
+    Return `current`, or `new` if `current` is immutable or of another kind.
+    """
     if isinstance(current, MutableMapping) and isinstance(new, Mapping):
-        return _filled(current, new)
+        return _refill(current, new)
     for kind in (list, deque, set):
         if isinstance(current, kind) and isinstance(new, kind):
             if getattr(current, "maxlen", None) != getattr(new, "maxlen", None):
                 return new
             current.clear()
-            (current.update if isinstance(current, set) else current.extend)(new)
+            if isinstance(current, set):
+                current.update(new)
+            else:
+                current.extend(new)
             return current
-    frozen = getattr(getattr(current, "__dataclass_params__", None), "frozen", True)
-    if type(current) is type(new) and (not frozen or type(current) in _NAMESPACES.values()):
-        pieces = split(new)
-        return _with_attributes(current, pieces.by_key() if pieces else {})
+    if type(current) is type(new) and _has_settable_fields(current):
+        contents = split(new)
+        return _with_attributes(current, contents.by_key() if contents else {})
     return new
 
 
-def _empty_mapping(facts: Mapping[str, Any], current: Any) -> Any:
+def _has_settable_fields(value: Any) -> bool:
+    """Tell whether a value is a namespace, or a dataclass that is not frozen."""
+    if type(value) in _NAMESPACES.values():
+        return True
+    options = getattr(value, "__dataclass_params__", None)
+    return options is not None and not options.frozen
+
+
+def _empty_mapping(header: Mapping[str, Any], current: Any) -> Any:
+    """Make the mapping that restored items go into, of the running one's class if need be."""
     if isinstance(current, dict) and type(current) not in _TAGS:
         # A subclass, or a factory, is code: only the running program can supply it.
         empty = copy.copy(current)
         if getattr(current, "__dict__", None) is current:
+            # Some dicts offer attribute access by being their own __dict__.
             empty.__dict__ = empty
         return empty
     if isinstance(current, OrderedDict) and hasattr(current, "_metadata"):
-        # A module's state_dict, with the versions that its loading depends on.
+        # This is a module's state_dict, and loading it depends on the versions in `_metadata`.
         return copy.copy(current)
-    if "factory" in facts:
-        return defaultdict(_FACTORIES[facts["factory"]])
-    return _MAPPINGS[facts["$"]]()
+    if "factory" in header:
+        return defaultdict(_FACTORIES[header["factory"]])
+    return _MAPPINGS[header["$"]]()
 
 
-def _filled(mapping: Any, items: Mapping[Any, Any]) -> Any:
+def _refill(mapping: Any, items: Mapping[Any, Any]) -> Any:
     mapping.clear()
-    # Not update(), with which a Counter would add.
+    # A Counter's update() would add the items up, so they are set one by one.
     for key, item in items.items():
         mapping[key] = item
     return mapping
@@ -140,39 +185,42 @@ def _is_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_fields")
 
 
-def _class_facts(tag: str, kind: type) -> dict[str, Any]:
+def _class_header(tag: str, kind: type) -> dict[str, Any]:
     return {"$": tag, "module": kind.__module__, "class": kind.__qualname__}
 
 
-def _loaded(module: str, name: str) -> Any:
-    """Not through the module's names, where a local or a renamed class is not."""
-    if module not in sys.modules or (module, name) in _FOUND:
-        return _FOUND.get((module, name))
+def _find_loaded_class(module: str, name: str) -> Any:
+    """Search the loaded classes for one with this module and qualified name.
+
+    A module's attributes would not do, since a local or a renamed class is not among them.
+    """
+    if module not in sys.modules or (module, name) in _FOUND_CLASSES:
+        return _FOUND_CLASSES.get((module, name))
     seen, waiting = {id(object)}, [object]
     while waiting:
         kind = waiting.pop()
         if kind.__qualname__ == name and kind.__module__ == module:
-            _FOUND[module, name] = kind
+            _FOUND_CLASSES[module, name] = kind
             return kind
-        new = [each for each in type.__subclasses__(kind) if id(each) not in seen]
+        new = [subclass for subclass in type.__subclasses__(kind) if id(subclass) not in seen]
         seen.update(map(id, new))
         waiting += new
     return None
 
 
-def _class_named(facts: Mapping[str, Any], current: Any) -> Any:
-    """Only among the classes that are already loaded: a file never causes an import."""
+def _class_named(header: Mapping[str, Any], current: Any) -> Any:
+    """Return the class that a header names. A checkpoint never causes an import."""
     found: Any = type(current)
-    if found.__qualname__ != facts["class"]:
-        found = _loaded(facts["module"], facts["class"])
+    if found.__qualname__ != header["class"]:
+        found = _find_loaded_class(header["module"], header["class"])
     fits: dict[str, Callable[[type], bool]] = {
         "enum": lambda kind: issubclass(kind, Enum),
         "named_tuple": _is_named_tuple,
         "dataclass": dataclasses.is_dataclass,
     }
-    if not (isinstance(found, type) and fits[facts["$"]](found)):
+    if not (isinstance(found, type) and fits[header["$"]](found)):
         raise Unsupported(
-            f"is a {facts['module']}.{facts['class']}, which is not loaded "
+            f"is a {header['module']}.{header['class']}, which is not loaded "
             "(import it, or put an instance in its place)"
         )
     return found

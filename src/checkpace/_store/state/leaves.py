@@ -1,7 +1,8 @@
-"""Values that hold no others, as tagged JSON."""
+"""Encode and decode the values that hold no others: numbers, text, dates and the like."""
 
 import base64
 import math
+import re
 from collections.abc import Callable
 from datetime import date, datetime, timedelta
 from decimal import Decimal
@@ -13,12 +14,19 @@ from uuid import UUID
 import numpy as np
 import torch
 
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
 
 class Unsupported(Exception):
-    """A value cannot be saved, or cannot be made again. The message continues its name."""
+    """A value cannot be saved or restored.
+
+    The message has no subject, because whoever catches it puts the value's path in front.
+    """
 
 
 class _Codec(NamedTuple):
+    """Says how one type is tagged, and converts it to JSON and back."""
+
     tag: str
     write: Callable[[Any], Any]
     read: Callable[[Any], Any]
@@ -33,6 +41,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dtype_named(name: str) -> torch.dtype:
+    """Return the dtype that `dtype_name` gave this name."""
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise Unsupported(f"has the dtype {name!r}, which PyTorch {torch.__version__} lacks")
@@ -40,6 +49,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def numpy_description(dtype: np.dtype[Any]) -> str:
+    """Return the text that names a NumPy dtype, and refuse one that is not plain bytes."""
     if dtype.hasobject or dtype.kind in "VT":
         raise Unsupported(f"has the NumPy dtype {dtype}. Use arrays of numbers or of text")
     return dtype.str
@@ -64,7 +74,7 @@ _CODECS: dict[type, _Codec] = {
     complex: _Codec("complex", repr, complex),
     range: _Codec("range", lambda r: [r.start, r.stop, r.step], lambda ends: range(*ends)),
     Decimal: _Codec("decimal", str, Decimal),
-    # From two numbers only: from the text "1e999999999" it would take hours.
+    # It is read from two numbers only, because parsing the text "1e999999999" would take hours.
     Fraction: _Codec(
         "fraction", lambda f: [f.numerator, f.denominator], lambda f: Fraction(f[0], f[1])
     ),
@@ -89,27 +99,31 @@ _READERS = {codec.tag: codec.read for codec in _CODECS.values()}
 
 
 def is_leaf(value: object) -> bool:
+    """Tell whether `encode` accepts this value."""
     kind = type(value)
     return value is None or kind is bool or kind in _CODECS or isinstance(value, np.generic)
 
 
 def is_leaf_node(node: object) -> bool:
+    """Tell whether `decode` accepts this node."""
     return node["$"] in _READERS if isinstance(node, dict) else not isinstance(node, list)
 
 
 def encode(value: Any) -> Any:
+    """Return the value itself if JSON holds it exactly, and otherwise a tagged node."""
     kind = type(value)
     if (
         value is None
         or kind is bool
-        or (kind is str and (value.isascii() or not any("\ud800" <= c <= "\udfff" for c in value)))
+        or (kind is str and (value.isascii() or not _SURROGATE.search(value)))
         or (kind is int and abs(value) <= 2**53)
         or (kind is float and math.isfinite(value))
     ):
         return value
-    codec = _CODECS.get(kind) or _CODECS[np.generic]
+    codec = _CODECS[kind if kind in _CODECS else np.generic]
     return {"$": codec.tag, "value": codec.write(value)}
 
 
 def decode(node: Any) -> Any:
+    """Return the value that `encode` made this node from."""
     return _READERS[node["$"]](node["value"]) if isinstance(node, dict) else node

@@ -1,6 +1,7 @@
-"""An optimizer's state under its parameters' names, so that their order does not matter."""
+"""Store an optimizer's state under its parameters' names, so that their order does not matter."""
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,33 +11,40 @@ from checkpace._core.wording import listing
 from checkpace._store.state.leaves import Unsupported
 
 Label = str | int
+"""A parameter's path in the state, or its position if its module is not in the state."""
 
 
 def parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
+    """List an optimizer's parameters, in the order in which its state_dict numbers them."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def is_standard(owner: object, state: Any) -> bool:
-    """Some subclasses have a state_dict of their own design, and are treated as any object."""
-    return (
-        isinstance(owner, torch.optim.Optimizer)
-        and isinstance(state, dict)
-        and isinstance(state.get("state"), dict)
-        and isinstance(groups := state.get("param_groups"), list)
-        and [number for group in groups for number in group.get("params", [None])]
-        == list(range(len(parameters(owner))))
-    )
+    """Tell whether `owner` is an optimizer whose state_dict, `state`, has PyTorch's usual form.
+
+    Some subclasses have a form of their own, and are saved like any other object.
+    """
+    if not (isinstance(owner, torch.optim.Optimizer) and isinstance(state, dict)):
+        return False
+    groups = state.get("param_groups")
+    if not (isinstance(state.get("state"), dict) and isinstance(groups, list)):
+        return False
+    numbers = [number for group in groups for number in group.get("params", [None])]
+    return numbers == list(range(len(parameters(owner))))
 
 
 def labels(optimizer: torch.optim.Optimizer, names: Mapping[int, str]) -> Sequence[Label]:
-    """Each parameter's name, or its position if its module is not in the state."""
-    found = [names.get(id(each), place) for place, each in enumerate(parameters(optimizer))]
+    """Label each parameter. If two would get the same label, all go by position."""
+    found = [
+        names.get(id(parameter), place) for place, parameter in enumerate(parameters(optimizer))
+    ]
     return found if len(set(found)) == len(found) else range(len(found))
 
 
 def relabelled(state: dict[str, Any], new: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return an optimizer's state_dict with each parameter's label replaced as `new` says."""
     return state | {
-        "state": {new.get(label, label): each for label, each in state["state"].items()},
+        "state": {new.get(label, label): entry for label, entry in state["state"].items()},
         "param_groups": [
             group | {"params": [new[label] for label in group["params"]]}
             for group in state["param_groups"]
@@ -47,48 +55,70 @@ def relabelled(state: dict[str, Any], new: Mapping[Any, Any]) -> dict[str, Any]:
 def saved_labels(
     optimizer: torch.optim.Optimizer, names: Mapping[int, str], node: Mapping[str, Any]
 ) -> list[Label]:
-    """The label that each of the optimizer's parameters had in the checkpoint."""
+    """Return the label that each of the optimizer's parameters had in the checkpoint.
+
+    Raise `Unsupported` if the parameters, their groups or their shapes have changed.
+    """
     groups = [[label for label, _ in group] for group in node["parameters"]]
     shapes = {label: shape for group in node["parameters"] for label, shape in group}
-    then, now = list(shapes), list(labels(optimizer, names))
-    named = {label for label in set(then) & set(now) if isinstance(label, str)}
-    rest_then, rest_now = ([each for each in side if each not in named] for side in (then, now))
-    # What has no name on one side or the other goes by its order.
-    pairs = dict(zip(rest_now, rest_then, strict=False))
-    if len(then) != len(now) or any(type(a) is type(b) is str for a, b in pairs.items()):
-        odd = listing(sorted(each for each in rest_then + rest_now if isinstance(each, str)))
-        raise Unsupported(f"and the saved one do not both train {odd or 'as many tensors'}")
-    now = [pairs.get(label, label) for label in now]
-    sizes = [len(group["params"]) for group in optimizer.param_groups]
-    if sizes != list(map(len, groups)):
-        raise Unsupported(f"has groups of {sizes} parameters, and had {list(map(len, groups))}")
-    remaining = iter(now)
-    if moved := [
+    matched = _match_labels(list(shapes), labels(optimizer, names))
+    _check_groups(optimizer, matched, groups)
+    resized = [
         str(label)
-        for group in map(set, groups)
-        for label in [next(remaining) for _ in group]
-        if label not in group
-    ]:
-        raise Unsupported(f"had {listing(moved)} in another parameter group")
-    if resized := [
-        str(label)
-        for label, each in zip(now, parameters(optimizer), strict=True)
-        if list(each.shape) != shapes[label]
-    ]:
+        for label, parameter in zip(matched, parameters(optimizer), strict=True)
+        if list(parameter.shape) != shapes[label]
+    ]
+    if resized:
         raise Unsupported(f"was saved with other shapes for the parameters {listing(resized)}")
-    return now
+    return matched
+
+
+def _match_labels(saved: Sequence[Label], current: Sequence[Label]) -> list[Label]:
+    """Give each current label its saved one: by name where both have it, and else by order."""
+    common = {label for label in set(saved) & set(current) if isinstance(label, str)}
+    only_saved = [label for label in saved if label not in common]
+    only_current = [label for label in current if label not in common]
+    by_order = dict(zip(only_current, only_saved, strict=False))
+    names_differ = any(isinstance(a, str) and isinstance(b, str) for a, b in by_order.items())
+    if len(saved) != len(current) or names_differ:
+        odd = listing(sorted(name for name in only_saved + only_current if isinstance(name, str)))
+        raise Unsupported(f"and the saved one do not both train {odd or 'as many tensors'}")
+    return [by_order.get(label, label) for label in current]
+
+
+def _check_groups(
+    optimizer: torch.optim.Optimizer, matched: Sequence[Label], saved_groups: list[list[Label]]
+) -> None:
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    saved_sizes = [len(group) for group in saved_groups]
+    if sizes != saved_sizes:
+        raise Unsupported(f"has groups of {sizes} parameters, and had {saved_sizes}")
+    remaining = iter(matched)
+    moved = []
+    for group in map(set, saved_groups):
+        moved += [str(label) for label in islice(remaining, len(group)) if label not in group]
+    if moved:
+        raise Unsupported(f"had {listing(moved)} in another parameter group")
 
 
 def load(optimizer: torch.optim.Optimizer, state: dict[str, Any], order: Sequence[Label]) -> None:
+    """Load a labelled state_dict. `order` has the label of each of the optimizer's parameters."""
     state = relabelled(state, {label: number for number, label in enumerate(order)})
     for group in state["param_groups"]:
-        # Sorted, they are in the order of the optimizer's own parameters.
+        # Sorting the numbers puts them in the order of the optimizer's own parameters.
         if "param_names" in group:
             pairs = sorted(zip(group["params"], group["param_names"], strict=True))
             group["param_names"] = [name for _, name in pairs]
         group["params"].sort()
     optimizer.load_state_dict(state)
-    # That call casts to each parameter's dtype, which would round float32 state of bfloat16 ones.
+    _undo_casts(optimizer, state)
+
+
+def _undo_casts(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """Put back the tensors that load_state_dict cast to their parameter's dtype.
+
+    The cast would round the float32 moments of a bfloat16 parameter.
+    """
     for number, parameter in enumerate(parameters(optimizer)):
         saved, loaded = state["state"].get(number), optimizer.state.get(parameter)
         if isinstance(saved, dict) and isinstance(loaded, dict):

@@ -1,4 +1,4 @@
-"""Random generators: the process's own, and those in the state."""
+"""Save and restore random generators: the process's global ones, and those in the state."""
 
 import base64
 import random
@@ -11,16 +11,18 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 
-class _Kind(NamedTuple):
+class _GeneratorKind(NamedTuple):
+    """Says how one library's generators are read, set and seeded."""
+
     tag: str
     get: Callable[[Any], Any]
     set: Callable[[Any, Any], object]
     seed: Callable[[Any, int], object]
 
 
-def _plain(state: Any) -> Any:
+def _as_json(state: Any) -> Any:
     if isinstance(state, dict):
-        return {key: _plain(value) for key, value in state.items()}
+        return {key: _as_json(value) for key, value in state.items()}
     return state.tolist() if isinstance(state, np.ndarray | np.generic) else state
 
 
@@ -32,29 +34,29 @@ def _set_bits(generator: np.random.Generator, state: Any) -> None:
     generator.bit_generator.state = state
 
 
-_TORCH = _Kind(
+_TORCH = _GeneratorKind(
     "torch",
-    lambda each: base64.b64encode(each.get_state().numpy().tobytes()).decode(),
+    lambda generator: base64.b64encode(generator.get_state().numpy().tobytes()).decode(),
     _set_torch,
-    lambda each, seed: each.manual_seed(seed),
+    lambda generator, seed: generator.manual_seed(seed),
 )
-_PYTHON = _Kind(
+_PYTHON = _GeneratorKind(
     "python",
-    lambda each: each.getstate(),
-    lambda each, state: each.setstate((state[0], tuple(state[1]), state[2])),
-    lambda each, seed: each.seed(seed),
+    lambda generator: generator.getstate(),
+    lambda generator, state: generator.setstate((state[0], tuple(state[1]), state[2])),
+    lambda generator, seed: generator.seed(seed),
 )
-_NUMPY = _Kind(
+_NUMPY = _GeneratorKind(
     "numpy",
-    lambda each: _plain(each.bit_generator.state),
+    lambda generator: _as_json(generator.bit_generator.state),
     _set_bits,
-    lambda each, seed: _set_bits(each, type(each.bit_generator)(seed).state),
+    lambda generator, seed: _set_bits(generator, type(generator.bit_generator)(seed).state),
 )
-_LEGACY = _Kind(
+_LEGACY = _GeneratorKind(
     "numpy_legacy",
-    lambda each: _plain(each.get_state(legacy=False)),
-    lambda each, state: each.set_state(state),
-    lambda each, seed: each.seed(seed % 2**32),
+    lambda generator: _as_json(generator.get_state(legacy=False)),
+    lambda generator, state: generator.set_state(state),
+    lambda generator, seed: generator.seed(seed % 2**32),
 )
 _KINDS = {
     torch.Generator: _TORCH,
@@ -64,8 +66,9 @@ _KINDS = {
 }
 
 
-def _kind(value: object) -> _Kind | None:
+def _kind(value: object) -> _GeneratorKind | None:
     if value is random or value is np.random:
+        # These modules have the methods of the global generators that they hide.
         return _PYTHON if value is random else _LEGACY
     return next((_KINDS[kind] for kind in type(value).__mro__ if kind in _KINDS), None)
 
@@ -75,6 +78,7 @@ def is_generator(value: object) -> bool:
 
 
 def of_the_process() -> dict[str, Any]:
+    """Return the global generators of PyTorch, Python, NumPy and CUDA, by name."""
     found = {"torch": torch.default_generator, "python": random, "numpy": np.random}
     if torch.cuda.is_initialized():
         # The current one has no number, as a relaunch may give this rank another GPU.
@@ -84,8 +88,8 @@ def of_the_process() -> dict[str, Any]:
     return found
 
 
-def _label(generator: Any) -> str:
-    """Two generators can exchange states if this is equal."""
+def _description(generator: Any) -> str:
+    """Describe a generator. Two can exchange states if their descriptions are equal."""
     kind = _kind(generator)
     if kind is _TORCH:
         return f"torch/{generator.device.type}"
@@ -95,16 +99,19 @@ def _label(generator: Any) -> str:
 
 
 def encode(generator: Any) -> dict[str, Any]:
+    """Return a node that holds a generator's state."""
     kind = _kind(generator)
     assert kind
-    return {"$": "generator", "kind": _label(generator), "state": kind.get(generator)}
+    return {"$": "generator", "kind": _description(generator), "state": kind.get(generator)}
 
 
 def fits(generator: Any, node: dict[str, Any]) -> bool:
-    return is_generator(generator) and _label(generator) == node["kind"]
+    """Tell whether a value is a generator that can take the state in `node`."""
+    return is_generator(generator) and _description(generator) == node["kind"]
 
 
 def new(node: dict[str, Any]) -> Any:
+    """Make a generator that can take the state in `node`."""
     family, _, variety = node["kind"].partition("/")
     if family == "torch":
         return torch.Generator(variety)
@@ -114,7 +121,10 @@ def new(node: dict[str, Any]) -> Any:
 
 
 def restore(generator: Any, node: dict[str, Any], salt: int | None) -> Any:
-    """With a salt, it is seeded anew: the same way for the same checkpoint and salt."""
+    """Set a generator to its saved state, and return it.
+
+    With a salt it is seeded anew instead, in the same way for the same saved state and salt.
+    """
     kind = _kind(generator)
     assert kind
     if salt is None:

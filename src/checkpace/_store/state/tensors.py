@@ -1,4 +1,4 @@
-"""What the store needs to know about a dense tensor."""
+"""Inspect dense tensors, and view their memory as plain bytes."""
 
 from collections.abc import Hashable
 
@@ -13,27 +13,31 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_dense(value: object) -> bool:
+    """Tell whether a value is a tensor that is neither sparse nor quantized."""
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's share."""
+    """Return this rank's shard of a DTensor, or a plain tensor itself."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def check(tensor: Tensor) -> None:
+    """Raise `Unsupported` if a tensor's values cannot be read from, or written to, its memory."""
     if torch.nn.parameter.is_lazy(tensor):
         raise Unsupported("belongs to a lazy module that has not run. Run one forward pass first")
-    if isinstance(tensor, DTensor) and any(each.is_partial() for each in tensor.placements):
+    if isinstance(tensor, DTensor) and any(
+        placement.is_partial() for placement in tensor.placements
+    ):
         raise Unsupported("is a DTensor with a pending reduction. Redistribute it first")
-    mine = local(tensor)
-    kind = type(mine)
-    if mine.is_nested or (kind not in _PLAIN and not _has_own_memory(mine)):
+    shard = local(tensor)
+    if shard.is_nested or (type(shard) not in _PLAIN and not _has_own_memory(shard)):
+        kind = "nested tensor" if shard.is_nested else type(shard).__name__
         raise Unsupported(
-            f"is a {'nested tensor' if mine.is_nested else kind.__name__}, whose bytes are not "
-            "its values. Give its owner a state_dict of plain tensors or DTensors"
+            f"is a {kind}, whose bytes are not its values. Give its owner a state_dict of plain "
+            "tensors or DTensors"
         )
-    if mine.is_meta:
+    if shard.is_meta:
         raise Unsupported("is on the meta device, and has no memory. Call to_empty() first")
 
 
@@ -43,42 +47,49 @@ def _has_own_memory(tensor: Tensor) -> bool:
 
 
 def identity(tensor: Tensor) -> Hashable:
-    """Equal for tied tensors. Not by address, which all empty shards share."""
-    mine = local(tensor)
-    if mine.is_conj() or mine.is_neg():
+    """Return a value that is equal for tied tensors.
+
+    The address would not do, because all empty shards share one.
+    """
+    shard = local(tensor)
+    if shard.is_conj() or shard.is_neg():
         return id(tensor)
-    place = (mine.untyped_storage()._cdata, mine.storage_offset(), mine.stride())
-    return (*place, mine.shape, mine.dtype, mine is tensor)
+    place = (shard.untyped_storage()._cdata, shard.storage_offset(), shard.stride())
+    return (*place, shard.shape, shard.dtype, shard is tensor)
 
 
 def is_writable(tensor: Tensor) -> bool:
-    mine = local(tensor)
-    if mine.is_conj() or mine.is_neg():
+    """Tell whether each element has memory of its own, which an expanded view's do not."""
+    shard = local(tensor)
+    if shard.is_conj() or shard.is_neg():
         return False
-    return mine.is_contiguous() or all(
-        stride or size <= 1 for size, stride in zip(mine.shape, mine.stride(), strict=True)
+    return shard.is_contiguous() or all(
+        stride or size <= 1 for size, stride in zip(shard.shape, shard.stride(), strict=True)
     )
 
 
 def bits(tensor: Tensor) -> Tensor:
-    """The same memory as integers, which every device can copy, whatever the dtype."""
+    """View a tensor as integers, which every device can copy, whatever the dtype."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     return tensor.view(bits_dtype(tensor.element_size()))
 
 
 def as_bytes(contiguous: Tensor) -> Tensor:
-    # Not view(-1), which keeps the stride of a single element.
+    """View a contiguous tensor as one row of bytes."""
+    # view(-1) would keep a single element's stride, and the view as bytes would then fail.
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
 def bits_dtype(item_bytes: int) -> torch.dtype:
+    """Return the dtype that `bits` uses for elements of this size."""
     return _INTEGERS.get(item_bytes, torch.complex128)
 
 
 def is_flat(tensor: Tensor) -> bool:
-    """Whether its values are the bytes at its address."""
+    """Tell whether a tensor's values are simply the bytes at its address in host memory."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def describe(shape: tuple[int, ...], dtype: str) -> str:
+    """Write a dtype and a shape for a message, like `float32[3, 4]`."""
     return f"{dtype}[{', '.join(map(str, shape))}]"

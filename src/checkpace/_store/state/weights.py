@@ -13,7 +13,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from checkpace._store.state import tensors
-from checkpace._store.state.holdings import Holdings, SavedTensor
+from checkpace._store.state.inventory import Inventory, SavedTensor
 
 Role = Literal["parameter", "buffer"]
 
@@ -35,6 +35,7 @@ _OTHER_WORDS = {
 
 
 def is_batch_norm(tensor: SavedTensor) -> bool:
+    """Tell whether a tensor is one of batch norm's statistics, which often differ by rank."""
     return tensor.name.rpartition(".")[2] in _BATCH_NORM and not tensor.trained
 
 
@@ -44,21 +45,21 @@ def roles_of(named: Mapping[str, Tensor]) -> dict[str, Role]:
     The state alone cannot tell: it may hold `model.state_dict()`, and no way back to the model.
     """
     roles: dict[int | None, Role] = {}
-    for found in gc.get_objects():
-        # Not isinstance, which would run the code of proxies and lazy modules.
-        if issubclass(type(found), nn.Module):
-            for buffer in vars(found).get("_buffers", {}).values():
-                roles.setdefault(_memory(buffer), "buffer")
-            for parameter in vars(found).get("_parameters", {}).values():
-                roles[_memory(parameter)] = "parameter"
-        elif type(found) is nn.Parameter:
-            roles[_memory(found)] = "parameter"
+    for candidate in gc.get_objects():
+        # isinstance would run the code of proxies and lazy modules.
+        if issubclass(type(candidate), nn.Module):
+            for buffer in vars(candidate).get("_buffers", {}).values():
+                roles.setdefault(_storage_id(buffer), "buffer")
+            for parameter in vars(candidate).get("_parameters", {}).values():
+                roles[_storage_id(parameter)] = "parameter"
+        elif type(candidate) is nn.Parameter:
+            roles[_storage_id(candidate)] = "parameter"
     roles.pop(None, None)
-    memories = {key: _memory(tensor) for key, tensor in named.items()}
-    return {key: roles[memory] for key, memory in memories.items() if memory in roles}
+    storages = {key: _storage_id(tensor) for key, tensor in named.items()}
+    return {key: roles[storage] for key, storage in storages.items() if storage in roles}
 
 
-def _memory(tensor: Tensor | None) -> int | None:
+def _storage_id(tensor: Tensor | None) -> int | None:
     if tensor is None or nn.parameter.is_lazy(tensor) or not tensors.is_dense(tensor):
         return None
     try:
@@ -68,23 +69,27 @@ def _memory(tensor: Tensor | None) -> int | None:
         return None
 
 
-def has_a_model(holdings: Holdings, roles: Mapping[str, Role]) -> bool:
-    """Whether some tensors are known to be the weights, so that the bare ones need not be."""
+def has_a_model(inventory: Inventory, roles: Mapping[str, Role]) -> bool:
+    """Tell whether some tensors are known to be weights, so that the bare ones need not be."""
     return "parameter" in roles.values() or any(
-        tensor.trained or tensor.spot.within != "other" for tensor in holdings.tensors.values()
+        tensor.trained or tensor.position.within != "other" for tensor in inventory.tensors.values()
     )
 
 
 def is_weight(tensor: SavedTensor, role: Role | None, *, beside_a_model: bool) -> bool:
-    spot = tensor.spot
-    if tensor.trained or role == "parameter" or spot.within == "optimizer":
+    """Judge whether a saved tensor is a weight.
+
+    `role` is what the running program uses it as, if that is known.
+    """
+    position = tensor.position
+    if tensor.trained or role == "parameter" or position.within == "optimizer":
         return True
     if role is None and prod(tensor.shape) <= 1:
         return False
     # A key of a module's state_dict is a whole path. Only its end says what the tensor is.
     last = tensor.name.rpartition(".")[2]
-    if spot.personal:
-        return spot.within == "module" and last in _WEIGHT_NAMES
+    if position.per_rank:
+        return position.within == "module" and last in _WEIGHT_NAMES
     if last in _WEIGHT_NAMES:
         return prod(tensor.shape) > 1
     # Quantized weights are bytes. Wider integers are counts and indices.
@@ -93,7 +98,7 @@ def is_weight(tensor: SavedTensor, role: Role | None, *, beside_a_model: bool) -
     if role == "buffer":
         # Frozen and quantized layers keep their matrices in buffers.
         return len(tensor.shape) > 1 and _named_as_weight(last) is True
-    name = last if spot.within == "module" else tensor.name
+    name = last if position.within == "module" else tensor.name
     if (named := _named_as_weight(name)) is not None:
         return named
     if "int8" in tensor.dtype:
@@ -103,7 +108,10 @@ def is_weight(tensor: SavedTensor, role: Role | None, *, beside_a_model: bool) -
 
 
 def _named_as_weight(name: str) -> bool | None:
-    """Go by the last word that is known: `expert_counts` are counts. None means that none is."""
+    """Judge a name by the last word in it that is known, or return None if none is.
+
+    So `expert_counts` are counts, and not experts.
+    """
     if re.match(r"(w|weight)(\d|_|$)", name.rpartition(".")[2].lower()):
         return True
     words = re.findall("[a-z]+", name.lower())

@@ -1,11 +1,11 @@
-"""What the ranks that saved a checkpoint held between them, gathered from their records."""
+"""List what the ranks that saved a checkpoint held between them, going by their records."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from checkpace._checkpoints.layout import Damaged
-from checkpace._store.manifest import Record, Stored
+from checkpace._store.manifest import RankRecord, StoredTensor
 from checkpace._store.names import record_file
 from checkpace._store.state import arrays
 
@@ -14,20 +14,21 @@ _PER_PARAMETER = ("params", "param_names")
 """The entries of an optimizer's group that are not settings."""
 
 
-class Spot(NamedTuple):
-    """Where in a record a node lies."""
+class TreePosition(NamedTuple):
+    """Where in a rank's record a node lies."""
 
     path: tuple[str, ...]
     within: Within = "other"
-    personal: bool = False
+    """The kind of object whose state_dict it is in."""
+    per_rank: bool = False
     """Whether it was kept for each rank."""
 
     @property
     def name(self) -> str:
         return ".".join(self.path)
 
-    def at(self, key: object) -> "Spot":
-        return Spot((*self.path, str(key)), self.within, self.personal)
+    def at(self, key: object) -> "TreePosition":
+        return TreePosition((*self.path, str(key)), self.within, self.per_rank)
 
 
 @dataclass
@@ -35,7 +36,7 @@ class SavedTensor:
     """A tensor's place in the state, and every version that the ranks had there."""
 
     name: str
-    spot: Spot
+    position: TreePosition
     shape: tuple[int, ...]
     dtype: str
     trained: bool
@@ -46,19 +47,23 @@ class SavedTensor:
 
 @dataclass
 class SavedModule:
+    """The nodes of a module's state_dict, from every rank that held a part of it."""
+
     entries: dict[str, Any]
     split: bool = False
     """Whether the ranks had different entries, as the stages of a pipeline have."""
 
-    def absorb(self, other: "SavedModule") -> None:
+    def merge(self, other: "SavedModule") -> None:
         self.split |= other.split or self.entries.keys() != other.entries.keys()
         self.entries = other.entries | self.entries
 
 
 @dataclass
 class SavedOptimizer:
-    facts: dict[str, Any]
-    """Its node, less the value."""
+    """An optimizer's state by parameter, from every rank that held a part of it."""
+
+    header: dict[str, Any]
+    """The optimizer's node, without its value."""
     settings: list[dict[str, Any]]
     """Each group's learning rate and so on."""
     parameters: dict[str | int, tuple[int, list[int]]]
@@ -67,9 +72,9 @@ class SavedOptimizer:
     split: bool
     """Whether the ranks may have trained different parameters."""
     divisible: bool
-    """Whether any choice of its parameters makes an optimizer that is certainly right."""
+    """Whether its state can be shared out by parameter with no risk of changing the training."""
 
-    def absorb(self, other: "SavedOptimizer") -> None:
+    def merge(self, other: "SavedOptimizer") -> None:
         self.split |= other.split or self.parameters.keys() != other.parameters.keys()
         self.divisible &= other.divisible and self.settings == other.settings
         self.parameters = other.parameters | self.parameters
@@ -87,133 +92,141 @@ class SavedOptimizer:
             _mapping(settings | {"params": group})
             for settings, group in zip(self.settings, members, strict=True)
         ]
-        return self.facts | {
+        return self.header | {
             "parameters": [[[key, self.parameters[key][1]] for key in group] for group in members],
             "value": _mapping({"state": _mapping(states), "param_groups": groups}),
         }
 
 
 @dataclass
-class Holdings:
-    """Its nodes name tensors by their stored keys. Where ranks differ, it has the first's node."""
+class Inventory:
+    """The parts, tensors, modules and optimizers that one or more ranks saved.
 
-    parts: dict[str, Any] = field(default_factory=dict)
-    common: set[str] | None = None
+    Its nodes name tensors by their stored keys. Where ranks differ, it has the lowest rank's node.
+    """
+
+    common: set[str]
     """The parts that every rank had."""
-    tensors: dict[Spot, SavedTensor] = field(default_factory=dict)
+    parts: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[TreePosition, SavedTensor] = field(default_factory=dict)
     modules: dict[str, SavedModule] = field(default_factory=dict)
     optimizers: dict[str, SavedOptimizer] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, rank: int, record: Record, table: Mapping[str, Stored]) -> "Holdings":
-        reader = _Reader(record.renamed, table, cls(common=set(record.state)))
+    def of(cls, rank: int, record: RankRecord, table: Mapping[str, StoredTensor]) -> "Inventory":
+        """List what one rank saved."""
+        walker = _RecordWalker(record, table, cls(common=set(record.state)))
         try:
             for name, node in record.state.items():
-                reader.found.parts[name] = reader.read(node, Spot((name,)))
+                walker.inventory.parts[name] = walker.read(node, TreePosition((name,)))
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise Damaged(f"{record_file(rank)} is not valid: {error!r:.120}") from None
-        return reader.found
+        return walker.inventory
 
-    def absorb(self, other: "Holdings") -> None:
+    def merge(self, other: "Inventory") -> None:
         """Add what later ranks held."""
         self.parts |= {name: node for name, node in other.parts.items() if name not in self.parts}
-        if other.common is not None:
-            self.common = other.common if self.common is None else self.common & other.common
-        for spot, tensor in other.tensors.items():
-            self.tensors.setdefault(spot, tensor).keys.update(tensor.keys)
+        self.common &= other.common
+        for position, tensor in other.tensors.items():
+            self.tensors.setdefault(position, tensor).keys.update(tensor.keys)
         for name, module in other.modules.items():
-            self.modules.setdefault(name, module).absorb(module)
+            self.modules.setdefault(name, module).merge(module)
         for name, optimizer in other.optimizers.items():
-            self.optimizers.setdefault(name, optimizer).absorb(optimizer)
+            self.optimizers.setdefault(name, optimizer).merge(optimizer)
 
-    def record_for(self, first: Record, wanted: Collection[str]) -> Record:
-        """Return rank 0's record, in which a part that only some ranks had is there if wanted."""
-        common = self.common or set()
-        state = {k: node for k, node in self.parts.items() if k in common or k in wanted}
-        return Record(state, first.rng, {})
+    def record_for(self, first: RankRecord, wanted: Collection[str]) -> RankRecord:
+        """Make the record that a rank restores on another world size.
+
+        It has the parts that every rank saved, and those of the others that are `wanted`.
+        """
+        state = {
+            name: node for name, node in self.parts.items() if name in self.common or name in wanted
+        }
+        return RankRecord(state, first.rng, {})
 
     @property
-    def has_personal_weights(self) -> bool:
-        """Whether a module or an optimizer was kept for each rank, as ZeRO's shards are."""
+    def has_per_rank_weights(self) -> bool:
+        """Tell whether a module or an optimizer was kept for each rank, as ZeRO's shards are."""
         return any(optimizer.split for optimizer in self.optimizers.values()) or any(
-            spot.personal and spot.within != "other" for spot in self.tensors
+            position.per_rank and position.within != "other" for position in self.tensors
         )
 
 
 @dataclass
-class _Reader:
-    """Walks one record, notes what it finds, and gives back each node with its stored keys."""
+class _RecordWalker:
+    """Adds one record's contents to an inventory."""
 
-    renamed: Mapping[str, str]
-    table: Mapping[str, Stored]
-    found: Holdings
+    record: RankRecord
+    table: Mapping[str, StoredTensor]
+    inventory: Inventory
 
-    def read(self, node: Any, spot: Spot) -> Any:
+    def read(self, node: Any, position: TreePosition) -> Any:
+        """Note what a node holds, and return it with each tensor under its stored key."""
         if isinstance(node, list):
-            return self._items(range(len(node)), node, spot)
+            return self._items(range(len(node)), node, position)
         if not isinstance(node, dict):
             return node
         tag = node["$"]
         if tag == "tensor":
-            return self._tensor(node, spot)
+            return self._tensor(node, position)
         if tag == "per_rank":
-            return node | {"value": self.read(node["value"], spot._replace(personal=True))}
+            return node | {"value": self.read(node["value"], position._replace(per_rank=True))}
         if tag == "object":
-            return node | {"value": self.read(node["value"], spot)}
+            return node | {"value": self.read(node["value"], position)}
         if tag == "module":
-            return self._module(node, spot)
+            return self._module(node, position)
         if tag == "optimizer":
-            return self._optimizer(node, spot)
+            return self._optimizer(node, position)
         if tag in arrays.TAGS:
-            return self._array(node, spot)
+            return self._array(node, position)
         if "items" in node:
-            return self._container(node, spot)
+            return self._container(node, position)
         return node
 
-    def _items(self, keys: Sequence[Any], items: list[Any], spot: Spot) -> list[Any]:
+    def _items(self, keys: Sequence[Any], items: list[Any], position: TreePosition) -> list[Any]:
         return [
-            self.read(item, spot.at(key)) if isinstance(item, dict | list) else item
+            self.read(item, position.at(key)) if isinstance(item, dict | list) else item
             for key, item in zip(keys, items, strict=True)
         ]
 
-    def _container(self, node: dict[str, Any], spot: Spot) -> dict[str, Any]:
+    def _container(self, node: dict[str, Any], position: TreePosition) -> dict[str, Any]:
         keys = node.get("keys", range(len(node["items"])))
         # A state_dict that stands in for its owner is known by its form.
         if "keys" in node and "state" in keys and "param_groups" in keys:
-            spot = spot._replace(within="optimizer")
-        elif node["$"] == "ordered_dict" and spot.within == "other":
-            spot = spot._replace(within="module")
-        return node | {"items": self._items(keys, node["items"], spot)}
+            position = position._replace(within="optimizer")
+        elif node["$"] == "ordered_dict" and position.within == "other":
+            position = position._replace(within="module")
+        return node | {"items": self._items(keys, node["items"], position)}
 
-    def _tensor(self, node: dict[str, Any], spot: Spot) -> dict[str, Any]:
-        key = self.renamed.get(node["key"], node["key"])
+    def _tensor(self, node: dict[str, Any], position: TreePosition) -> dict[str, Any]:
+        key = self.record.stored_key(node["key"])
         if key not in self.table:
             raise Damaged(f"the manifest lacks the tensor {key!r:.120}")
         stored = self.table[key]
         tensor = SavedTensor(
-            spot.name, spot, stored.shape, stored.dtype, "grad" in node, {key: None}
+            position.name, position, stored.shape, stored.dtype, "grad" in node, {key: None}
         )
-        self.found.tensors[spot] = tensor
+        self.inventory.tensors[position] = tensor
         return node | {"key": key}
 
-    def _array(self, node: dict[str, Any], spot: Spot) -> dict[str, Any]:
+    def _array(self, node: dict[str, Any], position: TreePosition) -> dict[str, Any]:
         """Describe each dense tensor that makes up an array as the array itself."""
-        node = self._container(node, spot)
+        node = self._container(node, position)
         # NumPy writes a dtype as a byte order, a letter for its kind, and a size.
         integral = node["$"] == "ndarray" and node["dtype"][1] not in "fc"
         for index in range(len(node["items"])):
-            if tensor := self.found.tensors.get(spot.at(index)):
-                tensor.name, tensor.shape = spot.name, tuple(node["shape"])
+            if tensor := self.inventory.tensors.get(position.at(index)):
+                tensor.name, tensor.shape = position.name, tuple(node["shape"])
                 tensor.dtype = "int" if integral else "float"
         return node
 
-    def _module(self, node: dict[str, Any], spot: Spot) -> dict[str, Any]:
-        value = self.read(node["value"], spot._replace(within="module"))
-        self.found.modules[spot.name] = SavedModule(_entries(value))
+    def _module(self, node: dict[str, Any], position: TreePosition) -> dict[str, Any]:
+        value = self.read(node["value"], position._replace(within="module"))
+        self.inventory.modules[position.name] = SavedModule(_entries(value))
         return node | {"value": value}
 
-    def _optimizer(self, node: dict[str, Any], spot: Spot) -> dict[str, Any]:
-        value = self.read(node["value"], spot._replace(within="optimizer"))
+    def _optimizer(self, node: dict[str, Any], position: TreePosition) -> dict[str, Any]:
+        value = self.read(node["value"], position._replace(within="optimizer"))
         entries = _entries(value)
         parameters = {
             label: (number, shape)
@@ -223,28 +236,29 @@ class _Reader:
         # A position means another parameter on each rank, and only a name is the same on all.
         named = all(isinstance(label, str) for label in parameters)
         states = _entries(entries["state"])
-        # State that belongs to no one parameter cannot follow one. L-BFGS hides its in the first's.
+        # State that belongs to no one parameter cannot follow one. L-BFGS keeps such state
+        # under its first parameter.
         separate = (
             entries.keys() == {"state", "param_groups"}
             and states.keys() <= parameters.keys()
             and node["class"] != "LBFGS"
         )
-        self.found.optimizers[spot.name] = SavedOptimizer(
-            facts=node | {"value": None},
+        self.inventory.optimizers[position.name] = SavedOptimizer(
+            header=node | {"value": None},
             settings=[
                 {key: item for key, item in _entries(group).items() if key not in _PER_PARAMETER}
                 for group in entries["param_groups"]
             ],
             parameters=parameters,
             states=states,
-            split=spot.personal,
+            split=position.per_rank,
             divisible=named and separate,
         )
         return node | {"value": value}
 
 
 def _entries(node: Mapping[str, Any]) -> dict[Any, Any]:
-    """Open a mapping's node. A key that JSON lacks is a node too, and is given as its text."""
+    """Return a mapping node's items by key. A key that is itself a node is given as its text."""
     keys = [str(key) if isinstance(key, dict) else key for key in node["keys"]]
     return dict(zip(keys, node["items"], strict=True))
 
