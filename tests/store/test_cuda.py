@@ -5,7 +5,7 @@ import torch
 
 import checkpace
 from checkpace._store.hashing import hash_all, hash_on_device
-from tests.store.test_hashing import lookalikes
+from tests.store.helpers import lookalikes
 from tests.support.training import frozen, new_state, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -43,7 +43,7 @@ def test_views_and_dtypes_between_devices(round_trip, was, now):
         base = torch.randn(2000, 1500, device=device)
         return {
             "views": [base.clone().t(), base.clone()[::2, 3], base[0, 0].clone(), base[:0].clone()],
-            "dtypes": [base.to(each) for each in (torch.bfloat16, torch.bool, torch.complex128)],
+            "dtypes": [base.to(dtype) for dtype in (torch.bfloat16, torch.bool, torch.complex128)],
             "host": torch.randn(3),
         }
 

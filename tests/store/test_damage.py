@@ -8,6 +8,7 @@ import torch
 
 import checkpace
 from checkpace import RestoreError
+from tests.store.helpers import set_tensor
 from tests.support.training import flip, folder_of, forge, frozen, shard_of, stamped
 
 
@@ -15,7 +16,7 @@ def restored(location, **options):
     with checkpace.Store(location, read_only=True) as store:
         step = store.restore(state := stamped(0), **options)
     assert frozen(state) == frozen(stamped(step))
-    return step, " ".join(f"{each.code}: {each.message}" for each in store.findings)
+    return step, " ".join(f"{finding.code}: {finding.message}" for finding in store.findings)
 
 
 def resize(path, by):
@@ -49,7 +50,7 @@ def test_a_restore_falls_back_loudly(three, kind, caplog):
     assert problem in said
     assert problem in caplog.text
     listed = checkpace.checkpoints(three, verify=True).checkpoints
-    assert [each.status for each in listed] == ["verified", "verified", "damaged"]
+    assert [checkpoint.status for checkpoint in listed] == ["verified", "verified", "damaged"]
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
@@ -103,10 +104,6 @@ def test_a_sound_part_can_be_taken_from_a_damaged_checkpoint(location):
 
 def set_file(**fields):
     return lambda body: body["files"][0].update(fields)
-
-
-def set_tensor(**fields):
-    return lambda body: body["tensors"]["a"].update(fields)
 
 
 @pytest.mark.parametrize(

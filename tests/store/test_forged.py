@@ -10,14 +10,14 @@ from xxhash import xxh3_64_hexdigest
 
 import checkpace
 from checkpace import InputError, RestoreError
-from tests.store.test_damage import RECORD, forge, set_tensor
-from tests.support.training import folder_of
+from tests.store.helpers import set_tensor
+from tests.support.training import folder_of, forge
 
 
 def saved(location, state, change=lambda record: None):
     with checkpace.Store(location) as store:
         store.save(1, state)
-    path = folder_of(location, 1) / RECORD
+    path = folder_of(location, 1) / "rank-00000.json"
     change(record := json.loads(path.read_text()))
     path.write_bytes(data := json.dumps(record).encode())
     listed = {"bytes": len(data), "xxh3": [xxh3_64_hexdigest(data)]}

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from xxhash import xxh3_64_hexdigest
 
 import checkpace
-from tests.store.test_values import PLAIN
+from tests.store import values
 from tests.support.processes import call
 from tests.support.training import folder_of, frozen, new_state
 
@@ -22,25 +23,32 @@ SAMPLE = Path(__file__).parents[1] / "samples/checkpoints-v1"
 
 
 def sample_state(rank, ranks=1, blank=False):
-    """From arithmetic alone, so that it is the same on every machine."""
+    """Build what the sample holds, by arithmetic that is the same on every machine."""
 
     def counted(like):
-        return torch.arange(like.numel()).view(like.shape) * (not blank) / 8
+        if blank:
+            return torch.zeros(like.shape)
+        return torch.arange(like.numel()).view(like.shape) / 8
 
     state = new_state()
     with torch.no_grad():
-        for each in state["model"].parameters():
-            each.copy_(counted(each))
-            moments = {"step": torch.tensor(3.0), "exp_avg": counted(each), "exp_avg_sq": each + 1}
-            state["optimizer"].state.update({} if blank else {each: moments})
-        state["model"].body[2].running_mean.fill_(rank * (not blank))
+        for parameter in state["model"].parameters():
+            parameter.copy_(counted(parameter))
+            moments = {
+                "step": torch.tensor(3.0),
+                "exp_avg": counted(parameter),
+                "exp_avg_sq": parameter + 1,
+            }
+            if not blank:
+                state["optimizer"].state[parameter] = moments
+        state["model"].body[2].running_mean.fill_(0 if blank else rank)
     sharded = counted(torch.empty(5, 3)).bfloat16()
     if ranks > 1:
         sharded = distribute_tensor(sharded, init_device_mesh("cpu", (ranks,)), [Shard(0)])
     return state | {
         "sharded": sharded,
         "odd": counted(torch.empty(2)).to(torch.complex128),
-        "plain": None if blank else PLAIN,
+        "plain": None if blank else values.PLAIN,
         "mine": checkpace.PerRank(None if blank else torch.full((2,), rank)),
     }
 
@@ -49,22 +57,28 @@ def comparable(state):
     return frozen(state | {"mine": state["mine"].value})
 
 
+def restore_sample(state):
+    with pytest.MonkeyPatch.context() as patch, checkpace.Store(SAMPLE, read_only=True) as store:
+        # A restore looks for a class only if the module that the checkpoint names is loaded.
+        patch.setitem(sys.modules, values.SAMPLE_MODULE, values)
+        assert store.restore(state) == 3
+    return state
+
+
 def test_version_1_opens_in_one_process():
-    with checkpace.Store(SAMPLE, read_only=True) as store:
-        assert store.restore(state := sample_state(0, blank=True)) == 3
+    state = restore_sample(sample_state(0, blank=True))
     assert comparable(state) == comparable(sample_state(0) | {"mine": checkpace.PerRank(None)})
     assert checkpace.checkpoints(SAMPLE, verify=True).checkpoints[0].status == "verified"
 
 
 def open_on_two_ranks():
-    with checkpace.Store(SAMPLE, read_only=True) as store:
-        store.restore(state := sample_state(dist.get_rank(), 2, blank=True))
+    state = restore_sample(sample_state(dist.get_rank(), 2, blank=True))
     assert comparable(state) == comparable(sample_state(dist.get_rank(), 2))
 
 
 @pytest.mark.slow
 def test_version_1_opens_whole():
-    assert call(open_on_two_ranks, ranks=2).returncode == 0
+    call(open_on_two_ranks, ranks=2)
 
 
 def test_a_reader_written_from_the_specification(location):
@@ -75,7 +89,7 @@ def test_a_reader_written_from_the_specification(location):
         whole, body = json.loads(text), text[text.index(b'"checkpoint":') + 13 : -1]
         assert whole["xxh3"] == xxh3_64_hexdigest(body, seed=whole["version"])
         files = whole["checkpoint"]["files"]
-        data = [(folder / each["name"]).read_bytes() for each in files]
+        data = [(folder / file["name"]).read_bytes() for file in files]
         for file, held in zip(files, data, strict=True):
             blocks = (held[at : at + 2**22] for at in range(0, len(held), 2**22))
             assert (len(held), [*map(xxh3_64_hexdigest, blocks)]) == (file["bytes"], file["xxh3"])

@@ -5,27 +5,9 @@ import torch
 from xxhash import xxh3_128_digest
 
 from checkpace._store.hashing import hash_all, hash_on_device, hash_on_host
+from tests.store.helpers import lookalikes, noise
 
 HASHES = pytest.mark.parametrize("hashed", [hash_on_host, hash_on_device])
-
-
-def noise(*shape):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
-
-
-def lookalikes():
-    """Pairs that sums of bits, by row or by column, take for equal."""
-    base, count = noise(4096, 128), torch.arange(2**20)
-    return {
-        "rolled by a row of the hash": (base, base.roll(128, 0)),
-        "rolled by a word": (base, base.roll(1)),
-        "negated": (base, -base),
-        "negated doubles": (base.double(), -base.double()),
-        "strided mask": (count % 2 == 0, count % 2 == 1),
-        "block mask": (count < 2**19, count >= 2**19),
-        "halves of an identity": torch.eye(1024).chunk(2, 1),
-        "signed zeros": (torch.zeros(2**16), -torch.zeros(2**16)),
-    }
 
 
 @HASHES

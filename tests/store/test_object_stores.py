@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import checkpace
 from checkpace import InputError, RestoreError, SaveError
-from tests.store.test_ranks import launched
+from tests.store.helpers import launched
 from tests.support.object_stores import BUCKET
 from tests.support.processes import call
 from tests.support.training import frozen, new_state, stamped, train

@@ -1,63 +1,31 @@
-"""Several ranks under torchrun, over gloo. A launch takes seconds, so each tests much."""
+"""Several ranks, over gloo."""
 
 import os
 import resource
 import shutil
 import signal
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors import safe_open
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from torch.nn.parallel import DistributedDataParallel
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import checkpace
 from checkpace import InputError, PerRank, RestoreError, SaveError
-from tests.store.test_training import Wrapper
+from tests.store.helpers import SETUPS, Wrapper, launched
 from tests.support.processes import call
 from tests.support.training import flip, folder_of, frozen, new_state, stamped, train
 
 pytestmark = pytest.mark.slow
 
 
-def fsdp(model):
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    fully_shard(model.body, mesh=mesh)
-    return fully_shard(model, mesh=mesh)
-
-
-class Factored(torch.optim.SGD):
-    """Has state of other shapes than its parameter's, as Adafactor, which FSDP2 cannot run."""
-
-    @torch.no_grad()
-    def step(self):
-        for parameter in self.param_groups[0]["params"]:
-            if parameter.ndim == 2:
-                state, rows = self.state[parameter], parameter.grad.square().sum(1, keepdim=True)
-                state["rows"] = state.get("rows", 1) + rows
-                parameter.sub_(0.01 * parameter.grad / state["rows"])
-
-
-SETUPS = {
-    "ddp": {"wrap": DistributedDataParallel},
-    "fsdp": {"wrap": fsdp},
-    "factored": {"wrap": fsdp, "optimizer": Factored},
-}
-
-
 def codes(store):
-    return [each.code for each in store.findings]
-
-
-def launched(setup, seed=0):
-    state = new_state(seed, **SETUPS[setup])
-    torch.manual_seed(100 * seed + dist.get_rank())
-    return state
+    return [finding.code for finding in store.findings]
 
 
 def resume_exactly(folder):
@@ -77,7 +45,8 @@ def resume_exactly(folder):
 
 @pytest.fixture(scope="module")
 def saved_on_two(tmp_path_factory):
-    call(resume_exactly, folder := tmp_path_factory.mktemp("two"), ranks=2)
+    folder = tmp_path_factory.mktemp("two")
+    call(resume_exactly, folder, ranks=2)
     return folder
 
 
@@ -122,7 +91,9 @@ def stored(location):
 def test_replicas_are_written_once_and_shared_out(saved_on_two):
     first, second = stored(saved_on_two / "ddp")
     assert not first.keys() & second.keys()
-    sizes = [sum(torch.Size(shape).numel() for shape in each.values()) for each in (first, second)]
+    sizes = [
+        sum(torch.Size(shape).numel() for shape in shapes.values()) for shapes in (first, second)
+    ]
     assert min(sizes) > 0.25 * sum(sizes)
     assert {key for key in first | second if "@" in key} == {
         "model.body.2.running_mean@1",
@@ -131,7 +102,7 @@ def test_replicas_are_written_once_and_shared_out(saved_on_two):
 
 
 def test_each_rank_writes_its_own_shard(saved_on_two):
-    shapes = [each["model.embed.weight"] for each in stored(saved_on_two / "fsdp")]
+    shapes = [written["model.embed.weight"] for written in stored(saved_on_two / "fsdp")]
     assert shapes == [[16, 13], [15, 13]]
 
 
@@ -151,7 +122,7 @@ def resume_on_three(folder, single):
             assert store.restore(state := launched(now, seed=1)) == 3
         assert frozen(state) == expected_of(folder, was), (was, now)
         dist.all_gather(draws := [torch.zeros(1) for _ in range(3)], torch.rand(1))
-        assert len({each.item() for each in draws}) == 3
+        assert len({draw.item() for draw in draws}) == 3
         train(state, 1)
     with checkpace.Store(single) as store:
         store.restore(state := launched("fsdp", seed=1))
@@ -162,7 +133,7 @@ def test_to_three_ranks(saved_on_two, location):
     with checkpace.Store(location) as store:
         store.save(2, state := train(new_state(), 2))
     torch.save(frozen(state), location / "one.expected")
-    assert call(resume_on_three, saved_on_two, location, ranks=3).returncode == 0
+    call(resume_on_three, saved_on_two, location, ranks=3)
 
 
 def reshard_in_two_dimensions(folder):
@@ -185,7 +156,7 @@ def reshard_in_two_dimensions(folder):
 
 
 def test_meshes_on_four_ranks(location):
-    assert call(reshard_in_two_dimensions, location, ranks=4).returncode == 0
+    call(reshard_in_two_dimensions, location, ranks=4)
 
 
 def personal(rank):
@@ -225,7 +196,7 @@ def draw_on_three(folder):
     for name, distinct in [("own", 3), ("common", 1)]:
         draws = [torch.zeros(1) for _ in range(3)]
         dist.all_gather(draws, torch.rand(1, generator=state[name]))
-        assert len({each.item() for each in draws}) == distinct
+        assert len({draw.item() for draw in draws}) == distinct
     assert (state["marked"].value["seen"], state["metrics"][0]) == (5, 0)
     assert "left as they are: marked and loader" in store.findings[0].message
     assert "now rank 0's: metrics." in store.findings[0].message
@@ -247,8 +218,9 @@ def fail_on_one_rank(folder):
         with pytest.raises(InputError, match="only pickle"):
             store.save(2, {"part": object() if rank else 1})
 
+        mismatched = partial(store.save, 2) if rank else store.restore
         with pytest.raises((InputError, RestoreError), match="are restoring and some saving"):
-            store.save(2, {}) if rank else store.restore({})
+            mismatched({})
 
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -257,7 +229,8 @@ def fail_on_one_rank(folder):
             store.save(2, stamped(2)).wait()
         # Seen on one rank only: the next save must not leave that rank waiting alone.
         save = store.save(2, stamped(2))
-        assert rank or save.exception()
+        if rank == 0:
+            assert save.exception()
         with pytest.raises(SaveError, match="File too large"):
             store.save(3, stamped(3))
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -277,7 +250,7 @@ def fail_on_one_rank(folder):
 
 
 def test_a_failure_on_one_rank_is_raised_on_all(tmp_path):
-    assert call(fail_on_one_rank, tmp_path, ranks=2).returncode == 0
+    call(fail_on_one_rank, tmp_path, ranks=2)
 
 
 def train_while_saving(folder):
@@ -292,7 +265,10 @@ def train_while_saving(folder):
 def test_saves_do_not_get_in_the_way_of_trainings_collectives(location):
     call(train_while_saving, location, ranks=2)
     listed = checkpace.checkpoints(location, verify=True).checkpoints
-    assert [(each.step, each.status) for each in listed] == [(54, "verified"), (60, "verified")]
+    assert [(checkpoint.step, checkpoint.status) for checkpoint in listed] == [
+        (54, "verified"),
+        (60, "verified"),
+    ]
 
 
 def use_two_nodes_disks(folder):
@@ -325,7 +301,7 @@ def use_two_nodes_disks(folder):
 
 
 def test_a_local_tier_on_each_node(tmp_path):
-    assert call(use_two_nodes_disks, tmp_path, ranks=2).returncode == 0
+    call(use_two_nodes_disks, tmp_path, ranks=2)
 
 
 def outlive_a_rank(folder):
@@ -341,4 +317,4 @@ def outlive_a_rank(folder):
 
 def test_a_rank_that_ends_is_an_error_and_no_hang(location):
     call(outlive_a_rank, location, ranks=2)
-    assert [each.step for each in checkpace.checkpoints(location).checkpoints] == [1]
+    assert [checkpoint.step for checkpoint in checkpace.checkpoints(location).checkpoints] == [1]

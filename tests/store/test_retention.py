@@ -5,11 +5,8 @@ import pytest
 
 import checkpace
 from checkpace import InputError
+from tests.store.helpers import steps
 from tests.support.training import flip, folder_of, forge, shard_of, stamped
-
-
-def steps(location):
-    return [int(each.name.split("-")[1]) for each in sorted(location.glob("step-*"))]
 
 
 def save_all(location, numbers, **options):
@@ -76,7 +73,7 @@ def test_a_job_that_forgot_to_restore_loses_nothing(location):
         store.save(1, stamped(1))
         store.save(2, stamped(2))
     assert steps(location) == [2, 100, 200]
-    assert [each.code for each in store.findings] == ["not_resumed"]
+    assert [finding.code for finding in store.findings] == ["not_resumed"]
     assert "holds step 200" in store.findings[0].message
 
 
@@ -106,7 +103,7 @@ def test_only_its_own_files_are_deleted(three, tmp_path):
         store.restore(stamped(0))
         store.save(4, stamped(4))
     assert before - set(tmp_path.rglob("*")) == ours
-    assert [each.step for each in checkpace.checkpoints(three).checkpoints] == [2, 4]
+    assert [checkpoint.step for checkpoint in checkpace.checkpoints(three).checkpoints] == [2, 4]
 
 
 def test_debris_is_cleared_even_when_all_are_kept(three):
@@ -145,7 +142,7 @@ def test_a_rerun_of_the_same_step_does_not_replace_the_trained_one(location):
     with checkpace.Store(location, keep=1) as store:
         store.save(100, stamped(0))
     assert steps(location) == [100, 100]
-    assert [each.code for each in store.findings] == ["not_resumed"]
+    assert [finding.code for finding in store.findings] == ["not_resumed"]
 
 
 def test_a_fall_back_stays_on_the_line_that_was_chosen(location):

@@ -10,7 +10,7 @@ import pytest
 import checkpace
 from benchmarks.soak import KEEP, soak
 from checkpace import RestoreError, SaveError
-from tests.store.test_retention import steps
+from tests.store.helpers import steps
 from tests.support.processes import call
 from tests.support.services import require
 from tests.support.training import frozen, shard_of, stamped
@@ -49,7 +49,7 @@ def test_the_order_of_writes_syncs_and_renames(strace, tmp_path, ranks):
     location = tmp_path / "new" / "checkpoints"
     watched = "trace=write,pwrite64,fsync,fcntl,/^(rename|unlink|mkdir|open)"
     call(two_saves, location, ranks=ranks, under=[*strace, "-e", watched])
-    traced = [each for each in calls(tmp_path / "trace") if str(tmp_path) in each[1]]
+    traced = [made for made in calls(tmp_path / "trace") if str(tmp_path) in made[1]]
 
     def spans(name, pattern):
         found = [
@@ -150,7 +150,7 @@ def use_ramfs(folder):
 
 @pytest.mark.parametrize("scenario", [fill_a_disk, use_ramfs])
 def test_a_full_disk_and_one_without_direct_io(own_mounts, tmp_path, scenario):
-    assert call(scenario, tmp_path, under=own_mounts).returncode == 0
+    call(scenario, tmp_path, under=own_mounts)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

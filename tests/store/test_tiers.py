@@ -6,7 +6,7 @@ import pytest
 
 import checkpace
 from checkpace import RestoreError, SaveError
-from tests.store.test_retention import steps
+from tests.store.helpers import steps
 from tests.support.training import flip, folder_of, frozen, shard_of, stamped
 
 
@@ -24,7 +24,7 @@ def restored(location, fast):
     with checkpace.Store(location, local=fast.parent) as store:
         step = store.restore(state := stamped(0))
     assert frozen(state) == frozen(stamped(step or 0))
-    return step, [each.code for each in store.findings]
+    return step, [finding.code for finding in store.findings]
 
 
 def test_both_tiers_are_written_and_pruned(location, fast):
@@ -99,7 +99,7 @@ def test_a_failing_local_tier_does_not_stop_the_save(location, fast):
     with checkpace.Store(location, local=fast.parent) as store:
         assert store.restore(stamped(0)) == 3
         store.save(4, stamped(4)).wait()
-    assert [each.code for each in store.findings] == ["local_tier_failed"]
+    assert [finding.code for finding in store.findings] == ["local_tier_failed"]
     assert steps(location) == [2, 3, 4]
 
 

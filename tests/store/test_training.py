@@ -13,6 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import checkpace
 from checkpace import InputError, RestoreError
+from tests.store.helpers import Wrapper
 from tests.support.training import Net, frozen, new_state, train
 
 OPTIMIZERS = [
@@ -291,7 +292,7 @@ def test_parts_that_the_state_lacks_are_named(location, caplog):
     with checkpace.Store(location) as store:
         store.save(1, new_state())
         assert store.restore({"model": Net()}, skip="optimizer") == 1
-    assert [each.code for each in store.findings] == ["parts_not_restored"]
+    assert [finding.code for finding in store.findings] == ["parts_not_restored"]
     assert "also holds scheduler, which" in caplog.text
 
 
@@ -344,22 +345,6 @@ def test_skipping_the_model_spares_it_from_those_who_share_it(round_trip):
     assert frozen(round_trip(build(), into, skip="model")["model"]) == before
     with pytest.raises(RestoreError, match=r"embed\.weight is tied to model\.head\.weight, which"):
         round_trip(new_state(), new_state(), skip="model.head")
-
-
-class Wrapper:
-    def __init__(self, **parts):
-        self.parts, self.total = parts, torch.ones(1)
-
-    def __iter__(self):
-        return iter(self.parts)
-
-    def state_dict(self):
-        return {name: each.state_dict() for name, each in self.parts.items()} | {"t": self.total}
-
-    def load_state_dict(self, state):
-        self.total.zero_().add_(state["t"])
-        for name, each in self.parts.items():
-            each.load_state_dict(state[name])
 
 
 def test_an_object_that_wraps_the_model_and_optimizer(round_trip):

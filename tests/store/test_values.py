@@ -1,20 +1,10 @@
 """Every kind of value comes back as it was."""
 
-import argparse
 import collections
-import dataclasses
-import datetime
-import decimal
-import enum
-import fractions
 import json
-import pathlib
 import random
 import sys
 import tempfile
-import types
-import typing
-import uuid
 
 import numpy as np
 import pytest
@@ -26,34 +16,14 @@ from transformers import GPT2Config
 
 import checkpace
 from checkpace import InputError, RestoreError
+from tests.store.values import PLAIN, Progress
 from tests.support.training import frozen, shard_of
 
 QUANTIZED = [torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4]
 DTYPES = sorted(
-    {each for each in vars(torch).values() if isinstance(each, torch.dtype)} - set(QUANTIZED),
+    {value for value in vars(torch).values() if isinstance(value, torch.dtype)} - set(QUANTIZED),
     key=str,
 )
-
-
-class Phase(enum.Enum):
-    WARM = 1
-    MAIN = (2, "b")
-
-
-class Point(typing.NamedTuple):
-    x: int
-    y: list
-
-
-@dataclasses.dataclass
-class Progress:
-    epoch: int = 0
-    best: float = float("inf")
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Settings:
-    rate: float
 
 
 def noise(dtype, *shape):
@@ -152,20 +122,6 @@ def test_sparse_and_quantized_tensors(round_trip):
 
 
 # The sample of version 1 holds these, so new values need a list of their own.
-PLAIN = [
-    float("nan"), float("-inf"), -0.0, 1.0, 10**5000, -(2**63), "\ud800é\0", b"\xff", 1 - 2j,
-    bytearray(b"a"), range(1, 9, 2), (), {1, "a"}, frozenset({(1, 2)}), {"$": "tensor", "key": "x"},
-    {None: 1, 2.5: 2, (1, ("a",)): 3, True: 4, Phase.WARM: 5}, collections.OrderedDict(b=1, a=2),
-    collections.Counter({3: 2, 0: -1}), collections.defaultdict(list, a=[1]),
-    collections.deque([1, 2], maxlen=5), decimal.Decimal("0.10"), fractions.Fraction(1, 3),
-    uuid.UUID(int=5), pathlib.Path("a/b"), datetime.datetime(2026, 1, 2, 3, tzinfo=datetime.UTC),
-    datetime.date(2026, 1, 2), datetime.timedelta(-1, 2, 3), torch.bfloat16, torch.device("cuda:1"),
-    torch.Size([2, 3]), np.float32(0.1), np.float64(0.1), np.bool_(True), np.str_("é"), np.str_(""),
-    np.arange(12, dtype=">i2").reshape(3, 4).T, np.array(["a", "bc"]), np.zeros((0, 2)),
-    np.array(2.5), np.array(["2026-01-02"], "M8[D]"), np.broadcast_to(1, (2, 2)), Phase.MAIN,
-    Point(1, [2]), Progress(3, 0.5), Settings(0.1), types.SimpleNamespace(a=1),
-    argparse.Namespace(rate=0.1),
-]  # fmt: skip
 
 
 def test_plain_values(round_trip):
@@ -218,9 +174,9 @@ def test_generators(round_trip):
         legacy = np.random.RandomState(seed)
         return [torch.Generator().manual_seed(seed), random.Random(seed), *numpy, legacy]
 
-    def draws(each):
-        first = torch.rand(1, generator=each[0]).item()
-        return [first, each[1].gauss(), *(one.standard_normal() for one in each[2:])]
+    def draws(made):
+        first = torch.rand(1, generator=made[0]).item()
+        return [first, made[1].gauss(), *(generator.standard_normal() for generator in made[2:])]
 
     saved, mine = generators(1), generators(2)
     draws(saved)
@@ -272,7 +228,7 @@ def test_what_cannot_be_saved_is_named_at_once(location, value, problem):
         with pytest.raises(InputError, match=problem):
             store.save(1, {"part": {"inner": value}})
         store.save(2, {"fine": 1}).wait()
-    assert [each.step for each in checkpace.checkpoints(location).checkpoints] == [2]
+    assert [checkpoint.step for checkpoint in checkpace.checkpoints(location).checkpoints] == [2]
 
 
 def test_a_class_that_is_not_loaded_is_not_imported(location, tmp_path, monkeypatch):

@@ -20,8 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 import checkpace
 from checkpace import InputError, PerRank, RestoreError
 from checkpace._store import replicas
-from tests.store.test_hashing import lookalikes
-from tests.store.test_training import Wrapper
+from tests.store.helpers import Wrapper, lookalikes
 from tests.support.processes import call
 from tests.support.training import folder_of, frozen
 
@@ -233,7 +232,8 @@ def save_on_four(folder):
 
 @pytest.fixture(scope="module")
 def saved_on_four(tmp_path_factory):
-    call(save_on_four, folder := tmp_path_factory.mktemp("four"), ranks=4)
+    folder = tmp_path_factory.mktemp("four")
+    call(save_on_four, folder, ranks=4)
     return folder
 
 
@@ -294,7 +294,7 @@ def check_all(folder):
 
 @pytest.mark.parametrize("ranks", [2, 5])
 def test_on_fewer_and_more_ranks(saved_on_four, ranks):
-    assert call(check_all, saved_on_four, ranks=ranks).returncode == 0
+    call(check_all, saved_on_four, ranks=ranks)
 
 
 @pytest.mark.parametrize("check", CHECKS)

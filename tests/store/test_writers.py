@@ -9,7 +9,7 @@ import pytest
 
 import checkpace
 from checkpace import InputError, SaveError
-from tests.store.test_retention import steps
+from tests.store.helpers import steps
 from tests.support.processes import call
 from tests.support.training import flip, folder_of, frozen, stamped
 
@@ -80,13 +80,13 @@ def test_a_save_waits_for_the_one_before_it(location):
         second = store.save(2, stamped(2))
         assert first.done()
     saved = second.wait()
-    assert saved.bytes == sum(each.stat().st_size for each in folder_of(location, 2).glob("rank*"))
+    assert saved.bytes == sum(file.stat().st_size for file in folder_of(location, 2).glob("rank*"))
     assert (saved.step, saved.retries) == (2, 0)
     assert saved.blocked_s > saved.lag_s / 100 > 0
 
 
 def broken(location):
-    """A store whose next save fails in the background, and a function that mends it."""
+    """A store whose next save fails in the background, and a function that repairs it."""
     store = checkpace.Store(location)
     location.rename(away := location.with_name("away"))
     location.touch()
@@ -95,13 +95,13 @@ def broken(location):
 
 @pytest.mark.parametrize("then", ["save", "restore", "wait", "close"])
 def test_an_error_that_nobody_waited_for_is_raised_once(location, then, caplog):
-    store, mend = broken(location)
+    store, repair = broken(location)
     store.save(1, stamped(1))
     arguments = {"save": (2, stamped(2)), "restore": (stamped(0),)}.get(then, ())
     with pytest.raises(SaveError, match=r"Step 1 was not saved: .*checkpoints: Not a directory"):
         getattr(store, then)(*arguments)
     assert "Step 1 was not saved" in caplog.text
-    mend()
+    repair()
     if then != "close":
         assert store.save(3, stamped(3)).wait().step == 3
     store.close()

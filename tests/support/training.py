@@ -1,4 +1,4 @@
-"""A small training run, and exact comparison of states."""
+"""A small training run, exact comparison of states, and ways to damage a checkpoint."""
 
 import copy
 import json
@@ -11,7 +11,7 @@ from xxhash import xxh3_64_hexdigest
 
 
 class Net(nn.Module):
-    """With dropout, batch norm, tied weights, and sizes that do not divide among ranks."""
+    """A model with dropout, batch norm, tied weights, and sizes that do not divide among ranks."""
 
     def __init__(self, width=13):
         super().__init__()
@@ -46,7 +46,7 @@ def train(state, steps):
 
 
 def frozen(value):
-    """A copy that compares with ==, bit for bit and type for type."""
+    """Return a copy that compares with ==, bit for bit and type for type."""
     if hasattr(value, "state_dict"):
         state = value.state_dict()
         if isinstance(value, nn.Module):
@@ -72,11 +72,12 @@ def _bytes(flat):
 
 
 def stamped(step, size=1000):
-    """A state from which any mixture of two steps can be seen."""
+    """Return a state in which any mixture of two steps would show."""
     return {"a": torch.full((size,), float(step)), "b": torch.full((3, 5), step), "step": step}
 
 
 def flip(path, at=-1):
+    """Flip one bit of a file."""
     data = bytearray(path.read_bytes())
     data[at] ^= 1
     path.write_bytes(data)
