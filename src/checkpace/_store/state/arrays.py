@@ -7,7 +7,12 @@ import numpy as np
 import torch
 
 from checkpace._store.state.containers import Contents
-from checkpace._store.state.leaves import Unsupported, dtype_name, dtype_named, numpy_description
+from checkpace._store.state.leaves import (
+    UnsupportedValue,
+    dtype_name,
+    dtype_named,
+    numpy_description,
+)
 
 _ROWS, _COLUMNS = ("crow_indices", "col_indices"), ("ccol_indices", "row_indices")
 _INDICES = {
@@ -85,7 +90,7 @@ def _quantized(header: Mapping[str, Any], codes: torch.Tensor, *scaling: Any) ->
     dtype = dtype_named(header["dtype"])
     # A byte holds four codes at most. A shape alone must not decide how much memory is taken.
     if torch.Size(header["shape"]).numel() > 4 * codes.numel():
-        raise Unsupported("A quantized tensor has a shape that its codes do not fill")
+        raise UnsupportedValue("A quantized tensor has a shape that its codes do not fill")
     zeros = torch.zeros(header["shape"], device=codes.device)
     quantize: Any = torch.quantize_per_tensor if len(scaling) == 2 else torch.quantize_per_channel
     tensor: torch.Tensor = quantize(zeros, *scaling, dtype)

@@ -13,7 +13,7 @@ from checkpace._core.errors import InputError, quote
 from checkpace._store.per_rank import PerRank
 from checkpace._store.state import arrays, containers, leaves, modules, optimizers, rng, tensors
 from checkpace._store.state.holders import adapted, is_loader, is_stateful
-from checkpace._store.state.leaves import Unsupported
+from checkpace._store.state.leaves import UnsupportedValue
 from checkpace._store.state.modules import MAX_DEPTH, KeyPath, dotted
 
 _SIMPLE = {int, float, str, bool, type(None)}
@@ -64,11 +64,13 @@ class Capture:
             if leaves.is_leaf(value):
                 return leaves.encode(value)
             if len(path) + self._stateful_depth + self._per_rank_depth > MAX_DEPTH:
-                raise Unsupported(f"holds itself, or is nested over {MAX_DEPTH} deep. Flatten it")
+                raise UnsupportedValue(
+                    f"holds itself, or is nested over {MAX_DEPTH} deep. Flatten it"
+                )
             if tensors.is_dense(value):
                 return self._tensor(value, path)
             return self._other(value, path)
-        except Unsupported as error:
+        except UnsupportedValue as error:
             raise InputError(f"The state's {quote(dotted(path), 120)} {error}.") from None
 
     def _other(self, value: Any, path: KeyPath) -> Any:
@@ -89,8 +91,8 @@ class Capture:
             # Schedulers keep functions among their numbers. The restoring program has its own.
             return {"$": "code"}
         if isinstance(value, torch.utils.data.DataLoader):
-            raise Unsupported("is a DataLoader, which has no state. Use a StatefulDataLoader")
-        raise Unsupported(
+            raise UnsupportedValue("is a DataLoader, which has no state. Use a StatefulDataLoader")
+        raise UnsupportedValue(
             f"is of type {type(value).__name__}, which only pickle could save. {_SAVEABLE}"
         )
 
@@ -111,7 +113,7 @@ class Capture:
         if leaves.is_leaf(key):
             return leaves.encode(key)
         if not (contents := containers.split(key)):
-            raise Unsupported(f"has a {type(key).__name__} for a key. Use text or numbers")
+            raise UnsupportedValue(f"has a {type(key).__name__} for a key. Use text or numbers")
         # This raises if anything inside the key could not be a key itself.
         for item in contents.items:
             self._key(item, path)

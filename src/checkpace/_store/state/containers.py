@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from checkpace._store.state.leaves import Unsupported
+from checkpace._store.state.leaves import UnsupportedValue
 
 
 class Contents(NamedTuple):
@@ -115,8 +115,8 @@ def _dataclass_constructor(kind: Any, keys: Sequence[Any], current: Any) -> _Con
     return lambda items: _with_attributes(blank, dict(zip(keys, items, strict=True)))
 
 
-def _changed_fields(saved: Sequence[Any], fields: Sequence[str]) -> Unsupported:
-    return Unsupported(f"was saved with the fields {list(saved)}, and now has {list(fields)}")
+def _changed_fields(saved: Sequence[Any], fields: Sequence[str]) -> UnsupportedValue:
+    return UnsupportedValue(f"was saved with the fields {list(saved)}, and now has {list(fields)}")
 
 
 def update_in_place(current: Any, new: Any) -> Any:
@@ -219,7 +219,7 @@ def _class_named(header: Mapping[str, Any], current: Any) -> Any:
         "dataclass": dataclasses.is_dataclass,
     }
     if not (isinstance(found, type) and fits[header["$"]](found)):
-        raise Unsupported(
+        raise UnsupportedValue(
             f"is a {header['module']}.{header['class']}, which is not loaded "
             "(import it, or put an instance in its place)"
         )

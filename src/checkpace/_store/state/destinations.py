@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from checkpace._store.manifest import StoredTensor
 from checkpace._store.memory import prefer_huge_pages
 from checkpace._store.state import tensors
-from checkpace._store.state.leaves import Unsupported, dtype_name, dtype_named
+from checkpace._store.state.leaves import UnsupportedValue, dtype_name, dtype_named
 
 
 @dataclass(slots=True)
@@ -45,16 +45,16 @@ class Destinations:
         self._table = table
 
     def add(self, destination: Destination) -> None:
-        """Add a destination, or raise `Unsupported` if the saved tensor cannot go there."""
+        """Add a destination, or raise `UnsupportedValue` if the saved tensor cannot go there."""
         stored, current = self._table[destination.key], destination.current
         if dtype_named(stored.dtype).itemsize != stored.item_bytes:
-            raise Unsupported(f"has {stored.item_bytes} bytes for each {stored.dtype}")
+            raise UnsupportedValue(f"has {stored.item_bytes} bytes for each {stored.dtype}")
         if current is not None:
             tensors.check(current)
             if destination.must_reuse and not fits(current, stored):
                 now = tensors.describe(tuple(current.shape), dtype_name(current.dtype))
                 then = tensors.describe(stored.shape, stored.dtype)
-                raise Unsupported(f"is {now}, and was saved as {then}")
+                raise UnsupportedValue(f"is {now}, and was saved as {then}")
         self.all.append(destination)
 
     def reuse_memory(self) -> list[str]:
@@ -115,7 +115,9 @@ def sharding_parameter(
     if "placements" not in node:
         return None
     if node["placements"] not in by_placements:
-        raise Unsupported("was sharded, and its owner has none yet. Put the optimizer in the state")
+        raise UnsupportedValue(
+            "was sharded, and its owner has none yet. Put the optimizer in the state"
+        )
     return by_placements[node["placements"]]
 
 

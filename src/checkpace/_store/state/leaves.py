@@ -17,7 +17,7 @@ import torch
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-class Unsupported(Exception):
+class UnsupportedValue(Exception):
     """A value cannot be saved or restored.
 
     The message has no subject, because whoever catches it puts the value's path in front.
@@ -44,14 +44,14 @@ def dtype_named(name: str) -> torch.dtype:
     """Return the dtype that `dtype_name` gave this name."""
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
-        raise Unsupported(f"has the dtype {name!r}, which PyTorch {torch.__version__} lacks")
+        raise UnsupportedValue(f"has the dtype {name!r}, which PyTorch {torch.__version__} lacks")
     return dtype
 
 
 def numpy_description(dtype: np.dtype[Any]) -> str:
     """Return the text that names a NumPy dtype, and refuse one that is not plain bytes."""
     if dtype.hasobject or dtype.kind in "VT":
-        raise Unsupported(f"has the NumPy dtype {dtype}. Use arrays of numbers or of text")
+        raise UnsupportedValue(f"has the NumPy dtype {dtype}. Use arrays of numbers or of text")
     return dtype.str
 
 

@@ -38,7 +38,7 @@ from checkpace._store.state import (
 from checkpace._store.state.destinations import Destination, Destinations, fits, sharding_parameter
 from checkpace._store.state.holders import is_loader, is_stateful
 from checkpace._store.state.inventory import Inventory
-from checkpace._store.state.leaves import Unsupported
+from checkpace._store.state.leaves import UnsupportedValue
 from checkpace._store.state.modules import MAX_DEPTH, KeyPath, dotted, is_under
 
 Builder = Callable[[], Any]
@@ -144,9 +144,9 @@ class StateMatch:
         """Match one node. A mismatch is noted and not raised, so that all are reported at once."""
         try:
             if len(context.path) > MAX_DEPTH:
-                raise Unsupported(f"is nested over {MAX_DEPTH} deep")
+                raise UnsupportedValue(f"is nested over {MAX_DEPTH} deep")
             return self._match_by_tag(node, current, context)
-        except Unsupported as error:
+        except UnsupportedValue as error:
             self.problems.append(f"{dotted(context.path)} {error}")
             return lambda: current
 
@@ -465,7 +465,7 @@ def _enum_member(construct: Callable[[list[Any]], Any], value: Any) -> Any:
     try:
         return construct([value])
     except ValueError:
-        raise Unsupported(f"was saved as {value!r:.60}, which its enum lacks") from None
+        raise UnsupportedValue(f"was saved as {value!r:.60}, which its enum lacks") from None
 
 
 def _holds_parameters(value: PerRank[Any]) -> bool:
@@ -490,10 +490,10 @@ def _is_restored_in_place(value: Any, depth: int = 0) -> bool:
     return any(_is_restored_in_place(item, depth + 1) for item in contents.items)
 
 
-def _changed_kind(current: Any, node: Any) -> Unsupported:
+def _changed_kind(current: Any, node: Any) -> UnsupportedValue:
     """Make the error for a value whose type is not the one that was saved."""
     if isinstance(node, dict):
         saved_as = node.get("class") or node.get("kind") or node["$"]
     else:
         saved_as = type(node).__name__
-    return Unsupported(f"is of type {type(current).__name__}, and was saved as {saved_as}")
+    return UnsupportedValue(f"is of type {type(current).__name__}, and was saved as {saved_as}")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from checkpace._core.wording import listing
-from checkpace._store.state.leaves import Unsupported
+from checkpace._store.state.leaves import UnsupportedValue
 
 Label = str | int
 """A parameter's path in the state, or its position if its module is not in the state."""
@@ -57,7 +57,7 @@ def saved_labels(
 ) -> list[Label]:
     """Return the label that each of the optimizer's parameters had in the checkpoint.
 
-    Raise `Unsupported` if the parameters, their groups or their shapes have changed.
+    Raise `UnsupportedValue` if the parameters, their groups or their shapes have changed.
     """
     groups = [[label for label, _ in group] for group in node["parameters"]]
     shapes = {label: shape for group in node["parameters"] for label, shape in group}
@@ -69,7 +69,7 @@ def saved_labels(
         if list(parameter.shape) != shapes[label]
     ]
     if resized:
-        raise Unsupported(f"was saved with other shapes for the parameters {listing(resized)}")
+        raise UnsupportedValue(f"was saved with other shapes for the parameters {listing(resized)}")
     return matched
 
 
@@ -82,7 +82,7 @@ def _match_labels(saved: Sequence[Label], current: Sequence[Label]) -> list[Labe
     names_differ = any(isinstance(a, str) and isinstance(b, str) for a, b in by_order.items())
     if len(saved) != len(current) or names_differ:
         odd = listing(sorted(name for name in only_saved + only_current if isinstance(name, str)))
-        raise Unsupported(f"and the saved one do not both train {odd or 'as many tensors'}")
+        raise UnsupportedValue(f"and the saved one do not both train {odd or 'as many tensors'}")
     return [by_order.get(label, label) for label in current]
 
 
@@ -92,13 +92,13 @@ def _check_groups(
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     saved_sizes = [len(group) for group in saved_groups]
     if sizes != saved_sizes:
-        raise Unsupported(f"has groups of {sizes} parameters, and had {saved_sizes}")
+        raise UnsupportedValue(f"has groups of {sizes} parameters, and had {saved_sizes}")
     remaining = iter(matched)
     moved = []
     for group in map(set, saved_groups):
         moved += [str(label) for label in islice(remaining, len(group)) if label not in group]
     if moved:
-        raise Unsupported(f"had {listing(moved)} in another parameter group")
+        raise UnsupportedValue(f"had {listing(moved)} in another parameter group")
 
 
 def load(optimizer: torch.optim.Optimizer, state: dict[str, Any], order: Sequence[Label]) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from checkpace._store.state.leaves import Unsupported
+from checkpace._store.state.leaves import UnsupportedValue
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -23,22 +23,24 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def check(tensor: Tensor) -> None:
-    """Raise `Unsupported` if a tensor's values cannot be read from, or written to, its memory."""
+    """Raise `UnsupportedValue` unless a tensor's memory holds its values."""
     if torch.nn.parameter.is_lazy(tensor):
-        raise Unsupported("belongs to a lazy module that has not run. Run one forward pass first")
+        raise UnsupportedValue(
+            "belongs to a lazy module that has not run. Run one forward pass first"
+        )
     if isinstance(tensor, DTensor) and any(
         placement.is_partial() for placement in tensor.placements
     ):
-        raise Unsupported("is a DTensor with a pending reduction. Redistribute it first")
+        raise UnsupportedValue("is a DTensor with a pending reduction. Redistribute it first")
     shard = local(tensor)
     if shard.is_nested or (type(shard) not in _PLAIN and not _has_own_memory(shard)):
         kind = "nested tensor" if shard.is_nested else type(shard).__name__
-        raise Unsupported(
+        raise UnsupportedValue(
             f"is a {kind}, whose bytes are not its values. Give its owner a state_dict of plain "
             "tensors or DTensors"
         )
     if shard.is_meta:
-        raise Unsupported("is on the meta device, and has no memory. Call to_empty() first")
+        raise UnsupportedValue("is on the meta device, and has no memory. Call to_empty() first")
 
 
 def _has_own_memory(tensor: Tensor) -> bool:
