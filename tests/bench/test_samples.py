@@ -1,8 +1,10 @@
+"""Check the benchmarks' statistics against NumPy and SciPy, and their signs of noise."""
+
 import numpy as np
 import pytest
 from scipy import stats
 
-from checkpace._bench import noise, ratios
+from checkpace._bench import findings, ratios
 from checkpace._core import samples
 
 
@@ -22,7 +24,7 @@ def test_an_interval_covers_as_often_as_it_says(runs):
         return samples.summary(scale * (1 + dice.pareto(3, runs)))
 
     found = [ratios.ratio(draw(3), draw(2)) for _ in range(1500)]
-    covered = np.mean([each.low <= 1.5 <= each.high for each in found])
+    covered = np.mean([ratio.low <= 1.5 <= ratio.high for ratio in found])
     assert found[0].confidence - 0.03 < covered < min(found[0].confidence + 0.045, 0.99)
 
 
@@ -60,16 +62,16 @@ def test_one_run_gives_no_interval():
     ],
 )
 def test_noise_and_spent_burst_credits(values, codes):
-    found = noise.sample_findings({"a write": samples.summary(values)}, len(values))
-    assert [each.code for each in found] == codes
+    found = findings.noise_findings({"a write": samples.summary(values)}, len(values))
+    assert [finding.code for finding in found] == codes
 
 
 def test_a_cpu_quota_and_a_busy_neighbour():
-    before = noise.Usage(0, 0, 0, 0, 0)
-    calm = noise.Usage(wall=100, busy=150, ours=148, stolen=0, throttled=1)
+    before = findings.CpuUsage(0, 0, 0, 0, 0)
+    calm = findings.CpuUsage(wall=100, busy=150, ours=148, stolen=0, throttled=1)
 
     def codes(after):
-        return [each.code for each in noise.machine_findings(before, after, alone=True)]
+        return [finding.code for finding in findings.cpu_findings(before, after, alone=True)]
 
     assert codes(calm) == []
     assert codes(calm._replace(throttled=30)) == ["cpu_throttled"]

@@ -1,3 +1,5 @@
+"""Check the fixed workloads, and the options that checkpace bench refuses."""
+
 import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
@@ -12,7 +14,7 @@ from checkpace._bench.training.shapes import SHAPES
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_formula_counts_what_is_built(name):
     with torch.device("meta"):
-        assert trees.parameters({"model": Decoder(SHAPES[name])}) == SHAPES[name].parameters
+        assert trees.count_parameters({"model": Decoder(SHAPES[name])}) == SHAPES[name].parameters
 
 
 def test_the_shapes_are_those_of_transformers():
@@ -43,9 +45,9 @@ def test_a_fixed_workload_is_seeded_trains_and_holds_no_zeros():
     assert trees.digests(state) == trees.digests(trained(2))
     unchanged = trees.digests(state).items() & trees.digests(trained(1)).items()
     assert not [name for name, _ in unchanged if "master" in name or "['state']" in name]
-    held = trees.distinct(trees.plain(state))
-    assert sum(each.nbytes for each in held) == pytest.approx(SHAPES["tiny"].bytes, rel=1e-4)
-    assert min(each.count_nonzero() / each.numel() for each in held) > 0.99
+    held = trees.distinct_tensors(trees.to_tree(state))
+    assert sum(tensor.nbytes for tensor in held) == pytest.approx(SHAPES["tiny"].bytes, rel=1e-4)
+    assert min(tensor.count_nonzero() / tensor.numel() for tensor in held) > 0.99
 
 
 def test_a_mapped_tensor_is_made_the_states_own(tmp_path):

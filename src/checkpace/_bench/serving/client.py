@@ -1,4 +1,4 @@
-"""Requests to the server under test. No proxy is used, and no redirect followed."""
+"""Send requests to the server under test. No proxy is used, and no redirect is followed."""
 
 import codecs
 import http.client
@@ -13,116 +13,148 @@ from urllib.parse import urlsplit
 from checkpace._core.errors import InputError, quote
 from checkpace._core.parallel import in_parallel
 
-_LARGEST_BYTES = 64 * 2**20
-_PASSING = (202, 429, 500, 502, 503, 504)
+_MAX_BODY_BYTES = 64 * 2**20
+_RETRY_STATUSES = (202, 429, 500, 502, 503, 504)
 
 
-class Failure(Exception):
-    """The server or the system failed. The message is a sentence or more."""
+class ServingError(Exception):
+    """The server or the snapshot system failed. The message is in whole sentences."""
 
 
-class NotYet(Failure):
-    """Waiting may help."""
+class NotReady(ServingError):
+    """The server did not answer, but may yet."""
 
 
-class Broken(NotYet):
-    """The request itself fails, which may pass, but not after long."""
+class RequestRaised(NotReady):
+    """The server met an error in the request itself. That may pass, but is not awaited for long."""
 
 
-class Served(NamedTuple):
+class RequestTimes(NamedTuple):
+    """These are the times of one run's requests. The latency is their median."""
+
     latency_s: float
     slowest_s: float
     requests_per_s: float
 
 
 def read_request(path: str) -> bytes:
+    """Read the body of the request that --request names."""
     try:
         with Path(path).open("rb") as file:
-            body = file.read(_LARGEST_BYTES + 1)
+            body = file.read(_MAX_BODY_BYTES + 1)
     except OSError as error:
         raise InputError(
             f"--request {path} cannot be read: {error.strerror}. Give a file with a request's body."
         ) from None
-    if not 0 < len(body) <= _LARGEST_BYTES:
+    if not 0 < len(body) <= _MAX_BODY_BYTES:
         raise InputError(f"--request {path} is empty, or over 64 MiB. Give one request's body.")
     return body.removeprefix(codecs.BOM_UTF8)
 
 
 def check_url(url: str, flag: str) -> str:
-    try:
-        parts = urlsplit(url)
-        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        sound = False
-    if not (sound and url.isascii() and url.isprintable()) or " " in url or parts.username:
+    """Return the URL, or raise `InputError` if a request cannot be sent to it as it stands."""
+    if not _is_plain_url(url):
         raise InputError(
             f"{flag} {quote(url, 200)} is not a plain URL. Write it like http://127.0.0.1:8000/health"
         )
     return url
 
 
-class Client:
-    def __init__(self, ready: str, url: str, body: bytes | None, timeout_s: float) -> None:
-        self.ready, self._url, self._body, self._timeout_s = ready, url, body, timeout_s
+def _is_plain_url(url: str) -> bool:
+    if not (url.isascii() and url.isprintable()) or " " in url:
+        return False
+    try:
+        parts = urlsplit(url)
+        has_address = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return parts.scheme in ("http", "https") and has_address and not parts.username
 
-    def is_taken(self) -> bool:
-        """Whether anything listens at the server's address."""
-        parts = urlsplit(self.ready)
-        port = parts.port or (443 if parts.scheme == "https" else 80)
+
+class Client:
+    """Asks the server whether it is ready, and sends it the benchmark's one request."""
+
+    def __init__(
+        self, ready_url: str, request_url: str, body: bytes | None, timeout_s: float
+    ) -> None:
+        self.ready_url, self._request_url = ready_url, request_url
+        self._body, self._timeout_s = body, timeout_s
+
+    def is_port_taken(self) -> bool:
+        """Tell whether anything listens at the server's address."""
+        parts = urlsplit(self.ready_url)
+        default_port = 443 if parts.scheme == "https" else 80
         try:
-            socket.create_connection((parts.hostname, port), timeout=2).close()
+            socket.create_connection((parts.hostname, parts.port or default_port), 2).close()
         except OSError:
             return False
         return True
 
     def first_answer(self, timeout_s: float) -> bytes:
-        if self._url != self.ready or self._body is None:
-            try:
-                answer = _exchange(self.ready, None, timeout_s)
-            except Failure as error:
-                # Some servers say 400 or 404 while they load.
-                raise NotYet(str(error)) from None
-            if self._url == self.ready:
-                return answer
-        return _exchange(self._url, self._body, timeout_s)
+        """Return the answer to the request if the server is ready, or else raise `NotReady`."""
+        if self._request_url != self.ready_url:
+            self._ask_if_ready(timeout_s)
+        elif self._body is None:
+            return self._ask_if_ready(timeout_s)
+        return _send(self._request_url, self._body, timeout_s)
 
-    def serve(self, requests: int, concurrency: int) -> tuple[Served, list[bytes]]:
-        """Also the first answer and the last."""
+    def _ask_if_ready(self, timeout_s: float) -> bytes:
+        try:
+            return _send(self.ready_url, None, timeout_s)
+        except ServingError as error:
+            # No status is final here, since some servers say 400 or 404 while they load.
+            raise NotReady(str(error)) from None
 
-        def one(number: int) -> tuple[float, bytes]:
+    def time_requests(self, count: int, concurrency: int) -> tuple[RequestTimes, list[bytes]]:
+        """Send the request `count` times. Return the times, and the first and last answers."""
+
+        def time_one(number: int) -> tuple[float, bytes]:
             began = perf_counter()
-            answer = _exchange(self._url, self._body, self._timeout_s)
-            return perf_counter() - began, answer * (number in (0, requests - 1))
+            answer = _send(self._request_url, self._body, self._timeout_s)
+            latency_s = perf_counter() - began
+            # To keep every answer could fill the memory.
+            return latency_s, answer if number in (0, count - 1) else b""
 
         began = perf_counter()
-        times, answers = zip(*in_parallel(one, range(requests), concurrency), strict=True)
-        rate = requests / (perf_counter() - began)
-        return Served(statistics.median(times), max(times), rate), [answers[0], answers[-1]]
+        latencies, answers = zip(*in_parallel(time_one, range(count), concurrency), strict=True)
+        per_second = count / (perf_counter() - began)
+        times = RequestTimes(statistics.median(latencies), max(latencies), per_second)
+        return times, [answers[0], answers[-1]]
 
 
-def _exchange(url: str, body: bytes | None, timeout_s: float) -> bytes:
-    """On a connection of its own, so that none is open when the snapshot is taken."""
+def _send(url: str, body: bytes | None, timeout_s: float) -> bytes:
+    """POST the body, or GET if there is none, and return the answer if the status is a success."""
+    method = "GET" if body is None else "POST"
+    try:
+        status, answer = _exchange(method, url, body, timeout_s)
+    except (OSError, http.client.HTTPException) as error:
+        raise NotReady(f"{method} {url} got no answer ({error}).") from None
+    outcome = f"{method} {url} gave {status} {quote(answer[:200].decode(errors='replace'), 120)}."
+    if status == 500 and body:
+        raise RequestRaised(outcome)
+    if status in _RETRY_STATUSES:
+        raise NotReady(outcome)
+    if not 200 <= status < 300:
+        raise ServingError(
+            f"{outcome} Check --request, and --request-url, which says where it goes."
+        )
+    if len(answer) > _MAX_BODY_BYTES:
+        raise ServingError(f"{method} {url} gave over 64 MiB. Ask for a shorter answer.")
+    return answer
+
+
+def _exchange(method: str, url: str, body: bytes | None, timeout_s: float) -> tuple[int, bytes]:
+    """Make one request on a connection of its own, so that none is open during a snapshot."""
     parts = urlsplit(url)
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-    method, headers = "GET" if body is None else "POST", {"Connection": "close"}
+    target = parts.path or "/"
+    if parts.query:
+        target += f"?{parts.query}"
+    headers = {"Connection": "close"}
     if body is not None:
         is_json = body.lstrip().startswith((b"{", b"["))
         headers["Content-Type"] = "application/json" if is_json else "application/octet-stream"
-    target = (parts.path or "/") + f"?{parts.query}" * bool(parts.query)
-    try:
-        with closing(kind(parts.netloc, timeout=timeout_s)) as connection:
-            connection.request(method, target, body, headers)
-            with connection.getresponse() as reply:
-                answer = reply.read(_LARGEST_BYTES + 1)
-    except (OSError, http.client.HTTPException) as error:
-        raise NotYet(f"{method} {url} got no answer ({error}).") from None
-    said = (
-        f"{method} {url} gave {reply.status} {quote(answer[:200].decode(errors='replace'), 120)}."
-    )
-    if reply.status in _PASSING:
-        raise Broken(said) if reply.status == 500 and body else NotYet(said)
-    if not 200 <= reply.status < 300:
-        raise Failure(f"{said} Check --request, and --request-url, which says where it goes.")
-    if len(answer) > _LARGEST_BYTES:
-        raise Failure(f"{method} {url} gave over 64 MiB. Ask for a shorter answer.")
-    return answer
+    connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    with closing(connect(parts.netloc, timeout=timeout_s)) as connection:
+        connection.request(method, target, body, headers)
+        with connection.getresponse() as reply:
+            return reply.status, reply.read(_MAX_BODY_BYTES + 1)

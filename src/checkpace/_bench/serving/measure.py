@@ -5,14 +5,16 @@ import shlex
 from collections import Counter
 from datetime import UTC, datetime
 
-from checkpace._bench import items, ratios, repeating
+from checkpace._bench import ratios, runs
+from checkpace._bench.disclosure import hardware_in_short
 from checkpace._bench.findings import ending_findings
-from checkpace._bench.serving import checks, results
 from checkpace._bench.serving.client import Client, read_request
-from checkpace._bench.serving.criu import criu
-from checkpace._bench.serving.disclosure import disclosure
-from checkpace._bench.serving.rounds import Rounds
-from checkpace._bench.serving.systems import read_system
+from checkpace._bench.serving.criu import find_criu
+from checkpace._bench.serving.disclosure import disclose
+from checkpace._bench.serving.findings import findings
+from checkpace._bench.serving.results import comparisons, summarize_baseline, summarize_system
+from checkpace._bench.serving.rounds import ServingRounds
+from checkpace._bench.serving.systems import System, read_system
 from checkpace._core import host
 from checkpace._core.documents.serve import BenchServe, ServeInputs
 from checkpace._core.errors import InputError
@@ -21,15 +23,11 @@ from checkpace._core.vocabulary import Progress
 
 
 def measure(inputs: ServeInputs, progress: Progress | None) -> BenchServe:
+    """Run the benchmark. On Ctrl-C, raise `Interrupted` with a document of the runs so far."""
     started_at = datetime.now(UTC).replace(microsecond=0)
     body = read_request(inputs.request) if inputs.request else None
-    systems = list(map(read_system, inputs.systems))
-    systems[:0] = [criu(inputs.criu)] if inputs.criu else []
-    for name, count in Counter(each.name for each in systems).items():
-        if count > 1:
-            raise InputError(f"Two systems are named {name}. Give one another name in its file.")
     client = Client(inputs.ready, inputs.request_url, body, inputs.timeout_s)
-    rounds = Rounds(inputs, systems, client, progress)
+    rounds = ServingRounds(inputs, _systems(inputs), client, progress)
     with stoppable():
         try:
             rounds.run()
@@ -40,43 +38,61 @@ def measure(inputs: ServeInputs, progress: Progress | None) -> BenchServe:
         return _document(rounds, started_at, interrupted=False)
 
 
-def _document(rounds: Rounds, started_at: datetime, *, interrupted: bool) -> BenchServe:
-    inputs, machine, base = rounds.inputs, host.machine(_visible_gpus()), results.baseline(rounds)
+def _systems(inputs: ServeInputs) -> list[System]:
+    systems = [read_system(path) for path in inputs.systems]
+    if inputs.criu:
+        systems.insert(0, find_criu(inputs.criu))
+    for name, count in Counter(system.name for system in systems).items():
+        if count > 1:
+            raise InputError(f"Two systems are named {name}. Give one another name in its file.")
+    return systems
+
+
+def _document(rounds: ServingRounds, started_at: datetime, *, interrupted: bool) -> BenchServe:
+    inputs = rounds.inputs
+    machine = host.machine(_visible_gpus())
     workload = inputs.disclose.get("model") or shlex.join(inputs.command)
-    hardware = items.hardware_in_short(machine)
-    found = tuple(results.result(rounds, case, base, workload, hardware) for case in rounds.cases)
-    stated = disclosure(rounds, machine, base, found)
-    comparisons = tuple(results.comparisons(found, base))
-    versions = {each.system.name: each.version for each in rounds.cases if each.version}
+    baseline = summarize_baseline(rounds)
+    results = tuple(
+        summarize_system(rounds, case, baseline, workload, hardware_in_short(machine))
+        for case in rounds.cases
+    )
+    compared = tuple(comparisons(results, baseline))
+    disclosure = disclose(rounds, machine, baseline, results)
+    system_versions = {case.system.name: case.version for case in rounds.cases if case.version}
     return BenchServe(
         findings=(
-            *ending_findings(rounds.left, interrupted=interrupted),
-            *checks.findings(rounds, base, found, stated),
+            *ending_findings(rounds.not_removed, interrupted=interrupted),
+            *findings(rounds, baseline, results, disclosure),
         ),
         capture="system-level",
-        command=_command(inputs),
+        command=_command_to_repeat(inputs),
         started_at=started_at,
         interrupted=interrupted,
         machine=machine,
         storages=tuple(rounds.storages),
-        versions=repeating.versions() | versions,
-        disclosure=stated,
-        worse=ratios.worse_first(comparisons),
-        comparisons=comparisons,
+        versions=runs.base_versions() | system_versions,
+        disclosure=disclosure,
+        worse=ratios.worst_first(compared),
+        comparisons=compared,
         inputs=inputs,
-        baseline=base,
-        results=found,
+        baseline=baseline,
+        results=results,
     )
 
 
 def _visible_gpus() -> dict[str, int]:
-    names, visible = host.nvidia().names, os.environ.get("CUDA_VISIBLE_DEVICES")
-    count = len(names) if visible is None else len(list(filter(None, visible.split(","))))
-    return dict(Counter(names[:count]))
+    """Count the GPUs that the server can use, by their type."""
+    names = host.nvidia().names
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        devices = [device for device in visible.split(",") if device]
+        names = names[: len(devices)]
+    return dict(Counter(names))
 
 
-def _command(inputs: ServeInputs) -> str:
-    flags = repeating.flags(
+def _command_to_repeat(inputs: ServeInputs) -> str:
+    flags = runs.as_flags(
         ready=inputs.ready,
         request=inputs.request,
         request_url=inputs.request_url if inputs.request_url != inputs.ready else None,
@@ -84,12 +100,12 @@ def _command(inputs: ServeInputs) -> str:
         criu=inputs.criu,
         system=inputs.systems,
         runs=inputs.runs,
-        timeout=repeating.timeout(inputs.timeout_s),
+        timeout=runs.timeout_to_repeat(inputs.timeout_s),
         requests=inputs.requests,
         concurrency=inputs.concurrency,
-        phase=map("=".join, inputs.phases.items()),
+        phase=[f"{name}={pattern}" for name, pattern in inputs.phases.items()],
         ignore=inputs.ignore,
         evict=inputs.evict,
-        disclose=map("=".join, inputs.disclose.items()),
+        disclose=[f"{item}={text}" for item, text in inputs.disclose.items()],
     )
     return shlex.join(["checkpace", "bench-serve", *flags, "--", *inputs.command])

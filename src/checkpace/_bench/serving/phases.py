@@ -1,4 +1,4 @@
-"""Split a cold start at the moments when lines appear in the server's output."""
+"""Split a cold start into phases, at the moments when given lines appear in the server's output."""
 
 import re
 import threading
@@ -8,44 +8,52 @@ from contextlib import contextmanager
 from pathlib import Path
 
 LAST = "first answer"
+"""The name of the phase from the last matching line until the server answers."""
 _POLL_S = 0.01
-_LONGEST_LINE = 2**16
+_MAX_LINE_LENGTH = 2**16
 
 
 @contextmanager
 def watching(log: Path, patterns: Mapping[str, str]) -> Iterator[dict[str, float]]:
-    """Fills in when each pattern first matched, on the monotonic clock."""
-    seen: dict[str, float] = {}
+    """Follow a log on a thread, and fill a dict with the monotonic time of each first match."""
+    matched_at: dict[str, float] = {}
     stop = threading.Event()
+
+    def note_matches(line: str, now: float) -> None:
+        for name, pattern in patterns.items():
+            if name not in matched_at and re.search(pattern, line[:_MAX_LINE_LENGTH]):
+                matched_at[name] = now
 
     def follow() -> None:
         with log.open(encoding="utf-8", errors="replace") as file:
-            rest, last = "", False
-            while not last and len(seen) < len(patterns):
-                last = stop.wait(_POLL_S)
-                # An unfinished line is tried too, and again when there is more of it.
-                lines, now = (rest + file.read()).split("\n"), time.monotonic()
-                rest = lines[-1][-_LONGEST_LINE:]
+            unfinished, stopping = "", False
+            while not stopping and len(matched_at) < len(patterns):
+                stopping = stop.wait(_POLL_S)
+                lines = (unfinished + file.read()).split("\n")
+                now = time.monotonic()
+                # An unfinished line is tried now, and again when there is more of it.
+                unfinished = lines[-1][-_MAX_LINE_LENGTH:]
                 for line in lines:
-                    for name, pattern in patterns.items():
-                        if name not in seen and re.search(pattern, line[:_LONGEST_LINE]):
-                            seen[name] = now
+                    note_matches(line, now)
 
     log.touch()
     thread = threading.Thread(target=follow, daemon=True)
     thread.start()
     try:
-        yield seen
+        yield matched_at
     finally:
         stop.set()
         thread.join()
 
 
-def split(seen: Mapping[str, float], began: float, answered: float) -> dict[str, float]:
-    """Each phase ends at its line, and together they are the whole cold start."""
-    if not seen:
+def durations(matched_at: Mapping[str, float], began: float, answered: float) -> dict[str, float]:
+    """Return how long each phase took. Each ends at its line, and they sum to the cold start."""
+    if not matched_at:
         return {}
-    ends = {name: min(seen[name], answered) for name in sorted(seen, key=seen.__getitem__)}
-    ends[LAST] = answered
-    starts = [began, *ends.values()]
-    return {name: end - start for (name, end), start in zip(ends.items(), starts, strict=False)}
+    phases_s, start = {}, began
+    for name in sorted(matched_at, key=matched_at.__getitem__):
+        end = min(matched_at[name], answered)
+        phases_s[name] = end - start
+        start = end
+    phases_s[LAST] = answered - start
+    return phases_s

@@ -1,105 +1,142 @@
-"""From the server's lives to the baseline and each system's result, with the warm-up apart."""
+"""Reduce the raw timings to the baseline and a result for each system, with the warm-up apart."""
 
 import statistics
 from collections.abc import Iterator, Sequence
 
 from checkpace._bench import ratios
 from checkpace._bench.serving import answers
-from checkpace._bench.serving.client import Served
-from checkpace._bench.serving.rounds import Case, Rounds
+from checkpace._bench.serving.client import RequestTimes
+from checkpace._bench.serving.rounds import ServingRounds, SystemCase
 from checkpace._core import samples
-from checkpace._core.documents.measured import Comparison, Overhead, Samples
+from checkpace._core.documents.measured import Comparison, Samples
 from checkpace._core.documents.serve import COLD_START, Baseline, ServeResult, Service
 from checkpace._core.wording import counted
 
 
-def baseline(rounds: Rounds) -> Baseline:
-    first, *lives = rounds.baseline
-    names = dict.fromkeys(name for life in lives for name in life.phases_s)
+def summarize_baseline(rounds: ServingRounds) -> Baseline:
+    warm_up, *starts = rounds.baseline
+    phases_s: dict[str, list[float]] = {}
+    for start in starts:
+        for name, phase_s in start.phases_s.items():
+            phases_s.setdefault(name, []).append(phase_s)
     return Baseline(
         error=rounds.baseline_error,
-        cold_start_s=samples.summary_if_any(life.cold_start_s for life in lives),
-        phases_s={
-            name: samples.summary(life.phases_s[name] for life in lives if name in life.phases_s)
-            for name in names
-        },
-        service=_service([life.before for life in lives]),
-        warm_up={"cold_start_s": first.cold_start_s},
+        cold_start_s=samples.summary_if_any(start.cold_start_s for start in starts),
+        phases_s={name: samples.summary(times) for name, times in phases_s.items()},
+        service=_summarize_requests([start.requests for start in starts]),
+        warm_up={"cold_start_s": warm_up.cold_start_s},
     )
 
 
-def _service(runs: Sequence[Served]) -> Service | None:
-    columns = zip(Served._fields, zip(*runs, strict=True), strict=False)
-    return Service(**{name: samples.summary(each) for name, each in columns}) if runs else None
-
-
-def _latency(service: Service | None) -> Samples | None:
-    return service.latency_s if service else None
-
-
-def varying(rounds: Rounds) -> set[str]:
-    """The fields that differ between answers of one launch, before any snapshot."""
-    lives = [*rounds.baseline, *(run.life for case in rounds.cases for run in case.runs)]
-    return {path for life in lives for path in answers.differing(life.answers)}
-
-
-def changed(rounds: Rounds, case: Case) -> set[str]:
-    """With a restore, or from what every cold start under no system answered."""
-    found = (answers.differing([*run.life.answers, *run.answers]) for run in case.runs)
-    paths = set().union(*found)
-    if len(bare := [life.answers[0] for life in rounds.baseline]) > 1:
-        under = [run.answers[0] for run in case.runs]
-        paths |= answers.differing([*bare, *under]) - answers.differing(bare)
-    return paths - varying(rounds)
-
-
-def result(rounds: Rounds, case: Case, base: Baseline, workload: str, hardware: str) -> ServeResult:
+def summarize_system(
+    rounds: ServingRounds, case: SystemCase, baseline: Baseline, workload: str, hardware: str
+) -> ServeResult:
     inputs, runs = rounds.inputs, case.runs[1:]
-    restore_s = samples.summary_if_any(each.restore_s for each in runs)
-    before = _service([each.life.before for each in runs])
-    after = _service([each.after for each in runs])
-    usual = _latency(base.service)
-    slower = ratios.ratio_if_any(_latency(before), usual)
-    where = {
-        "workload": workload,
-        "hardware": hardware,
-        "window_s": before and inputs.requests / before.requests_per_s.median,
-        "window": f"{counted(inputs.requests, 'request')} in each run, {inputs.concurrency} at a "
-        "time, before the snapshot",
-    }
-    equal = True if case.runs and case.runs[0].answers[0] and not varying(rounds) else None
+    restore_s = samples.summary_if_any(run.restore_s for run in runs)
+    before = _summarize_requests([run.cold_start.requests for run in runs])
+    after = _summarize_requests([run.requests for run in runs])
+    overhead = None
+    if before and baseline.service:
+        overhead = ratios.overhead(
+            ratios.ratio(before.latency_s, baseline.service.latency_s),
+            workload=workload,
+            hardware=hardware,
+            window_s=inputs.requests / before.requests_per_s.median,
+            window=f"{counted(inputs.requests, 'request')} in each run, {inputs.concurrency} at a "
+            "time, before the snapshot",
+        )
     return ServeResult(
         system=case.system.name,
         storage=case.storage,
         configuration=case.system.configuration,
         launches_as_given=case.system.launches_as_given,
         error=case.error,
-        bytes=statistics.median_high([each.bytes for each in case.runs] or [0]) or None,
-        cold_start_s=samples.summary_if_any(each.life.cold_start_s for each in runs),
-        snapshot_s=samples.summary_if_any(each.snapshot_s for each in runs),
+        bytes=_snapshot_bytes(case),
+        cold_start_s=samples.summary_if_any(run.cold_start.cold_start_s for run in runs),
+        snapshot_s=samples.summary_if_any(run.snapshot_s for run in runs),
         restore_s=restore_s,
-        speedup=ratios.ratio_if_any(base.cold_start_s, restore_s),
-        equal_answers=False if changed(rounds, case) else equal,
+        speedup=ratios.ratio_if_any(baseline.cold_start_s, restore_s),
+        equal_answers=_has_equal_answers(rounds, case),
         before=before,
         after=after,
-        latency_over_baseline=ratios.ratio_if_any(_latency(after), usual),
-        overhead=Overhead.model_validate(ratios.excess(slower) | where) if slower else None,
-        warm_up={
-            name: seconds
-            for each in case.runs[:1]
-            for name, seconds in (
-                ("cold_start_s", each.life.cold_start_s),
-                ("snapshot_s", each.snapshot_s),
-                ("restore_s", each.restore_s),
-            )
-        },
+        latency_over_baseline=ratios.ratio_if_any(_latency(after), _latency(baseline.service)),
+        overhead=overhead,
+        warm_up=_warm_up(case),
     )
 
 
-def comparisons(results: Sequence[ServeResult], base: Baseline) -> Iterator[Comparison]:
-    usual = _latency(base.service)
-    for each in results:
-        labels = {"name": each.system, "against": COLD_START, "storage": each.storage}
-        yield from ratios.compared(each.restore_s, base.cold_start_s, clock="restore_s", **labels)
-        latency_s = _latency(each.after)
-        yield from ratios.compared(latency_s, usual, clock="latency_s", **labels)
+def _summarize_requests(runs: Sequence[RequestTimes]) -> Service | None:
+    if not runs:
+        return None
+    return Service(
+        latency_s=samples.summary(run.latency_s for run in runs),
+        slowest_s=samples.summary(run.slowest_s for run in runs),
+        requests_per_s=samples.summary(run.requests_per_s for run in runs),
+    )
+
+
+def _latency(service: Service | None) -> Samples | None:
+    return service.latency_s if service else None
+
+
+def _snapshot_bytes(case: SystemCase) -> int | None:
+    """Return the snapshots' median size, or None if the system left nothing in the storage."""
+    if not case.runs:
+        return None
+    return statistics.median_high(run.bytes for run in case.runs) or None
+
+
+def _warm_up(case: SystemCase) -> dict[str, float]:
+    if not case.runs:
+        return {}
+    first = case.runs[0]
+    return {
+        "cold_start_s": first.cold_start.cold_start_s,
+        "snapshot_s": first.snapshot_s,
+        "restore_s": first.restore_s,
+    }
+
+
+def _has_equal_answers(rounds: ServingRounds, case: SystemCase) -> bool | None:
+    """Tell whether the answers stayed the same, or return None if that cannot be shown."""
+    if changed_fields(rounds, case):
+        return False
+    has_fields = bool(case.runs and case.runs[0].answers[0])
+    return True if has_fields and not varying_fields(rounds) else None
+
+
+def varying_fields(rounds: ServingRounds) -> set[str]:
+    """Return the fields that differ between the answers of one launch, before any snapshot."""
+    starts = [*rounds.baseline, *(run.cold_start for case in rounds.cases for run in case.runs)]
+    return {path for start in starts for path in answers.differing(start.answers)}
+
+
+def changed_fields(rounds: ServingRounds, case: SystemCase) -> set[str]:
+    """Return the fields that a system changed, leaving out those that vary in any case."""
+    changed: set[str] = set()
+    for run in case.runs:
+        changed |= answers.differing([*run.cold_start.answers, *run.answers])
+    # A system may also break the server at its launch. That shows in a field on which all of the
+    # baseline's launches agree.
+    usual = [start.answers[0] for start in rounds.baseline]
+    if len(usual) > 1:
+        restored = [run.answers[0] for run in case.runs]
+        changed |= answers.differing([*usual, *restored]) - answers.differing(usual)
+    return changed - varying_fields(rounds)
+
+
+def comparisons(results: Sequence[ServeResult], baseline: Baseline) -> Iterator[Comparison]:
+    """Compare each system's restore, and its latency afterwards, with those of a cold start."""
+    for result in results:
+        for clock, timings, reference in (
+            ("restore_s", result.restore_s, baseline.cold_start_s),
+            ("latency_s", _latency(result.after), _latency(baseline.service)),
+        ):
+            yield from ratios.compare(
+                timings,
+                reference,
+                name=result.system,
+                against=COLD_START,
+                storage=result.storage,
+                clock=clock,
+            )

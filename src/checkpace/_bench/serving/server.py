@@ -1,4 +1,4 @@
-"""One life of the server: its launch, and perhaps a snapshot and a restore."""
+"""Take the server through one launch and, under a system, a snapshot and a restore."""
 
 import itertools
 import os
@@ -7,11 +7,12 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from checkpace._bench.serving import phases
-from checkpace._bench.serving.client import Broken, Client, Failure, NotYet
+from checkpace._bench.serving.client import Client, NotReady, RequestRaised, ServingError
 from checkpace._bench.serving.systems import System
 from checkpace._core import processes
 from checkpace._core.documents.serve import ServeInputs
@@ -22,155 +23,193 @@ from checkpace._core.stopping import undisturbed
 from checkpace._core.wording import span
 
 _POLL_S = 0.01
-_BROKEN_S = 30
-_STOP_S = 20
-_LARGE_BYTES = 50e6
+_REQUEST_ERRORS_S = 30
+"""A server that keeps raising errors on the request is given up on after this long."""
+_STOP_TIMEOUT_S = 20
+_LARGE_FILE_BYTES = 50e6
+
+
+class _StartedCommand(NamedTuple):
+    """This is a command that has been started, with the file that takes its output."""
+
+    process: "subprocess.Popen[bytes]"
+    name: str
+    log: Path
 
 
 class Server:
+    """Runs the server's command and the system's, and raises `ServingError` if one fails.
+
+    `system` is None for the baseline. `folder` is where the snapshot goes.
+    """
+
     def __init__(
         self,
         inputs: ServeInputs,
         client: Client,
-        family: processes.ProcessTree,
+        tree: processes.ProcessTree,
         system: System | None,
         folder: Path,
     ) -> None:
-        self._inputs, self._client, self._family = inputs, client, family
+        self._inputs, self._client, self._tree = inputs, client, tree
         self._system, self._folder = system, folder
         self.waiting_for = ""
-        """Why it does not count as ready yet, for the progress."""
-        self._launched: subprocess.Popen[bytes] | None = None
+        """Why the server does not count as ready yet. It is shown with the progress."""
+        self._launched: _StartedCommand | None = None
         self._stop_error = ""
-        self._values = {"dir": str(folder), "id": f"checkpace-{os.urandom(6).hex()}"}
-        self._logs = (family.log.with_suffix(f".{number}") for number in itertools.count())
+        self._placeholders = {"dir": str(folder), "id": f"checkpace-{os.urandom(6).hex()}"}
+        self._logs = (tree.log.with_suffix(f".{number}") for number in itertools.count())
 
     def launch(self) -> tuple[float, dict[str, float], bytes]:
-        """The cold start, its phases, and the first answer."""
-        self.require_free("before the launch")
-        command = self._filled("launch") if self._system else self._inputs.command
-        with phases.watching(self._family.log, self._inputs.phases) as seen:
+        """Launch the server. Return the cold start's time, its phases and the first answer."""
+        self.require_free_port("before the launch")
+        command = self._system_command("launch") if self._system else self._inputs.command
+        with phases.watching(self._tree.log, self._inputs.phases) as matched_at:
             began = time.monotonic()
-            self._launched = process = self._start(command, self._family.log)
-            self._values["pid"] = str(process.pid)
-            answer = self._first_answer(process, self._family.log, began)
+            self._launched = self._start(command, self._tree.log)
+            self._placeholders["pid"] = str(self._launched.process.pid)
+            answer = self._wait_for_answer(self._launched, began)
             answered = time.monotonic()
-        return answered - began, phases.split(seen, began, answered), answer
+        return answered - began, phases.durations(matched_at, began, answered), answer
 
-    def mapped(self) -> dict[Path, int]:
-        """Large files other than libraries, which a snapshot refers to and does not hold."""
-        found = {}
-        for process in self._family.members():
+    def mapped_files(self) -> dict[Path, int]:
+        """Return the resident bytes of each large file, other than a library, that is mapped.
+
+        A snapshot may refer to such a file without holding it.
+        """
+        sizes = {}
+        for process in self._tree.members():
             with suppress(psutil.Error):
-                for each in process.memory_maps():
-                    path, size = Path(each.path), each.rss - each.anonymous
-                    if size > _LARGE_BYTES and ".so" not in path.name and path.is_file():
-                        found[path] = size
-        return found
+                for mapping in process.memory_maps():
+                    path, size = Path(mapping.path), mapping.rss - mapping.anonymous
+                    if size > _LARGE_FILE_BYTES and ".so" not in path.name and path.is_file():
+                        sizes[path] = size
+        return sizes
 
-    def snapshot(self, system: System) -> float:
-        if system.needs_foreground and self._launched and self._launched.poll() is not None:
-            raise Failure("The command has ended. Keep the server in the foreground, as with exec.")
-        pids = [each.pid for each in self._family.members()]
+    def snapshot(self) -> float:
+        """Take the snapshot, and return its time. Then end the server, unless it only sleeps."""
+        system = self._system
+        assert system
+        assert self._launched
+        if system.needs_foreground and self._launched.process.poll() is not None:
+            raise ServingError(
+                "The command has ended. Keep the server in the foreground, as with exec."
+            )
+        pids = [process.pid for process in self._tree.members()]
         began = time.monotonic()
         system.before_snapshot(pids, self.run)
-        self.run(self._filled("snapshot"))
+        self.run(self._system_command("snapshot"))
         sync_tree(self._folder)
         snapshot_s = time.monotonic() - began
         if not system.keeps_process:
-            self.stop()
-            # With no grace period, in which it might remove files that its restore needs.
-            self._family.end()
-            self.require_free("after the snapshot, so there is nothing to restore")
+            self.run_stop_command()
+            # It gets no grace period, in which it might remove files that its restore needs.
+            self._tree.end()
+            self.require_free_port("after the snapshot, so there is nothing to restore")
         return snapshot_s
 
-    def restore(self, system: System) -> tuple[float, bytes]:
+    def restore(self) -> tuple[float, bytes]:
+        """Restore the snapshot. Return the time until the first answer, and that answer."""
+        assert self._system
         began = time.monotonic()
-        process = self._start(self._filled("restore"), log := next(self._logs))
-        if system.waits_for_restore:
-            self._finish(process, log, self._inputs.timeout_s)
-            system.after_restore(self.run)
-        answer = self._first_answer(process, log, began)
+        restoring = self._start(self._system_command("restore"), next(self._logs))
+        if self._system.waits_for_restore:
+            _wait_for_success(restoring, self._inputs.timeout_s)
+            self._system.after_restore(self.run)
+        answer = self._wait_for_answer(restoring, began)
         return time.monotonic() - began, answer
 
     def run(self, command: Sequence[str], timeout_s: float | None = None) -> str:
-        process = self._start(command, log := next(self._logs))
-        self._finish(process, log, timeout_s or self._inputs.timeout_s)
-        return log.read_text(encoding="utf-8", errors="replace")
+        """Run a command to its end, and return its output."""
+        started = self._start(command, next(self._logs))
+        _wait_for_success(started, timeout_s or self._inputs.timeout_s)
+        return started.log.read_text(encoding="utf-8", errors="replace")
 
-    def stop(self) -> None:
-        """For a server that a daemon started, which only the system can end."""
-        if self._launched and self._system and self._system.stop:
-            with undisturbed():
-                try:
-                    self.run(self._filled("stop"), _STOP_S)
-                except Failure as error:
-                    # No harm if the server had already gone.
-                    self._stop_error = f" Its stop command failed: {error}"
-
-    def _filled(self, name: str) -> list[str]:
-        assert self._system
-        return self._system.filled(name, self._inputs.command, self._values)
-
-    def _start(self, command: Sequence[str], log: Path) -> "subprocess.Popen[bytes]":
-        try:
-            return self._family.start(command, log=log)
-        except OSError as error:
-            raise Failure(
-                f"{quote(command[0])} could not be started: {error.strerror}. No shell reads the "
-                "command, so give the program first and each argument apart; env sets variables."
-            ) from None
-
-    def _finish(self, process: "subprocess.Popen[bytes]", log: Path, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
-        # Popen.wait's pauses grow to 50 ms, which the clock would include.
-        while process.poll() is None and time.monotonic() < deadline:
-            time.sleep(_POLL_S / 5)
-        if (status := process.poll()) != 0:
-            how = f"ran past {span(timeout_s)}" if status is None else ending(status)
-            raise Failure(f"{_named(process)} {how}. {last_lines(log)}")
-
-    def _first_answer(self, process: "subprocess.Popen[bytes]", log: Path, began: float) -> bytes:
-        """A command that ends well may have left the server behind it, or with a daemon."""
-        deadline, looked, sound = began + self._inputs.timeout_s, began, began
-        by_daemon = bool(self._system and self._system.stop)
-        while True:
+    def run_stop_command(self) -> None:
+        """Have the system end a server that its daemon started. Do nothing for another server."""
+        if not (self._launched and self._is_run_by_daemon):
+            return
+        with undisturbed():
             try:
-                answer = self._client.first_answer(max(deadline - time.monotonic(), _POLL_S))
-                self.waiting_for = ""
-                return answer
-            except NotYet as error:
-                self.waiting_for = str(error)
-                sound = sound if isinstance(error, Broken) else time.monotonic()
-            now, status, gone = time.monotonic(), process.poll(), False
-            # Looking through all processes is slow, so it is done once a second.
-            if status == 0 and not by_daemon and now > looked + 1:
-                looked, gone = now, not self._family.members()
-            if status or gone:
-                raise Failure(
-                    f"{_named(process)} {ending(status or 0)} before the server "
-                    f"answered. {last_lines(log)}"
-                )
-            if now > min(deadline, sound + _BROKEN_S):
-                limit = f"within --timeout {span(self._inputs.timeout_s)}"
-                raise Failure(
-                    f"The server did not answer {limit if now > deadline else 'the request'}: "
-                    f"{self.waiting_for} {last_lines(self._family.log)}"
-                )
-            time.sleep(_POLL_S)
+                self.run(self._system_command("stop"), _STOP_TIMEOUT_S)
+            except ServingError as error:
+                # The server may have gone already, so this matters only if the port stays taken.
+                self._stop_error = f" Its stop command failed: {error}"
 
-    def require_free(self, when: str) -> None:
+    def require_free_port(self, when: str) -> None:
+        """Raise if something listens at the server's address, since it would be timed instead."""
         deadline = time.monotonic() + 2
-        while self._client.is_taken():
+        while self._client.is_port_taken():
             if time.monotonic() > deadline:
-                raise Failure(
-                    f"Something still listens at {self._client.ready} {when}. Stop it, or use "
+                raise ServingError(
+                    f"Something still listens at {self._client.ready_url} {when}. Stop it, or use "
                     "another port. A system's stop command must end the server that it started."
                     + self._stop_error
                 )
             time.sleep(0.1)
 
+    @property
+    def _is_run_by_daemon(self) -> bool:
+        return bool(self._system and self._system.stop)
 
-def _named(process: "subprocess.Popen[bytes]") -> str:
-    assert isinstance(process.args, list | tuple)
-    return " ".join(map(str, process.args[:2]))
+    def _system_command(self, name: str) -> list[str]:
+        assert self._system
+        return self._system.filled(name, self._inputs.command, self._placeholders)
+
+    def _start(self, command: Sequence[str], log: Path) -> _StartedCommand:
+        try:
+            return _StartedCommand(self._tree.start(command, log=log), " ".join(command[:2]), log)
+        except OSError as error:
+            raise ServingError(
+                f"{quote(command[0])} could not be started: {error.strerror}. No shell reads the "
+                "command, so give the program first and each argument apart; env sets variables."
+            ) from None
+
+    def _wait_for_answer(self, command: _StartedCommand, began: float) -> bytes:
+        """Poll the server that `command` starts until it answers, dies or runs out of time."""
+        deadline = began + self._inputs.timeout_s
+        errors_since = last_search = began
+        while True:
+            try:
+                answer = self._client.first_answer(max(deadline - time.monotonic(), _POLL_S))
+            except NotReady as error:
+                self.waiting_for = str(error)
+                if not isinstance(error, RequestRaised):
+                    errors_since = time.monotonic()
+            else:
+                self.waiting_for = ""
+                return answer
+
+            now, status = time.monotonic(), command.process.poll()
+            has_died = status not in (None, 0)
+            # A command that succeeds may have left the server running, by itself or under a daemon.
+            # The search for its processes is slow, so it is made only once a second.
+            if status == 0 and not self._is_run_by_daemon and now > last_search + 1:
+                last_search = now
+                has_died = not self._tree.members()
+            if has_died:
+                raise ServingError(
+                    f"{command.name} {ending(status or 0)} before the server answered. "
+                    f"{last_lines(command.log)}"
+                )
+            if now > deadline:
+                raise self._no_answer(f"within --timeout {span(self._inputs.timeout_s)}")
+            if now > errors_since + _REQUEST_ERRORS_S:
+                raise self._no_answer("the request")
+            time.sleep(_POLL_S)
+
+    def _no_answer(self, what: str) -> ServingError:
+        return ServingError(
+            f"The server did not answer {what}: {self.waiting_for} {last_lines(self._tree.log)}"
+        )
+
+
+def _wait_for_success(command: _StartedCommand, timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    # Popen.wait sleeps for up to 50 ms between its polls, which the clock would include.
+    while command.process.poll() is None and time.monotonic() < deadline:
+        time.sleep(_POLL_S / 5)
+    status = command.process.poll()
+    if status != 0:
+        how = f"ran past {span(timeout_s)}" if status is None else ending(status)
+        raise ServingError(f"{command.name} {how}. {last_lines(command.log)}")

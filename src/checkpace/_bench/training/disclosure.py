@@ -1,11 +1,17 @@
-"""The nine items of an application-level benchmark, from what was measured."""
+"""Write the nine items of a training benchmark's disclosure, from what was measured."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from checkpace._bench import items
+from checkpace._bench.disclosure import (
+    hardware_in_short,
+    hardware_item,
+    missing,
+    runs_item,
+    stated,
+    storage_item,
+)
 from checkpace._bench.training.engines import KNOWN
-from checkpace._bench.training.results import configuration
-from checkpace._bench.training.rounds import Rounds
+from checkpace._bench.training.rounds import EngineCase, TrainingRounds
 from checkpace._core.documents.bench import Result, Workload
 from checkpace._core.documents.measured import Disclosure, Item, Machine
 from checkpace._core.wording import counted, listing, volume
@@ -20,79 +26,95 @@ _CLOCKS = (
 )
 
 
-def disclosure(
-    rounds: Rounds,
+def disclose(
+    rounds: TrainingRounds,
     workload: Workload,
     machine: Machine,
     versions: Mapping[str, str],
     results: Sequence[Result],
 ) -> Disclosure:
-    baseline, saved = rounds.inputs.baseline, [each for each in results if each.durable_s]
-    sharded = f" It runs on {counted(workload.ranks, 'rank')}"
-    sharded += ", sharded with FSDP2." if workload.division == "closed" else "."
     return Disclosure(
-        model=items.stated(
-            f"{workload.name}, with {workload.parameters:,} parameters ({workload.division} "
-            f"division). {workload.description}.{sharded * (workload.ranks > 1)}",
-            in_full=workload.parameters > 0,
-        ),
+        model=_model(workload),
         checkpoint_size=_size(workload, results),
-        hardware=items.hardware(machine),
-        engine=_engines(rounds, versions),
-        clocks=items.stated(_CLOCKS),
-        baseline=items.stated(
-            (f"The baseline is {baseline}" if baseline else "The baseline is the machine's limits")
-            + f", timed in the same run on the same hardware ({items.hardware_in_short(machine)})"
-            " and storage.",
-            in_full=any(each.engine == baseline for each in saved)
-            if baseline
-            else bool(rounds.limits),
-        ),
-        storage=items.storage(
-            rounds.storages, "A device's or a server's own cache is not emptied."
-        ),
-        runs=items.runs(
-            (len(each.durable_s.samples) for each in saved if each.durable_s),
+        hardware=hardware_item(machine),
+        engine=_engines(rounds.cases, versions),
+        clocks=stated(_CLOCKS),
+        baseline=_baseline(rounds, machine, results),
+        storage=storage_item(rounds.storages, "A device's or a server's own cache is not emptied."),
+        runs=runs_item(
+            (len(result.durable_s.samples) for result in results if result.durable_s),
             "interleaved, every one in a new process whose first save is a warm-up",
         ),
         after_restore=_after_restore(results),
     )
 
 
+def _model(workload: Workload) -> Item:
+    text = (
+        f"{workload.name}, with {workload.parameters:,} parameters ({workload.division} "
+        f"division). {workload.description}."
+    )
+    if workload.ranks > 1:
+        sharding = ", sharded with FSDP2" if workload.division == "closed" else ""
+        text += f" It runs on {counted(workload.ranks, 'rank')}{sharding}."
+    return stated(text, in_full=workload.parameters > 0)
+
+
 def _size(workload: Workload, results: Sequence[Result]) -> Item:
-    sizes = sorted(each.bytes for each in results if each.bytes)
+    sizes = [result.bytes for result in results if result.bytes]
     text = f"The checkpoint holds {volume(workload.bytes)} ({workload.bytes:,} bytes)"
-    text += f" in {counted(workload.tensors, 'tensor')}" if workload.tensors else ""
+    if workload.tensors:
+        text += f" in {counted(workload.tensors, 'tensor')}"
     if sizes:
-        ends = dict.fromkeys(map(volume, (sizes[0], sizes[-1])))
-        text += f", and takes {' to '.join(ends)} in storage"
-    return items.stated(f"{text}.", in_full=bool(sizes))
+        text += f", and takes {_range(sizes, volume)} in storage"
+    return stated(f"{text}.", in_full=bool(sizes))
 
 
-def _engines(rounds: Rounds, versions: Mapping[str, str]) -> Item:
-    def lines() -> Iterator[str]:
-        for case in rounds.cases:
-            package = KNOWN[case.engine].package if case.engine in KNOWN else ""
-            named = package.startswith(case.engine)
-            version = f" {versions[package]}" if named else f" (in {package})" * bool(package)
-            unknown = "its version and configuration are not stated"
-            yield f"{case.engine}{version}: {configuration(case) or unknown}."
+def _engines(cases: Sequence[EngineCase], versions: Mapping[str, str]) -> Item:
+    # An engine has a case on each storage, and those may well read the same.
+    sentences = list(dict.fromkeys(_engine_sentence(case, versions) for case in cases))
+    sentences.append(f"All on PyTorch {versions['torch']} and Python {versions['python']}.")
+    return stated(" ".join(sentences), in_full=all(case.configuration for case in cases))
 
-    stack = f"All on PyTorch {versions['torch']} and Python {versions['python']}."
-    text = " ".join([*dict.fromkeys(lines()), stack])
-    return items.stated(text, in_full=all(map(configuration, rounds.cases)))
+
+def _engine_sentence(case: EngineCase, versions: Mapping[str, str]) -> str:
+    name = case.engine
+    if name in KNOWN:
+        package = KNOWN[name].package
+        has_own_package = package.startswith(name)
+        name += f" {versions[package]}" if has_own_package else f" (in {package})"
+    return f"{name}: {case.configuration or 'its version and configuration are not stated'}."
+
+
+def _baseline(rounds: TrainingRounds, machine: Machine, results: Sequence[Result]) -> Item:
+    baseline = rounds.inputs.baseline
+    if baseline:
+        was_timed = any(result.engine == baseline and result.durable_s for result in results)
+    else:
+        baseline, was_timed = "the machine's limits", bool(rounds.limits)
+    return stated(
+        f"The baseline is {baseline}, timed in the same run on the same hardware "
+        f"({hardware_in_short(machine)}) and storage.",
+        in_full=was_timed,
+    )
 
 
 def _after_restore(results: Sequence[Result]) -> Item:
-    if not (restored := [each for each in results if each.identical is not None]):
-        return items.missing("No restore finished.")
-    wrong = dict.fromkeys(each.engine for each in restored if not each.identical)
-    text = (
-        f"After the restore the state differed for {listing(wrong)}."
-        if wrong
-        else "After every restore that finished, the state was identical, byte for byte."
-    )
-    if paces := sorted(each.step_over_fresh.ratio for each in restored if each.step_over_fresh):
-        ends = " to ".join(dict.fromkeys(f"{each:.2f}" for each in (paces[0], paces[-1])))
-        text += f" The step time after the restore was {ends} times that of a fresh start."
-    return items.stated(text, in_full=bool(paces))
+    restored = [result for result in results if result.identical is not None]
+    if not restored:
+        return missing("No restore finished.")
+    if wrong := [result.engine for result in restored if not result.identical]:
+        text = f"After the restore the state differed for {listing(dict.fromkeys(wrong))}."
+    else:
+        text = "After every restore that finished, the state was identical, byte for byte."
+    step_ratios = [result.step_over_fresh.ratio for result in restored if result.step_over_fresh]
+    if step_ratios:
+        times = _range(step_ratios, "{:.2f}".format)
+        text += f" The step time after the restore was {times} times that of a fresh start."
+    return stated(text, in_full=bool(step_ratios))
+
+
+def _range(values: Sequence[float], write: Callable[[float], str]) -> str:
+    """Write "least to greatest", or one value if the two read the same."""
+    least, greatest = write(min(values)), write(max(values))
+    return least if least == greatest else f"{least} to {greatest}"

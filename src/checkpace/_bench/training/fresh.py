@@ -1,4 +1,4 @@
-"""A process with no engine: describe the workload, time a fresh start, and time the machine."""
+"""Run a worker with no engine: describe the workload, and time a fresh start and the limits."""
 
 import inspect
 import resource
@@ -9,89 +9,92 @@ from collections.abc import Iterator
 
 import torch
 
-from checkpace._bench.training import trees, workloads
-from checkpace._bench.training.limits import Machine
-from checkpace._bench.training.messages import Answer, Facts, Job, Limit, Started
-from checkpace._bench.training.own import resolve
-from checkpace._bench.training.shapes import SHAPES, Shape
-from checkpace._bench.training.stepping import Stepping
-from checkpace._bench.training.team import Team
-from checkpace._bench.training.trial import STEPS_AFTER_A_START
-from checkpace._core import scratch
+from checkpace._bench.training import own, trees, workloads
+from checkpace._bench.training.limits import LimitTimer
+from checkpace._bench.training.lockstep import STEPS_AFTER_A_START, RankBarrier, StepTimer
+from checkpace._bench.training.messages import StartReport, WorkerJob, WorkerReport, WorkloadFacts
+from checkpace._bench.training.shapes import SHAPES
 from checkpace._core.errors import InputError
-from checkpace._core.locations import open_location
 from checkpace._core.wording import counted, volume
 from checkpace._store.state.tensors import local
 
 
-def answers(job: Job, rank: int, ranks: int) -> Iterator[Answer]:
-    if (shape := SHAPES.get(job.workload)) and not job.places:
-        yield _unbuilt(job.workload, shape, ranks)
+def run(job: WorkerJob, rank: int, world_size: int) -> Iterator[WorkerReport]:
+    """Yield the workload's facts and, if the job has locations, the times."""
+    if job.workload in SHAPES and not job.locations:
+        yield _facts_from_shape(job.workload, world_size)
         return
-    team = Team()
-    started, facts = _start(job, team)
+    barrier = RankBarrier()
+    start, facts = _start(job, barrier)
     yield facts
-    if job.places:
-        yield started
-        machine = Machine(facts.bytes // ranks, rank, workloads.device(), team)
-        limit = Limit([], [], [])
-        for url in job.places:
-            write_s, read_s = machine.write_and_read_s(open_location(url, retry_s=scratch.RETRY_S))
-            limit.copy_s.append(machine.copy_s())
-            limit.write_s.append(write_s)
-            limit.read_s.append(read_s)
-        yield limit
+    if job.locations:
+        yield start
+        timer = LimitTimer(facts.bytes // world_size, rank, workloads.device(), barrier)
+        yield timer.time_all(job.locations)
 
 
-def _start(job: Job, team: Team) -> tuple[Started, Facts]:
+def _start(job: WorkerJob, barrier: RankBarrier) -> tuple[StartReport, WorkloadFacts]:
+    """Build the workload and take some steps. Its memory is free again once this returns."""
     state, step = workloads.build(job.workload)
-    steps = Stepping(step, team)
-    steps.once()
+    steps = StepTimer(step, barrier)
+    steps.step_once()
     start_s = time.monotonic() - job.launched_s
-    started = Started(start_s, statistics.median(steps.quiet(STEPS_AFTER_A_START)))
-    held = trees.distinct(trees.plain(state))
-    if not any(each.numel() for each in held):
-        raise InputError(f"--workload {job.workload} has no tensor in its state. Add the model.")
-    on_gpu = any(each.is_cuda for each in held)
-    return started, Facts(
-        description=_description(job.workload),
-        parameters=trees.parameters(state),
-        tensors=len(held),
-        bytes=sum(each.numel() * each.element_size() for each in held),
-        held_bytes=sum(local(each).nbytes for each in held),
-        training_bytes=_peak_bytes(),
+    step_s = statistics.median(steps.quiet_steps(STEPS_AFTER_A_START))
+    return StartReport(start_s, step_s), _facts_from_state(job.workload, state)
+
+
+def _facts_from_state(name: str, state: workloads.State) -> WorkloadFacts:
+    tensors = trees.distinct_tensors(trees.to_tree(state))
+    if not any(tensor.numel() for tensor in tensors):
+        raise InputError(f"--workload {name} has no tensor in its state. Add the model.")
+    on_gpu = any(tensor.is_cuda for tensor in tensors)
+    return WorkloadFacts(
+        description=_description(name),
+        parameters=trees.count_parameters(state),
+        tensors=len(tensors),
+        bytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors),
+        rank_bytes=sum(local(tensor).nbytes for tensor in tensors),
+        training_bytes=_peak_memory_bytes(),
+        gpu=torch.cuda.get_device_name() if on_gpu else None,
+        cuda=torch.version.cuda if on_gpu else None,
+    )
+
+
+def _facts_from_shape(name: str, world_size: int) -> WorkloadFacts:
+    """Work out a fixed workload's size without building it, since it may not fit."""
+    shape = SHAPES[name]
+    needed, host_bytes = shape.training_bytes(world_size), _peak_memory_bytes()
+    on_gpu = workloads.device().type == "cuda"
+    if not on_gpu:
+        host_bytes += needed
+    elif needed > (free := torch.cuda.mem_get_info()[0]):
+        raise InputError(
+            f"--workload {name} needs about {volume(needed)} on each of "
+            f"{counted(world_size, 'GPU')}, and {volume(free)} is free. Start more ranks with "
+            "torchrun, or take a smaller one."
+        )
+    return WorkloadFacts(
+        description=shape.description,
+        parameters=shape.parameters,
+        tensors=None,
+        bytes=shape.bytes,
+        rank_bytes=shape.bytes // world_size,
+        training_bytes=host_bytes,
         gpu=torch.cuda.get_device_name() if on_gpu else None,
         cuda=torch.version.cuda if on_gpu else None,
     )
 
 
 def _description(name: str) -> str:
+    """Describe a workload. For the user's own, take the first paragraph of its docstring."""
     if name in SHAPES:
         return SHAPES[name].description
-    written = inspect.getdoc(resolve(name, "--workload")) or "A workload of the user's own"
-    return " ".join(written.partition("\n\n")[0].split()).rstrip(".")[:500]
+    docstring = inspect.getdoc(own.resolve(name, "--workload")) or "A workload of the user's own"
+    first_paragraph = docstring.partition("\n\n")[0]
+    return " ".join(first_paragraph.split()).rstrip(".")[:500]
 
 
-def _unbuilt(name: str, shape: Shape, ranks: int) -> Facts:
-    on_gpu, needed = workloads.device().type == "cuda", shape.training_bytes(ranks)
-    if on_gpu and needed > (free := torch.cuda.mem_get_info()[0]):
-        raise InputError(
-            f"--workload {name} needs about {volume(needed)} on each of {counted(ranks, 'GPU')}, "
-            f"and {volume(free)} is free. Start more ranks with torchrun, or take a smaller one."
-        )
-    return Facts(
-        description=shape.description,
-        parameters=shape.parameters,
-        tensors=None,
-        bytes=shape.bytes,
-        held_bytes=shape.bytes // ranks,
-        training_bytes=_peak_bytes() + needed * (not on_gpu),
-        gpu=torch.cuda.get_device_name() if on_gpu else None,
-        cuda=torch.version.cuda if on_gpu else None,
-    )
-
-
-def _peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+def _peak_memory_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # macOS counts in bytes, and Linux in KiB.
+    return peak if sys.platform == "darwin" else peak * 1024

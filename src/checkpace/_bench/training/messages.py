@@ -1,91 +1,126 @@
-"""What the benchmark asks of a new process, and what each rank of that process answers."""
+"""The job that a worker is given, and the reports that it sends back."""
 
 from msgspec import Struct
 
+WARM_UP = "warm-up"
+"""The name of the checkpoint that a worker saves first, and that no worker loads."""
 
-class Job(Struct, kw_only=True):
+
+class WorkerJob(Struct, kw_only=True):
+    """Tells a worker what to do.
+
+    With an engine, it runs a trial in `locations[0]`. With none, it times a fresh start and the
+    limits of each location. With no locations either, it only describes the workload.
+    """
+
     workload: str
     engine: str | None = None
-    """Without one, the process starts afresh and measures the machine's limits."""
-    places: list[str] = []
-    """The engine's, or each one whose limits are measured. With none it only describes."""
-    own_engines: list[str] = []
-    """To be imported only, so that a wrong name is found before the first run."""
+    locations: list[str] = []
+    engines_to_check: list[str] = []
+    """The user's own engines, which are imported so that a wrong name shows before any run."""
     staging: str = ""
+    """A folder on the node, through which an engine that writes only files reaches a bucket."""
     run: int = 0
-    expected: dict[str, int] | None = None
-    """The digests of the state that the run before saved, if there was one."""
+    expected_digests: dict[str, int] | None = None
+    """Those of the state that the run before saved. With None there is nothing to restore."""
     saves: bool = False
+
+    # The launcher fills in the rest.
     import_path: list[str] = []
-    meeting: str = ""
+    rendezvous: str = ""
+    """The prefix under which the ranks meet in torchrun's store. It is empty for a single rank."""
     launched_s: float = 0.0
-    """On the monotonic clock, which all of a node's processes share."""
+    """When the worker was launched, on the monotonic clock, which a node's processes share."""
 
 
-class Facts(Struct, tag=True):
+class WorkloadFacts(Struct, tag=True):
+    """Describes the workload, and gives its size."""
+
     description: str
     parameters: int
     tensors: int | None
     bytes: int
-    held_bytes: int
-    """By this rank."""
+    rank_bytes: int
+    """The part of the state that this rank holds."""
     training_bytes: int
-    """The host memory that this rank needs before any engine's."""
+    """The host memory that this rank needs, before any that an engine takes."""
     gpu: str | None
     cuda: str | None
 
 
-class Started(Struct, tag=True):
+class StartReport(Struct, tag=True):
+    """Gives the times of a worker that restored nothing."""
+
     start_s: float
     step_s: float
 
 
-class Limit(Struct, tag=True):
+class LimitsReport(Struct, tag=True):
+    """Gives the times of a plain copy, write and read. Each list has one for each location."""
+
     copy_s: list[float]
     write_s: list[float]
     read_s: list[float]
 
 
-class Restored(Struct, tag=True):
+class RestoreReport(Struct, tag=True):
+    """Gives the times of a restore, and names what did not come back as it was saved."""
+
     load_s: float
     restore_s: float
     step_s: float
     read_bytes: int | None
-    """From the device or the network, as the kernel counts them."""
+    """What was read from the device or the network, as the kernel counts it."""
     differed: list[str]
 
 
-class Timed(Struct):
+class SaveTimes(Struct):
+    """Gives the times of one save."""
+
     blocked_s: float
     durable_s: float
-    busy_s: float
+    busy_steps: int
     """The steps from the save's return through the one in which it became durable."""
-    quiet_s: float
-    """As many steps, at the pace of those before and after."""
+    busy_s: float
+    """The time that those steps took."""
     throttled: int
+    """How often an object store asked to slow down."""
 
 
-class Saved(Struct, tag=True):
-    first: Timed
-    timed: Timed
+class SaveReport(Struct, tag=True):
+    """Gives the times of a worker's two saves."""
+
+    warm_up: SaveTimes
+    timed: SaveTimes
+    quiet_step_s: float
+    """The mean time of the steps just before and after the timed save."""
     digests: dict[str, int]
-    """They stay with their own rank."""
+    """Those of the state that was saved. They stay on their own rank."""
     configuration: str | None
 
+    @property
+    def quiet_s(self) -> float:
+        """Return how long the timed save's busy steps would have taken with no save."""
+        return self.timed.busy_steps * self.quiet_step_s
 
-class Failed(Struct, tag=True):
+
+class FailureReport(Struct, tag=True):
+    """Says why a worker failed. Of several ranks' failures, the earliest is taken for the cause."""
+
     message: str
     at_s: float
-    bad_input: bool = False
+    is_input_error: bool = False
 
 
-class Sync(Struct, tag=True):
-    """Asks the benchmark's own process, where each call need not wait for the training's GIL.
+class SyncRequest(Struct, tag=True):
+    """Asks the launcher to fsync a folder, since in the worker each call would wait for the GIL.
 
-    The reply is an error's text, or empty.
+    The reply is empty, or else the text of an error.
     """
 
     folder: str
 
 
-Answer = Facts | Started | Limit | Restored | Saved | Failed
+WorkerReport = (
+    WorkloadFacts | StartReport | LimitsReport | RestoreReport | SaveReport | FailureReport
+)

@@ -1,4 +1,4 @@
-"""A workload or an engine of the user's own, named on the command line."""
+"""Import a workload or an engine of the user's own, which the command line names."""
 
 import re
 import sys
@@ -11,11 +11,12 @@ from checkpace._core.errors import InputError
 
 
 def is_own(name: str) -> bool:
+    """Tell whether a name has the form `module:name` or `path/file.py:name`."""
     return bool(re.fullmatch(r".+:[\w.]+", name))
 
 
 def resolve(name: str, flag: str) -> Any:
-    """`module:name`, looked for in the working folder first, or `path/file.py:name`."""
+    """Import the object that `name` refers to. A module is sought in the working folder first."""
     module, _, attribute = name.rpartition(":")
     folder = Path.cwd()
     if module == "__main__":

@@ -1,122 +1,144 @@
-"""From each rank's answers to an engine's result. A run takes as long as its slowest rank."""
+"""Reduce the ranks' reports to a result for each engine, and compare the results."""
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from checkpace._bench import ratios
-from checkpace._bench.training.engines import KNOWN, OURS
-from checkpace._bench.training.messages import Timed
-from checkpace._bench.training.rounds import Case, Rounds
+from checkpace._bench.training.engines import OURS
+from checkpace._bench.training.messages import LimitsReport, SaveReport
+from checkpace._bench.training.rounds import EngineCase, TrainingRounds
 from checkpace._core import samples
 from checkpace._core.documents.bench import CLOCKS, LIMIT_OF, MACHINE, Fresh, Limits, Result, WarmUp
 from checkpace._core.documents.measured import Comparison, Overhead, Samples
-from checkpace._core.locations.folder import Folder
 
 T = TypeVar("T")
 
 
-def _slowest(runs: Sequence[Sequence[T]], clock: Callable[[T], float]) -> Samples | None:
-    return samples.summary_if_any(max(map(clock, ranks)) for ranks in runs)
+def _slowest_rank(runs: Sequence[Sequence[T]], clock: Callable[[T], float]) -> Samples | None:
+    """Summarize a clock over the runs. A run takes as long as its slowest rank."""
+    return samples.summary_if_any(max(clock(report) for report in run) for run in runs)
 
 
-def fresh(rounds: Rounds) -> Fresh | None:
-    start_s = _slowest(rounds.starts, lambda each: each.start_s)
-    step_s = _slowest(rounds.starts, lambda each: each.step_s)
+def summarize_fresh_start(rounds: TrainingRounds) -> Fresh | None:
+    start_s = _slowest_rank(rounds.starts, lambda start: start.start_s)
+    step_s = _slowest_rank(rounds.starts, lambda start: start.step_s)
     return Fresh(start_s=start_s, step_s=step_s) if start_s and step_s else None
 
 
-def limits(rounds: Rounds) -> Iterator[Limits]:
-    for at, storage in enumerate(rounds.inputs.storages if rounds.limits else ()):
-        clocks = {
-            name: samples.summary(max(getattr(r, name)[at] for r in run) for run in rounds.limits)
-            for name in LIMIT_OF.values()
-        }
-        yield Limits(storage=storage, **clocks)
+def summarize_limits(rounds: TrainingRounds) -> tuple[Limits, ...]:
+    """Return the machine's limits on each storage, or none if they were never timed."""
+    if not rounds.limits:
+        return ()
+    return tuple(
+        _limits_on(storage, index, rounds.limits)
+        for index, storage in enumerate(rounds.inputs.storages)
+    )
 
 
-def is_staged(case: Case) -> bool:
-    return not isinstance(case.place, Folder) and case.engine in KNOWN.keys() - {OURS}
+def _limits_on(storage: str, index: int, runs: list[list[LimitsReport]]) -> Limits:
+    return Limits(
+        storage=storage,
+        copy_s=samples.summary(max(rank.copy_s[index] for rank in run) for run in runs),
+        write_s=samples.summary(max(rank.write_s[index] for rank in run) for run in runs),
+        read_s=samples.summary(max(rank.read_s[index] for rank in run) for run in runs),
+    )
 
 
-def configuration(case: Case) -> str | None:
-    if case.engine not in KNOWN:
-        return case.saves[0][0].configuration if case.saves else None
-    staged = "; written to a local folder and then uploaded, and the reverse"
-    return KNOWN[case.engine].configuration + staged * is_staged(case)
-
-
-def result(case: Case, start: Fresh | None, workload: str, hardware: str) -> Result:
-    timed = [[rank.timed for rank in run] for run in case.saves]
-    first_blocked_s = _slowest(case.saves, lambda each: each.first.blocked_s)
-    first_durable_s = _slowest(case.saves, lambda each: each.first.durable_s)
-    step_s = _slowest(case.restores, lambda each: each.step_s)
-    differed = sorted({name for run in case.restores for rank in run for name in rank.differed})
+def summarize_engine(case: EngineCase, fresh: Fresh | None, workload: str, hardware: str) -> Result:
+    saves, restores = case.saves, case.restores
+    step_s = _slowest_rank(restores, lambda restore: restore.step_s)
+    differed = sorted({name for run in restores for rank in run for name in rank.differed})
     return Result(
         engine=case.engine,
         storage=case.storage,
-        configuration=configuration(case) or "not stated",
+        configuration=case.configuration or "not stated",
         error=case.error,
         bytes=case.bytes,
-        blocked_s=_slowest(timed, lambda each: each.blocked_s),
-        added_s=_slowest(timed, _added_s),
-        durable_s=_slowest(timed, lambda each: each.durable_s),
-        load_s=_slowest(case.restores, lambda each: each.load_s),
-        restore_s=_slowest(case.restores, lambda each: each.restore_s),
-        lag_s=_slowest(timed, lambda each: each.durable_s - each.blocked_s),
-        slowdown_s=_slowest(timed, lambda each: each.busy_s - each.quiet_s),
-        warm_up=WarmUp(blocked_s=first_blocked_s, durable_s=first_durable_s)
-        if first_blocked_s and first_durable_s
-        else None,
-        overhead=_overhead(case, workload, hardware) if timed else None,
-        identical=not differed if case.restores else None,
+        blocked_s=_slowest_rank(saves, lambda save: save.timed.blocked_s),
+        added_s=_slowest_rank(saves, _added_s),
+        durable_s=_slowest_rank(saves, lambda save: save.timed.durable_s),
+        load_s=_slowest_rank(restores, lambda restore: restore.load_s),
+        restore_s=_slowest_rank(restores, lambda restore: restore.restore_s),
+        lag_s=_slowest_rank(saves, lambda save: save.timed.durable_s - save.timed.blocked_s),
+        slowdown_s=_slowest_rank(saves, _slowdown_s),
+        warm_up=_warm_up(case),
+        overhead=_overhead(case, workload, hardware),
+        identical=not differed if restores else None,
         differed=tuple(differed),
         step_s=step_s,
-        step_over_fresh=ratios.ratio_if_any(step_s, start.step_s if start else None),
+        step_over_fresh=ratios.ratio_if_any(step_s, fresh.step_s if fresh else None),
     )
 
 
-def _added_s(save: Timed) -> float:
-    # A save cannot cost the steps more than it lasted. The rest was a slow step of their own.
-    return save.blocked_s + min(max(save.busy_s - save.quiet_s, 0), save.durable_s)
+def _slowdown_s(save: SaveReport) -> float:
+    return save.timed.busy_s - save.quiet_s
 
 
-def _overhead(case: Case, workload: str, hardware: str) -> Overhead:
-    timed = [run[0].timed for run in case.saves]
-    # Within each run, as the count of steps varies between them.
-    slower = samples.summary(each.busy_s / each.quiet_s for each in timed)
-    return Overhead.model_validate(
-        ratios.excess(ratios.paired(slower))
-        | {
-            "workload": workload,
-            "hardware": hardware,
-            "window_s": statistics.median(each.busy_s for each in timed),
-            "window": "the steps from a save's return until it is durable",
-        }
+def _added_s(save: SaveReport) -> float:
+    """Return the save cost: the time blocked, plus the steps' slowdown until it was durable."""
+    # A save cannot cost the steps more time than it lasted. Any more was a slow step of their own.
+    return save.timed.blocked_s + min(max(_slowdown_s(save), 0), save.timed.durable_s)
+
+
+def _warm_up(case: EngineCase) -> WarmUp | None:
+    blocked_s = _slowest_rank(case.saves, lambda save: save.warm_up.blocked_s)
+    durable_s = _slowest_rank(case.saves, lambda save: save.warm_up.durable_s)
+    return WarmUp(blocked_s=blocked_s, durable_s=durable_s) if blocked_s and durable_s else None
+
+
+def _overhead(case: EngineCase, workload: str, hardware: str) -> Overhead | None:
+    """Return the share by which a save slowed the steps, as rank 0 saw it."""
+    saves = [run[0] for run in case.saves]
+    if not saves:
+        return None
+    # The ratio is taken within each run, since the number of steps varies between runs.
+    slowdowns = samples.summary(save.timed.busy_s / save.quiet_s for save in saves)
+    return ratios.overhead(
+        ratios.paired(slowdowns),
+        workload=workload,
+        hardware=hardware,
+        window_s=statistics.median(save.timed.busy_s for save in saves),
+        window="the steps from a save's return until it is durable",
     )
-
-
-def _clocks(result: Result) -> dict[str, Samples | None]:
-    first = result.warm_up.blocked_s if result.warm_up else None
-    return {clock: getattr(result, clock) for clock in CLOCKS} | {"first_blocked_s": first}
 
 
 def comparisons(
-    results: Sequence[Result], machine: Sequence[Limits], baseline: str | None
+    results: Sequence[Result], limits: Sequence[Limits], baseline: str | None
 ) -> Iterator[Comparison]:
-    """Each engine against the baseline and the machine, and checkpace against every other."""
-    results = [each for each in results if each.identical is not False]
-    for one in results:
-        labels = {"name": one.engine, "storage": one.storage}
-        for other in results:
-            wanted = one.engine == OURS or other.engine == baseline
-            if wanted and other is not one and other.storage == one.storage:
-                for clock, above in _clocks(one).items():
-                    below = _clocks(other)[clock]
-                    yield from ratios.compared(
-                        above, below, against=other.engine, clock=clock, **labels
-                    )
-        for limit in (each for each in machine if each.storage == one.storage):
-            for clock, name in LIMIT_OF.items():
-                above, below = getattr(one, clock), getattr(limit, name)
-                yield from ratios.compared(above, below, against=MACHINE, clock=clock, **labels)
+    """Compare each engine with the baseline and the machine, and checkpace with every engine.
+
+    An engine that restored another state than it saved is left out.
+    """
+    sound = [result for result in results if result.identical is not False]
+    for result in sound:
+        for other in sound:
+            is_peer = other is not result and other.storage == result.storage
+            if is_peer and (result.engine == OURS or other.engine == baseline):
+                yield from _compare(result, other.engine, _clocks(other))
+        for limit in limits:
+            if limit.storage == result.storage:
+                bounds = {clock: getattr(limit, name) for clock, name in LIMIT_OF.items()}
+                yield from _compare(result, MACHINE, bounds)
+
+
+def _compare(
+    result: Result, against: str, references: dict[str, Samples | None]
+) -> Iterator[Comparison]:
+    clocks = _clocks(result)
+    for clock, reference in references.items():
+        yield from ratios.compare(
+            clocks[clock],
+            reference,
+            name=result.engine,
+            against=against,
+            storage=result.storage,
+            clock=clock,
+        )
+
+
+def _clocks(result: Result) -> dict[str, Samples | None]:
+    """Return the timings on which engines are compared, by the name that a comparison gives."""
+    clocks = {clock: getattr(result, clock) for clock in CLOCKS}
+    clocks["first_blocked_s"] = result.warm_up.blocked_s if result.warm_up else None
+    return clocks

@@ -1,21 +1,29 @@
-"""The order of a benchmark's processes, and what they measured.
+"""Launch a worker for each engine in turn, round after round, and keep the raw timings.
 
-Each engine's process restores what its process of the round before saved, and then saves for the
-next. So there is one more round than there are runs, and one engine's failure is its own.
+An engine's worker restores what its worker of the round before saved, and then saves for the next.
+So there is one more round than there are runs. Each round but the last also has a worker with no
+engine, which times a fresh start and the machine's limits.
 """
 
 import tempfile
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from checkpace._bench.noise import Usage
+from checkpace._bench.findings import CpuUsage
 from checkpace._bench.runs import rotated
-from checkpace._bench.training import room
+from checkpace._bench.training import capacity
+from checkpace._bench.training.capacity import FolderUse
 from checkpace._bench.training.engines import KNOWN, OURS
-from checkpace._bench.training.launching import Launchers, failure, of_kind
-from checkpace._bench.training.messages import Facts, Job, Limit, Restored, Saved, Started
+from checkpace._bench.training.launcher import JobReports, WorkerLauncher
+from checkpace._bench.training.messages import (
+    LimitsReport,
+    RestoreReport,
+    SaveReport,
+    StartReport,
+    WorkerJob,
+    WorkloadFacts,
+)
 from checkpace._core import host, page_cache, scratch
 from checkpace._core.documents.bench import BenchInputs
 from checkpace._core.documents.measured import Storage
@@ -24,156 +32,221 @@ from checkpace._core.locations.base import Location, described
 from checkpace._core.locations.folder import Folder
 from checkpace._core.vocabulary import Progress
 
+_STAGING = "staging"
+
 
 @dataclass
-class Case:
-    """An engine on a storage. Each run holds every rank's answer."""
+class EngineCase:
+    """Collects the runs of one engine on one storage. A run is a list of every rank's report."""
 
     engine: str
     storage: str
-    place: Location
-    saves: list[list[Saved]] = field(default_factory=list)
-    restores: list[list[Restored]] = field(default_factory=list)
+    location: Location
+    saves: list[list[SaveReport]] = field(default_factory=list)
+    restores: list[list[RestoreReport]] = field(default_factory=list)
     digests: dict[str, int] = field(default_factory=dict)
+    """Those of this rank's last save, which the next restore must match."""
     bytes: int | None = None
     error: str | None = None
 
+    @property
+    def is_staged(self) -> bool:
+        """Tell whether this is a built-in engine that reaches a bucket through a local folder."""
+        is_bucket = not isinstance(self.location, Folder)
+        return is_bucket and self.engine in KNOWN and self.engine != OURS
 
-@dataclass
-class Rounds:
-    inputs: BenchInputs
-    launchers: Launchers
-    progress: Progress | None
-    facts: list[Facts] = field(default_factory=list)
-    storages: list[Storage] = field(default_factory=list)
-    cases: list[Case] = field(default_factory=list)
-    starts: list[list[Started]] = field(default_factory=list)
-    limits: list[list[Limit]] = field(default_factory=list)
-    limits_error: str | None = None
-    left: list[str] = field(default_factory=list)
-    usage: Usage = field(default_factory=Usage.now)
-    _name: str = ""
-    _local: Path = Path()
-    _places: list[Location] = field(default_factory=list)
+    @property
+    def configuration(self) -> str | None:
+        """Describe the engine's settings, or return None for the user's own if it does not say."""
+        if self.engine not in KNOWN:
+            return self.saves[0][0].configuration if self.saves else None
+        text = KNOWN[self.engine].configuration
+        if self.is_staged:
+            text += "; written to a local folder and then uploaded, and the reverse"
+        return text
+
+
+class TrainingRounds:
+    """Runs the benchmark. Its attributes hold what has been measured, even if it is interrupted.
+
+    Under torchrun every rank runs it, and every rank ends up with all of the reports.
+    """
+
+    def __init__(
+        self, inputs: BenchInputs, launcher: WorkerLauncher, progress: Progress | None
+    ) -> None:
+        self.inputs, self.launcher = inputs, launcher
+        self.facts: list[WorkloadFacts] = []
+        """The workload as each rank sees it."""
+        self.storages: list[Storage] = []
+        self.cases: list[EngineCase] = []
+        self.starts: list[list[StartReport]] = []
+        self.limits: list[list[LimitsReport]] = []
+        self.limits_error: str | None = None
+        self.not_removed: list[str] = []
+        self.cpu_at_start = CpuUsage.now()
+        self._progress = progress
+        self._name, self._temporary = "", Path()
+        self._scratch: list[Location] = []
+        """The benchmark's own folder in each storage."""
 
     def run(self) -> None:
-        self._name = self.launchers.gather(scratch.new_name)[0]
+        # Every rank takes rank 0's name, so that they share the same scratch folders.
+        self._name = self.launcher.gather(scratch.new_name)[0]
         with ExitStack() as stack:
-            self.launchers.gather(lambda: self._open(stack))
-            self._tell("Sizing the workload", 0, None)
-            self._size()
-            total, done = (self.inputs.runs + 1) * (len(self.cases) + 1) - 1, 0
-            for run in range(self.inputs.runs + 1):
-                fresh: list[Case | None] = [None] * (run < self.inputs.runs)
-                for case in rotated([*fresh, *self.cases], run):
-                    if all(each.error for each in self.cases):
-                        return
-                    doing = case.engine if case else "a fresh start, and the machine's limits"
-                    self._tell(f"Round {run + 1} of {self.inputs.runs + 1}: {doing}", done, total)
-                    self._trial(case, run) if case else self._fresh()
-                    done += 1
+            self.launcher.gather(lambda: self._make_scratch_folders(stack))
+            self._show_progress("Sizing the workload", 0, None)
+            self._size_workload()
+            self.launcher.gather(self._check_capacity)
 
-    def _tell(self, doing: str, done: int, total: int | None) -> None:
-        if self.progress:
-            self.progress(doing, done, total)
+            schedule = self._schedule()
+            for done, (run, case) in enumerate(schedule):
+                if all(other.error for other in self.cases):
+                    return
+                name = case.engine if case else "a fresh start, and the machine's limits"
+                stage = f"Round {run + 1} of {self.inputs.runs + 1}: {name}"
+                self._show_progress(stage, done, len(schedule))
+                if case is None:
+                    self._run_without_engine()
+                elif not case.error:
+                    self._run_trial(case, run)
 
-    def _open(self, stack: ExitStack) -> None:
-        local = scratch.scratch(tempfile.gettempdir(), self._name, self.left)
-        self._local = Path(stack.enter_context(local).url)
-        for number, given in enumerate(self.inputs.storages):
-            place = stack.enter_context(scratch.scratch(given, f"{self._name}-{number}", self.left))
-            self._places.append(place)
-            self.storages.append(host.storage(given, place))
-            for at, engine in enumerate(self.inputs.engines):
-                self.cases.append(Case(engine, given, scratch.inside(place, f"engine-{at}")))
+    def _schedule(self) -> list[tuple[int, EngineCase | None]]:
+        """List the round and the case of each worker. None stands for the one with no engine."""
+        schedule: list[tuple[int, EngineCase | None]] = []
+        for run in range(self.inputs.runs):
+            schedule += [(run, case) for case in rotated([None, *self.cases], run)]
+        last = self.inputs.runs
+        schedule += [(last, case) for case in rotated(self.cases, last)]
+        return schedule
 
-    def _size(self) -> None:
-        inputs = self.inputs
-        own = [each for each in inputs.engines if each not in KNOWN]
-        job = Job(workload=inputs.workload, own_engines=own)
-        answers = self.launchers.run(job, self._local, self._name)
-        if failed := failure(answers):
+    def _show_progress(self, stage: str, done: int, total: int | None) -> None:
+        if self._progress:
+            self._progress(stage, done, total)
+
+    def _launch(self, job: WorkerJob) -> JobReports:
+        return self.launcher.run(job, self._temporary, self._name)
+
+    def _make_scratch_folders(self, stack: ExitStack) -> None:
+        """Make a folder in TMPDIR and one in each storage, which `stack` will remove."""
+
+        def make(parent: str, name: str) -> Location:
+            return stack.enter_context(scratch.scratch(parent, name, self.not_removed))
+
+        self._temporary = Path(make(tempfile.gettempdir(), self._name).url)
+        for number, storage in enumerate(self.inputs.storages):
+            location = make(storage, f"{self._name}-{number}")
+            self._scratch.append(location)
+            self.storages.append(host.storage(storage, location))
+            for index, engine in enumerate(self.inputs.engines):
+                folder = scratch.inside(location, f"engine-{index}")
+                self.cases.append(EngineCase(engine, storage, folder))
+
+    def _size_workload(self) -> None:
+        """Learn the workload's size. Raise `InputError` if it or an engine cannot be used."""
+        workload = self.inputs.workload
+        own_engines = [engine for engine in self.inputs.engines if engine not in KNOWN]
+        reports = self._launch(WorkerJob(workload=workload, engines_to_check=own_engines))
+        if failure := reports.first_failure():
+            if failure.is_input_error:
+                raise InputError(failure.message)
             raise InputError(
-                failed.message
-                if failed.bad_input
-                else f"--workload {inputs.workload} failed before any save. {failed.message}. "
+                f"--workload {workload} failed before any save. {failure.message}. "
                 "Call it and its step in Python to see more."
             )
-        self.facts = of_kind(answers, Facts)
+        self.facts = reports.from_every_rank(WorkloadFacts)
         if not self.facts:
-            raise InputError(f"--workload {inputs.workload} ended its process. Let it return.")
-        folders = [
-            (given, place, len(inputs.engines) + 1)
-            for given, place in zip(inputs.storages, self._places, strict=True)
-            if isinstance(place, Folder)
-        ]
-        if len(folders) < len(self._places) and set(inputs.engines) - {OURS}:
-            folders.append((f"{self._local.parent} (TMPDIR)", Folder(self._local, 0), 1))
-        mine, local_ranks = self.facts[self.launchers.rank], self.launchers.local_size
-        self.launchers.gather(lambda: room.check(inputs.workload, mine, local_ranks, folders))
+            raise InputError(f"--workload {workload} ended its process. Let it return.")
 
-    def _fresh(self) -> None:
+    def _check_capacity(self) -> None:
+        inputs, facts = self.inputs, self.facts[self.launcher.rank]
+        # A storage holds a checkpoint for each engine, and as many bytes again for the limits.
+        uses = [
+            FolderUse(storage, location, len(inputs.engines) + 1)
+            for storage, location in zip(inputs.storages, self._scratch, strict=True)
+            if isinstance(location, Folder)
+        ]
+        has_bucket = len(uses) < len(self._scratch)
+        if has_bucket and any(engine != OURS for engine in inputs.engines):
+            name = f"{self._temporary.parent} (TMPDIR)"
+            uses.append(FolderUse(name, Folder(self._temporary, 0), 1))
+        capacity.check_memory(inputs.workload, facts, self.launcher.local_size, uses)
+        capacity.check_disks(inputs.workload, facts, uses)
+
+    def _run_without_engine(self) -> None:
+        """Time a fresh start and the machine's limits, unless that has failed before."""
         if self.limits_error:
             return
-        places = [scratch.inside(each, "limits") for each in self._places]
-        for place in places:
-            _tried(place.make)
-        job = Job(workload=self.inputs.workload, places=[each.url for each in places])
-        answers = self.launchers.run(job, self._local, self._name)
-        self.facts = of_kind(answers, Facts) or self.facts
-        self.starts += filter(None, [of_kind(answers, Started)])
-        self.limits += filter(None, [of_kind(answers, Limit)])
-        if failed := failure(answers):
-            self.limits_error = failed.message
-            for place in places:
-                self._clear(place)
+        locations = [scratch.inside(location, "limits") for location in self._scratch]
+        for location in locations:
+            # The worker will meet the same error, and report it.
+            with suppress(OSError):
+                location.make()
+        urls = [location.url for location in locations]
+        reports = self._launch(WorkerJob(workload=self.inputs.workload, locations=urls))
+        # These facts are measured, where those of a fixed workload were only worked out.
+        if facts := reports.from_every_rank(WorkloadFacts):
+            self.facts = facts
+        if start := reports.from_every_rank(StartReport):
+            self.starts.append(start)
+        if limits := reports.from_every_rank(LimitsReport):
+            self.limits.append(limits)
+        if failure := reports.first_failure():
+            self.limits_error = failure.message
+            for location in locations:
+                self._clear(location)
 
-    def _trial(self, case: Case, run: int) -> None:
-        if case.error:
-            return
-        if self.launchers.leads_node and isinstance(case.place, Folder):
-            page_cache.evict(case.place.path)
-        job = Job(
-            workload=self.inputs.workload,
-            engine=case.engine,
-            places=[case.place.url],
-            staging=str(self._local / "staging"),
-            run=run,
-            expected=case.digests if run else None,
-            saves=run < self.inputs.runs,
+    def _run_trial(self, case: EngineCase, run: int) -> None:
+        if self.launcher.leads_node and isinstance(case.location, Folder):
+            page_cache.evict(case.location.path)
+        restores, saves = run > 0, run < self.inputs.runs
+        reports = self._launch(
+            WorkerJob(
+                workload=self.inputs.workload,
+                engine=case.engine,
+                locations=[case.location.url],
+                staging=str(self._temporary / _STAGING),
+                run=run,
+                expected_digests=case.digests if restores else None,
+                saves=saves,
+            )
         )
-        answers = self.launchers.run(job, self._local, self._name)
-        case.digests = self.launchers.digests
-        case.restores += filter(None, [of_kind(answers, Restored)])
-        case.saves += filter(None, [of_kind(answers, Saved)])
-        if failed := failure(answers):
-            case.error = failed.message
-        elif len(case.saves) + len(case.restores) < 2 * run + job.saves:
-            case.error = "It ended its process before the run was over"
-        elif job.saves:
-            case.bytes, case.error = self.launchers.gather(lambda: self._measure(case))[0]
-        self.launchers.gather(lambda: self._tidy(case))
+        case.digests = reports.own_digests
+        if restored := reports.from_every_rank(RestoreReport):
+            case.restores.append(restored)
+        if saved := reports.from_every_rank(SaveReport):
+            case.saves.append(saved)
 
-    def _measure(self, case: Case) -> tuple[int | None, str | None]:
+        if failure := reports.first_failure():
+            case.error = failure.message
+        elif (restores and not restored) or (saves and not saved):
+            case.error = "It ended its process before the run was over"
+        elif saves:
+            case.bytes, case.error = self.launcher.gather(lambda: self._size_on_disk(case))[0]
+        self.launcher.gather(lambda: self._clean_up(case))
+
+    def _size_on_disk(self, case: EngineCase) -> tuple[int | None, str | None]:
+        """Return the checkpoint's bytes and any error. Only rank 0 looks, and its answer counts."""
+        if self.launcher.rank != 0:
+            return None, None
         try:
-            size = sum(scratch.files(case.place).values()) if self.launchers.rank == 0 else 1
+            size = sum(scratch.files(case.location).values())
         except OSError as error:
             return case.bytes, described(error)
-        return size or None, None if size else "It wrote nothing in the folder that it was given"
+        if not size:
+            return None, "It wrote nothing in the folder that it was given"
+        return size, None
 
-    def _tidy(self, case: Case) -> None:
-        if self.launchers.leads_node:
-            _tried(lambda: scratch.remove(Folder(self._local, 0), "staging"))
+    def _clean_up(self, case: EngineCase) -> None:
+        if self.launcher.leads_node:
+            with suppress(OSError):
+                scratch.remove(Folder(self._temporary, 0), _STAGING)
         if case.error:
-            # What filled the disk must not fail the other engines too.
-            self._clear(case.place)
+            # An engine that filled the disk must not fail the others too.
+            self._clear(case.location)
 
-    def _clear(self, place: Location) -> None:
-        if self.launchers.rank == 0:
-            _tried(lambda: scratch.remove(place))
-
-
-def _tried(work: Callable[[], object]) -> None:
-    """For what fails again later, in a place that reports it."""
-    with suppress(OSError):
-        work()
+    def _clear(self, location: Location) -> None:
+        if self.launcher.rank == 0:
+            # What cannot be removed now is tried again at the end, and reported then.
+            with suppress(OSError):
+                scratch.remove(location)

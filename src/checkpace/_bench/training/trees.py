@@ -1,4 +1,8 @@
-"""A state as plain trees of tensors and values, which is how other libraries take it."""
+"""Turn a state into plain trees of tensors and values, as other libraries take it, and back.
+
+A *part* is one entry of a state, such as a model or a random generator. A *tree* is nested dicts,
+lists and tuples, whose leaves are tensors and plain values.
+"""
 
 import ctypes
 import mmap
@@ -16,21 +20,14 @@ from xxhash import xxh3_64
 from checkpace._store.per_rank import PerRank
 from checkpace._store.state import tensors
 
-_DEEPEST = 3
+_MAX_OBJECT_DEPTH = 3
 
 
-def unwrapped(part: Any) -> Any:
-    return part.value if isinstance(part, PerRank) else part
-
-
-def is_stateful(part: Any) -> bool:
-    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
-
-
-def plain(part: Any) -> Any:
-    """With each object in it as its state_dict."""
-    part = unwrapped(part)
-    if is_stateful(part):
+def to_tree(part: Any) -> Any:
+    """Replace each object in a part by its state. The tensors are not copied."""
+    if isinstance(part, PerRank):
+        part = part.value
+    if _has_state_dict(part):
         return part.state_dict()
     if isinstance(part, torch.Generator | np.random.RandomState):
         return part.get_state()
@@ -39,15 +36,17 @@ def plain(part: Any) -> Any:
     if isinstance(part, random.Random):
         return part.getstate()
     if isinstance(part, dict):
-        return {key: plain(each) for key, each in part.items()}
-    return type(part)(map(plain, part)) if type(part) in (list, tuple) else part
+        return {key: to_tree(value) for key, value in part.items()}
+    if type(part) in (list, tuple):
+        return type(part)(to_tree(item) for item in part)
+    return part
 
 
-def put(part: Any, tree: Any) -> Any:
-    """The reverse of `plain`, in place wherever that can be. Returns the part."""
+def load_tree(part: Any, tree: Any) -> Any:
+    """Undo `to_tree`. Return the part, filled in place, or else the value that replaces it."""
     if isinstance(part, PerRank):
-        part.value = put(part.value, tree)
-    elif is_stateful(part):
+        part.value = load_tree(part.value, tree)
+    elif _has_state_dict(part):
         part.load_state_dict(tree)
     elif isinstance(part, torch.Generator | np.random.RandomState):
         part.set_state(tree)
@@ -56,11 +55,13 @@ def put(part: Any, tree: Any) -> Any:
     elif isinstance(part, random.Random):
         part.setstate(tree)
     elif isinstance(part, dict):
-        part.update({key: put(part.get(key), each) for key, each in tree.items()})
+        part.update({key: load_tree(part.get(key), value) for key, value in tree.items()})
     elif isinstance(part, list):
-        part[:] = map(put, [*part, *[None] * len(tree)], tree)
+        # The saved list may be longer or shorter than the present one.
+        present = dict(enumerate(part))
+        part[:] = [load_tree(present.get(index), item) for index, item in enumerate(tree)]
     elif type(part) is tuple:
-        return tuple(map(put, part, tree))
+        return tuple(map(load_tree, part, tree))
     elif isinstance(part, Tensor) and part.shape == tree.shape:
         part.detach().copy_(tree)
     else:
@@ -68,33 +69,42 @@ def put(part: Any, tree: Any) -> Any:
     return part
 
 
+def _has_state_dict(part: Any) -> bool:
+    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+
+
 def leaves(tree: Any) -> Iterator[tuple[str, Any]]:
+    """Yield each leaf with its path, such as "['state'][0]"."""
     for path, leaf in pytree.tree_leaves_with_path(tree):
         yield pytree.keystr(path), leaf
 
 
-def distinct(tree: Any) -> list[Tensor]:
-    """Its dense tensors, with tied ones once."""
-    dense = filter(tensors.is_dense, pytree.tree_leaves(tree))
-    return list({tensors.identity(each): each for each in dense}.values())
+def distinct_tensors(tree: Any) -> list[Tensor]:
+    """List a tree's dense tensors. Those that are tied together are listed once."""
+    dense = [leaf for leaf in pytree.tree_leaves(tree) if tensors.is_dense(leaf)]
+    return list({tensors.identity(tensor): tensor for tensor in dense}.values())
 
 
-def parameters(state: Mapping[str, Any]) -> int:
-    """Of `model`, or else of every module, since master weights would count twice."""
-    parts = [state["model"]] if isinstance(state.get("model"), nn.Module) else state.values()
-    modules = [each for each in pytree.tree_leaves(list(parts)) if isinstance(each, nn.Module)]
-    return sum(each.numel() for each in nn.ModuleList(modules).parameters())
+def count_parameters(state: Mapping[str, Any]) -> int:
+    """Count the parameters of the part named "model" or, if there is none, of every module."""
+    # To count every module where there is a model would count its master weights too.
+    parts = [state["model"]] if isinstance(state.get("model"), nn.Module) else list(state.values())
+    modules = [leaf for leaf in pytree.tree_leaves(parts) if isinstance(leaf, nn.Module)]
+    return sum(parameter.numel() for parameter in nn.ModuleList(modules).parameters())
 
 
 def touch(state: Mapping[str, Any]) -> None:
     """Write to each page, so that an engine that only mapped its file has to read it now."""
-    for tensor in map(tensors.local, distinct(plain(state))):
+    for tensor in map(tensors.local, distinct_tensors(to_tree(state))):
         if tensors.is_flat(tensor) and tensor.nbytes >= mmap.PAGESIZE:
-            _memory(tensor)[:: mmap.PAGESIZE] |= 0
+            _as_bytes(tensor)[:: mmap.PAGESIZE] |= 0
 
 
-def align_buffers(state: Mapping[str, Any]) -> None:
-    """As DDP's next step will. Most engines keep one rank's, and that is no fault."""
+def broadcast_buffers(state: Mapping[str, Any]) -> None:
+    """Give every rank the buffers of rank 0, as DDP's next step would.
+
+    Most engines save only one rank's buffers, which must not count as a changed state.
+    """
     for part in state.values():
         if isinstance(part, nn.parallel.DistributedDataParallel) and part.broadcast_buffers:
             for buffer in part.buffers():
@@ -102,22 +112,27 @@ def align_buffers(state: Mapping[str, Any]) -> None:
 
 
 def digests(state: Mapping[str, Any]) -> dict[str, int]:
-    """Of each tensor and value on this rank. It shares no code with the Store's way of saving."""
-    found = {}
+    """Return a digest of each tensor and value on this rank, by its path.
+
+    This checks the Store among other engines, and so shares no code with its way of saving.
+    """
+    by_path = {}
     for name, part in state.items():
-        for path, leaf in leaves(plain(part)):
+        for path, leaf in leaves(to_tree(part)):
             digest = xxh3_64()
-            for piece in _content(leaf, _DEEPEST):
+            for piece in _content(leaf, _MAX_OBJECT_DEPTH):
                 digest.update(piece)
-            found[f"{name}{path}"] = digest.intdigest()
-    return found
+            by_path[f"{name}{path}"] = digest.intdigest()
+    return by_path
 
 
 def _content(leaf: Any, depth: int) -> Iterator[Any]:
+    """Yield bytes that are the same in any process for a leaf that holds the same."""
     if isinstance(leaf, Tensor):
-        mine = tensors.local(leaf).detach().to_dense().contiguous().cpu()
+        shard = tensors.local(leaf).detach().to_dense().contiguous().cpu()
         yield f"{leaf.dtype}{tuple(leaf.shape)}{isinstance(leaf, DTensor)}".encode()
-        yield _memory(mine) if mine.nbytes else b""
+        if shard.nbytes:
+            yield _as_bytes(shard)
     elif isinstance(leaf, np.ndarray):
         yield leaf.tobytes()
     elif isinstance(leaf, set | frozenset):
@@ -125,10 +140,11 @@ def _content(leaf: Any, depth: int) -> Iterator[Any]:
     elif " at 0x" not in (text := ascii(leaf)):
         yield text.encode()
     elif depth and not callable(leaf):
-        # Its text is an address, which says nothing of what it holds.
-        for _, each in leaves(plain(getattr(leaf, "__dict__", {}))):
-            yield from _content(each, depth - 1)
+        # Its repr is only an address, so its attributes stand for it.
+        for _, attribute in leaves(to_tree(getattr(leaf, "__dict__", {}))):
+            yield from _content(attribute, depth - 1)
 
 
-def _memory(flat: Tensor) -> Any:
-    return np.ctypeslib.as_array((ctypes.c_uint8 * flat.nbytes).from_address(flat.data_ptr()))
+def _as_bytes(tensor: Tensor) -> Any:
+    """View the memory of a contiguous CPU tensor as a NumPy array of bytes."""
+    return np.ctypeslib.as_array((ctypes.c_uint8 * tensor.nbytes).from_address(tensor.data_ptr()))

@@ -1,4 +1,4 @@
-"""A workload is a state, and a function that trains it for one step."""
+"""Build a workload, which is a state and a function that trains it for one step."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +9,9 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 
+from checkpace._bench.training import own
 from checkpace._bench.training.models import Decoder
-from checkpace._bench.training.own import resolve
-from checkpace._bench.training.shapes import SHAPES, Shape
+from checkpace._bench.training.shapes import SHAPES, ModelShape
 from checkpace._core.errors import InputError
 from checkpace._store.state.tensors import local
 
@@ -20,14 +20,18 @@ Step = Callable[[], object]
 
 
 def device() -> torch.device:
-    gpu = torch.cuda.is_available()
-    return torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
+    """Return this rank's GPU, or the CPU if there is none."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def build(name: str) -> tuple[State, Step]:
+    """Build a fixed workload or the user's own, by the name that --workload was given."""
     if name in SHAPES:
-        return _fixed(SHAPES[name])
-    match made := resolve(name, "--workload")():
+        return _build_fixed(SHAPES[name])
+    made = own.resolve(name, "--workload")()
+    match made:
         case (dict() as state, step) if callable(step):
             return state, step
     raise InputError(
@@ -36,14 +40,16 @@ def build(name: str) -> tuple[State, Step]:
     )
 
 
-def _fixed(shape: Shape) -> tuple[State, Step]:
-    model = _seeded(shape)
+def _build_fixed(shape: ModelShape) -> tuple[State, Step]:
+    """Train on random tokens with AdamW. For Llama it updates float32 copies of the weights."""
+    model = _seeded_model(shape)
     state: State = {"model": model}
     weights = masters = list(model.parameters())
-    if shape.llama:
-        state["master"] = nn.ParameterList(each.detach().float() for each in weights)
+    if shape.is_llama:
+        state["master"] = nn.ParameterList(weight.detach().float() for weight in weights)
         masters = list(state["master"])
-    state["optimizer"] = optimizer = torch.optim.AdamW(masters, lr=1e-4, fused=True)
+    optimizer = torch.optim.AdamW(masters, lr=1e-4, fused=True)
+    state["optimizer"] = optimizer
     table = (model.positions or model.tokens).weight
 
     def step() -> None:
@@ -59,17 +65,17 @@ def _fixed(shape: Shape) -> tuple[State, Step]:
                     master.grad, weight.grad = weight.grad.float(), None
             optimizer.step()
             optimizer.zero_grad()
-            if shape.llama:
+            if shape.is_llama:
                 for weight, master in zip(weights, masters, strict=True):
                     local(weight).copy_(local(master))
 
     return state, step
 
 
-def _seeded(shape: Shape) -> Decoder:
-    """Sharded before it has memory, so that no rank ever holds the whole."""
+def _seeded_model(shape: ModelShape) -> Decoder:
+    """Make the model. It is sharded before it has memory, so that no rank holds the whole."""
     with torch.device("meta"):
-        model = Decoder(shape).to(torch.bfloat16 if shape.llama else torch.float32)
+        model = Decoder(shape).to(torch.bfloat16 if shape.is_llama else torch.float32)
     if dist.is_initialized():
         from torch.distributed.fsdp import fully_shard
 
@@ -80,6 +86,6 @@ def _seeded(shape: Shape) -> Decoder:
     torch.manual_seed(dist.get_rank() if dist.is_initialized() else 0)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            middle = 1 if name.endswith("norm.weight") else 0
-            local(parameter).uniform_(middle - 0.03, middle + 0.03)
+            mean = 1 if name.endswith("norm.weight") else 0
+            local(parameter).uniform_(mean - 0.03, mean + 0.03)
     return model

@@ -1,6 +1,8 @@
-"""The engines by name, known without importing them.
+"""List the built-in engines, without importing them or PyTorch.
 
 An engine has `save(state, folder)`, which returns None or a future, and `load(state, folder)`.
+`store` adapts checkpace's Store to that, `dcp` adapts PyTorch's distributed checkpoints, and
+`files` adapts the libraries that write named tensors from one process.
 """
 
 import re
@@ -8,42 +10,52 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 
-class Known(NamedTuple):
-    maker: str
-    """In this package."""
+class EngineInfo(NamedTuple):
+    """Says where a built-in engine is, what it needs, and how the disclosure describes it."""
+
+    class_path: str
+    """Its adapter, as `module:Class` within this package."""
     module: str
+    """The library that must be importable."""
     package: str
+    """The distribution that installs that library."""
     configuration: str
 
 
-_DCP = "get_state_dict and set_state_dict, with its default file writer and reader"
+OURS = "checkpace"
+DEFAULT = (OURS, "torch-save", "dcp-async")
+_DCP_SETUP = "get_state_dict and set_state_dict, with its default file writer and reader"
 KNOWN = {
-    "checkpace": Known("store:Ours", "torch", "checkpace", "a Store with its defaults"),
-    "torch-save": Known(
-        "files:TorchSave", "torch", "torch", "torch.save, and torch.load with mmap and weights_only"
+    OURS: EngineInfo("store:StoreEngine", "torch", "checkpace", "a Store with its defaults"),
+    "torch-save": EngineInfo(
+        "files:TorchSaveEngine",
+        "torch",
+        "torch",
+        "torch.save, and torch.load with mmap and weights_only",
     ),
-    "safetensors": Known(
-        "files:Safetensors", "safetensors", "safetensors", "save_file and load_file"
+    "safetensors": EngineInfo(
+        "files:SafetensorsEngine", "safetensors", "safetensors", "save_file and load_file"
     ),
-    "dcp": Known("dcp:Dcp", "torch", "torch", f"dcp.save and dcp.load on {_DCP}"),
-    "dcp-async": Known(
-        "dcp:DcpAsync", "torch", "torch", f"dcp.async_save with a reused DefaultStager, on {_DCP}"
+    "dcp": EngineInfo("dcp:DcpEngine", "torch", "torch", f"dcp.save and dcp.load on {_DCP_SETUP}"),
+    "dcp-async": EngineInfo(
+        "dcp:AsyncDcpEngine",
+        "torch",
+        "torch",
+        f"dcp.async_save with a reused DefaultStager, on {_DCP_SETUP}",
     ),
-    "tensorizer": Known(
-        "files:Tensorizer",
+    "tensorizer": EngineInfo(
+        "files:TensorizerEngine",
         "tensorizer",
         "tensorizer",
         "write_state_dict, and a TensorDeserializer with its defaults",
     ),
-    "orbax": Known(
-        "files:Orbax",
+    "orbax": EngineInfo(
+        "files:OrbaxEngine",
         "orbax",
         "orbax-checkpoint",
         "its asynchronous StandardCheckpointer, on NumPy views of the tensors",
     ),
 }
-OURS = "checkpace"
-DEFAULT = (OURS, "torch-save", "dcp-async")
 
 
 def is_installed(name: str) -> bool:
@@ -51,4 +63,5 @@ def is_installed(name: str) -> bool:
 
 
 def spelled(name: str) -> str:
+    """Spell a name as the tables here do, so that "torch.save" finds "torch-save"."""
     return re.sub("[_. ]", "-", name.strip().lower())

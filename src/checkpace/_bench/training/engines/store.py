@@ -1,11 +1,13 @@
+"""Save and load with checkpace's own Store."""
+
 from typing import Any
 
 from checkpace._store.handle import Save
 from checkpace._store.store import Store
 
 
-class Ours:
-    """The Store names its own folders, so it is given the one above."""
+class StoreEngine:
+    """Saves through a Store. That names its own folders, so it opens the one above `folder`."""
 
     takes_urls = True
 
@@ -15,11 +17,12 @@ class Ours:
 
     def save(self, state: dict[str, Any], folder: str) -> Save:
         self._saves += 1
-        return self._opened(folder).save(self._saves, state)
+        return self._open(folder).save(self._saves, state)
 
     def load(self, state: dict[str, Any], folder: str) -> None:
-        self._opened(folder).restore(state)
+        self._open(folder).restore(state)
 
-    def _opened(self, folder: str) -> Store:
-        self._store = self._store or Store(folder.rpartition("/")[0])
+    def _open(self, folder: str) -> Store:
+        if self._store is None:
+            self._store = Store(folder.rpartition("/")[0])
         return self._store
