@@ -1,4 +1,4 @@
-"""python server.py PORT [MODE]: a small server that takes half a second to start."""
+"""python server.py PORT MODE: a small server that takes half a second to start."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-port, mode = int(sys.argv[1]), "".join(sys.argv[2:3])
+port, mode = int(sys.argv[1]), sys.argv[2]
 with Path(os.environ["PIDS"]).open("a") as pids:
     pids.write(f"{os.getpid()}\n")
 if mode == "crash":
@@ -22,7 +22,8 @@ print("engine ready")
 # Only a process that was really restored still knows this.
 secret, numbers = os.urandom(8).hex(), itertools.count()
 if mode == "locks":
-    (lock := Path(os.environ["PIDS"] + ".lock")).touch(exist_ok=False)
+    lock = Path(os.environ["PIDS"] + ".lock")
+    lock.touch(exist_ok=False)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(lock.unlink()))
 if mode == "forks" and os.fork() == 0:
     with Path(os.environ["PIDS"]).open("a") as pids:

@@ -30,13 +30,15 @@ def sleepy():
 
 
 def varied():
+    """Tied weights, buffers, a schedule, a loose parameter, and values that differ by rank."""
     rank = dist.get_rank() if dist.is_initialized() else 0
     torch.manual_seed(rank)
     model = nn.Sequential(nn.Embedding(64, 32), nn.BatchNorm1d(32), nn.Linear(32, 64, bias=False))
     model[2].weight = model[0].weight
     if dist.is_initialized():
         model = nn.parallel.DistributedDataParallel(model)
-    optimizer = torch.optim.AdamW([*model.parameters(), scale := nn.Parameter(torch.ones(1))])
+    scale = nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.AdamW([*model.parameters(), scale])
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "seen": 0}
     state |= {"scale": scale, "dice": checkpace.PerRank(np.random.default_rng())}
@@ -60,6 +62,8 @@ def not_a_pair():
 
 
 class Plain:
+    """Saves the weights of `sleepy`, and neither syncs nor evicts them."""
+
     configuration = "torch.save"
 
     def save(self, state, folder):
@@ -70,6 +74,8 @@ class Plain:
 
 
 class Timed(Plain):
+    """Blocks for 0.3 s, is durable 1.2 s later, and takes 0.4 s to load."""
+
     def save(self, state, folder):
         super().save(state, folder)
         time.sleep(0.3)
@@ -84,6 +90,8 @@ class Timed(Plain):
 
 
 class CopiesLate(Plain):
+    """Reads the weights only after training has changed them."""
+
     def save(self, state, folder):
         timer = threading.Timer(0.3, super().save, [state, folder])
         timer.start()
@@ -108,7 +116,12 @@ class Fills(Plain):
 
 
 class Hangs(Plain):
-    """In its load, beside a child in a session of its own."""
+    """Hangs in its load, beside a child in a session of its own."""
+
+    def save(self, state, folder):
+        super().save(state, folder)
+        # The worker that hangs must be the benchmark's own child, for the benchmark to end it.
+        Path(os.environ["REAL_WORKERS_AFTER"]).touch()
 
     def load(self, state, folder):
         sleep = [sys.executable, "-c", "import time; time.sleep(600)"]

@@ -1,4 +1,4 @@
-"""plan --costs, on a stored document."""
+"""Plan and replay with the costs in a stored document of checkpace bench."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ from tests.support.logs import codes
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 BENCH = SAMPLES / "bench-v1.json"
-RESULTS = {each["engine"]: each for each in json.loads(BENCH.read_text())["results"]}
+RESULTS = {result["engine"]: result for result in json.loads(BENCH.read_text())["results"]}
 
 
 def medians(engine):

@@ -47,8 +47,9 @@ def criu():
 
 @pytest.fixture
 def options(storage, tmp_path, monkeypatch):
-    """Afterwards, no process that the server ever had may be left."""
-    monkeypatch.setenv("PIDS", str(pids := tmp_path / "pids"))
+    """Give the arguments of a short run. Afterwards, none of the server's processes may be left."""
+    pids = tmp_path / "pids"
+    monkeypatch.setenv("PIDS", str(pids))
     pids.touch()
     (port,) = free_ports(1)
     yield {
@@ -79,7 +80,7 @@ def test_criu_a_sleep_mode_and_a_fake_restore_against_one_baseline(options, criu
         disclose=["Model=a toy, 0 parameters"],
     )
     restored, paused, relaunched = found.results
-    assert [each.equal_answers for each in found.results] == [True, True, False]
+    assert [result.equal_answers for result in found.results] == [True, True, False]
     assert restored.bytes > 1_000_000
     assert (paused.bytes, relaunched.bytes) == (None, 6)
     assert paused.restore_s.min >= 0.2
@@ -89,10 +90,10 @@ def test_criu_a_sleep_mode_and_a_fake_restore_against_one_baseline(options, criu
     phases = found.baseline.phases_s
     assert list(phases) == ["weights", "engine", "first answer"]
     assert phases["weights"].min >= 0.2
-    total = sum(each.samples[0] for each in phases.values())
+    total = sum(phase.samples[0] for phase in phases.values())
     assert total == pytest.approx(found.baseline.cold_start_s.samples[0])
     assert {"answers_differ", "phase_not_seen", "not_disclosed"} <= codes(found)
-    statuses = {name: each.status for name, each in found.disclosure if each.status != "disclosed"}
+    statuses = {name: item.status for name, item in found.disclosure if item.status != "disclosed"}
     assert statuses == dict.fromkeys(["checkpoint_size", "engine", "storage"], "partial")
     assert restored.overhead.workload == "a toy, 0 parameters"
     assert render(found).startswith("Failed: relaunch.")
@@ -169,7 +170,7 @@ def test_another_server_at_the_address_is_not_measured(options, write):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 def test_a_stop_keeps_the_results(options, write, how):
     flags = [
-        f"--{key.replace('_', '-')}={each}" for key, each in options.items() if key != "command"
+        f"--{key.replace('_', '-')}={value}" for key, value in options.items() if key != "command"
     ]
     words = [sys.executable, "-m", "checkpace", "bench-serve", *flags, "--runs=100", "--json"]
     words += [f"--system={write(PAUSE)}", "--", *options["command"], "forks"]
@@ -211,7 +212,7 @@ def test_mistakes_in_a_system_file(write, text, problem):
 
 
 def test_the_example_systems_are_read():
-    names = [read_system(each).name for each in sorted((EXAMPLES / "systems").iterdir())]
+    names = [read_system(path).name for path in sorted((EXAMPLES / "systems").iterdir())]
     assert names == ["cedana", "vllm-sleep"]
 
 
@@ -232,4 +233,4 @@ def test_the_example_systems_are_read():
     ],
 )
 def test_which_answers_are_equal(one, other, differing):
-    assert answers.differing([answers.fields(each, ()) for each in (one, other)]) == differing
+    assert answers.differing([answers.fields(one, ()), answers.fields(other, ())]) == differing

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from operator import itemgetter
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,7 @@ import checkpace
 from checkpace import InputError
 from checkpace._bench.training.engines import KNOWN
 from checkpace._report.bench import render
+from tests.bench import warm_workers
 from tests.support import jobs, object_stores
 from tests.support.logs import codes
 from tests.support.services import require
@@ -26,20 +28,41 @@ pytestmark = pytest.mark.slow
 SUBJECTS = Path(__file__).with_name("subjects.py")
 
 
+@pytest.fixture(scope="module")
+def stand_in():
+    with warm_workers.stand_in(jobs.ENV) as script:
+        yield script
+
+
+@pytest.fixture
+def warm(stand_in, monkeypatch):
+    """Make `bench` and `command` fork their workers from a warm process."""
+    monkeypatch.setenv(warm_workers.STAND_IN, stand_in)
+
+
 def own(*names):
+    """Give the names by which the benchmark imports these from subjects.py."""
     return [f"{SUBJECTS}:{name}" for name in names]
 
 
 def bench(workload, *engines, **options):
-    return checkpace.bench(workload=own(workload)[0], engine=engines, **{"runs": 1} | options)
+    """Run the benchmark in this process. The test needs the fixture `warm`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "executable", os.environ[warm_workers.STAND_IN])
+        return checkpace.bench(workload=workload, engine=engines, **{"runs": 1} | options)
 
 
 def command(workload, *engines, ranks=None):
-    flags = [f"--engine={each}" for each in engines]
-    return [*jobs.python(ranks), "-m", "checkpace", "bench", f"--workload={workload}", *flags]
+    """Give the benchmark's command, whose workers are real ones unless the test is `warm`."""
+    program = (
+        [warm_workers.__file__] if warm_workers.STAND_IN in os.environ else ["-m", "checkpace"]
+    )
+    flags = [f"--engine={engine}" for engine in engines]
+    return [*jobs.python(ranks), *program, "bench", f"--workload={workload}", *flags]
 
 
 def launched(*words):
+    """Run a command for one run, and return its document and its ended process."""
     done = subprocess.run(
         [*map(str, words), "--runs=1", "--json"],
         capture_output=True,
@@ -51,18 +74,17 @@ def launched(*words):
     return json.loads(done.stdout), done
 
 
-def test_the_clocks_find_planted_costs(storage):
-    told = []
+def test_the_clocks_find_planted_costs(warm, storage):
+    stages = []
     found = bench(
-        "sleepy",
-        *own("Timed"),
+        *own("sleepy", "Timed"),
         "checkpace",
         storage=storage,
         runs=2,
-        on_progress=lambda *a: told.append(a),
+        on_progress=lambda stage, done, total: stages.append(stage),
     )
     timed, ours = found.results
-    assert all(len(each.samples) == 2 for each in (timed.blocked_s, timed.restore_s))
+    assert all(len(clock.samples) == 2 for clock in (timed.blocked_s, timed.restore_s))
     assert 0.3 <= timed.blocked_s.min < timed.added_s.min < timed.durable_s.min
     assert timed.lag_s.min >= 1.1
     # Eight steps in 1.2 s, each 0.1 s slower.
@@ -72,9 +94,9 @@ def test_the_clocks_find_planted_costs(storage):
     assert timed.warm_up.durable_s.min >= 1.5
     assert timed.identical is ours.identical is True
     assert 1_200_000 < timed.bytes < 1_210_000
-    assert {each.status for _, each in found.disclosure} == {"disclosed", "partial"}
-    assert not [each for each in found.worse if each.clock in ("added_s", "durable_s", "load_s")]
-    order = [re.sub(r".*[: ]", "", stage) for stage, _, _ in told[1:]]
+    assert {item.status for _, item in found.disclosure} == {"disclosed", "partial"}
+    assert not {worse.clock for worse in found.worse} & {"added_s", "durable_s", "load_s"}
+    order = [re.sub(r".*[: ]", "", stage) for stage in stages[1:]]
     assert order == ["limits", "Timed", "checkpace", "Timed", "checkpace", "limits", *order[-2:]]
     lines = render(found).splitlines()
     wide = [line for line in lines if len(line) > 80]
@@ -85,11 +107,10 @@ def test_the_clocks_find_planted_costs(storage):
     ("workload", "ranks"),
     [(own("varied")[0], None), pytest.param("tiny", 2, marks=pytest.mark.long)],
 )
-def test_every_engine_gives_the_state_back(storage, workload, ranks):
+def test_every_engine_gives_the_state_back(warm, storage, workload, ranks):
     found, done = launched(*command(workload, "all", ranks=ranks), "--storage", storage)
-    assert [(each["engine"], each["error"], each["identical"]) for each in found["results"]] == [
-        (name, None, True) for name in KNOWN
-    ]
+    outcome = itemgetter("engine", "error", "identical")
+    assert list(map(outcome, found["results"])) == [(name, None, True) for name in KNOWN]
     assert done.returncode == 0
     assert (found["workload"]["ranks"], found["inputs"]["baseline"]) == (ranks or 1, "torch-save")
     assert found["workload"]["parameters"] == (918_144 if ranks else 64 * 32 + 64)
@@ -97,33 +118,35 @@ def test_every_engine_gives_the_state_back(storage, workload, ranks):
     assert "Round 2 of 2" in done.stderr
     if ranks:
         # No engine wrote a shard twice, or left one out.
-        assert all(0.85 < each["bytes"] / 12_854_084 < 1.1 for each in found["results"])
+        assert all(0.85 < result["bytes"] / 12_854_084 < 1.1 for result in found["results"])
 
 
-def test_replicas_and_a_rank_that_dies(storage):
-    engines = ["torch-save", "dcp", *own("DiesOnTheLastRank")]
-    found, done = launched(*command(*own("varied"), *engines[:2], ranks=2), "--storage", storage)
-    assert [each["identical"] for each in found["results"]] == [True, True]
-    words = command(*own("sleepy"), engines[2], "checkpace", ranks=2)
+def test_replicas_and_a_rank_that_dies(warm, storage):
+    words = command(*own("varied"), "torch-save", "dcp", ranks=2)
+    found, done = launched(*words, "--storage", storage)
+    assert [result["identical"] for result in found["results"]] == [True, True]
+    words = command(*own("sleepy", "DiesOnTheLastRank"), "checkpace", ranks=2)
     found, done = launched(*words, "--storage", storage)
     assert "was killed" in found["results"][0]["error"]
     assert found["results"][1]["identical"]
     assert done.returncode == 1
 
 
-def test_faulty_engines_are_named_and_the_others_go_on(storage, tmp_path):
-    found = bench("sleepy", *own("CopiesLate", "FailsToLoad", "Plain"), storage=storage)
+def test_faulty_engines_are_named_and_the_others_go_on(warm, storage, tmp_path):
+    found = bench(*own("sleepy", "CopiesLate", "FailsToLoad", "Plain"), storage=storage)
     late, failing, plain = found.results
     assert (late.identical, late.differed, plain.identical) == (False, ("weights",), True)
     assert "KeyError: 'no such tensor' (at subjects.py:" in failing.error
     assert (len(failing.durable_s.samples), failing.load_s) == (1, None)
     assert {"state_differs", "engine_failed"} <= codes(found)
-    assert late.engine not in {name for e in found.comparisons for name in (e.name, e.against)}
+    assert late.engine not in {
+        name for pair in found.comparisons for name in (pair.name, pair.against)
+    }
     assert render(found).startswith("Failed: ")
     found.save(tmp_path / "costs.json")
-    for each, problem in ((late, "restored another state"), (failing, "no such tensor")):
+    for result, problem in ((late, "restored another state"), (failing, "no such tensor")):
         with pytest.raises(InputError, match=problem):
-            checkpace.plan(mtbf="8h", costs=tmp_path / "costs.json", engine=each.engine)
+            checkpace.plan(mtbf="8h", costs=tmp_path / "costs.json", engine=result.engine)
 
 
 def test_a_full_disk(storage):
@@ -135,28 +158,32 @@ def test_a_full_disk(storage):
     assert "No space left" in found["results"][0]["error"]
     assert found["results"][1]["identical"]
     assert found["storages"][0]["file_system"] == "tmpfs"
-    assert "storage_in_memory" in {each["code"] for each in found["findings"]}
+    assert "storage_in_memory" in {finding["code"] for finding in found["findings"]}
     assert not re.search(r"(?m)^checkpace-", done.stderr)
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, "--timeout"])
-def test_a_stop_leaves_no_process_and_keeps_the_results(storage, tmp_path, monkeypatch, how):
-    monkeypatch.setenv("HANGING", str(hanging := tmp_path / "hanging"))
+def test_a_stop_leaves_no_process_and_keeps_the_results(warm, storage, tmp_path, monkeypatch, how):
+    hanging = tmp_path / "hanging"
+    monkeypatch.setenv("HANGING", str(hanging))
+    monkeypatch.setenv("REAL_WORKERS_AFTER", str(tmp_path / "saved"))
     words = [*command(*own("sleepy", "Hangs")), "--storage", storage, "-o", tmp_path / "so-far"]
-    words += ["--runs=1", *["--timeout=20s"] * (how == "--timeout")]
+    words.append("--runs=1")
+    if how == "--timeout":
+        words.append("--timeout=20s")
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while not (hanging.exists() and hanging.read_text()):
             assert process.poll() is None
             time.sleep(0.05)
-        worker, child = (psutil.Process(int(each)) for each in hanging.read_text().split())
+        worker, child = (psutil.Process(int(pid)) for pid in hanging.read_text().split())
         if how != "--timeout":
             process.send_signal(how)
     if how == signal.SIGKILL:
         child.kill()
         while worker.is_running() and worker.status() != "zombie":
             time.sleep(0.05)
-        for each in tmp_path.glob("*/checkpace-*"):
-            shutil.rmtree(each)
+        for left in tmp_path.glob("*/checkpace-*"):
+            shutil.rmtree(left)
         return
     assert not worker.is_running()
     assert not child.is_running()
@@ -179,14 +206,14 @@ def test_each_file_is_synced_and_evicted_for_an_engine_that_does_neither(storage
     assert calls[2:] == [("fadvise", "run-0/0")]
 
 
-def test_object_stores(storage, s3, gs):
+def test_object_stores(warm, storage, s3, gs):
     places = [f"{scheme}://{object_stores.BUCKET}/bench" for scheme in ("s3", "gs")]
-    found = bench("sleepy", "checkpace", "dcp", storage=places)
-    assert [(each.storage, each.error, each.identical) for each in found.results] == [
+    found = bench(*own("sleepy"), "checkpace", "dcp", storage=places)
+    assert [(result.storage, result.error, result.identical) for result in found.results] == [
         (place, None, True) for place in places for _ in range(2)
     ]
-    assert all(each.bytes > 1_200_000 for each in found.results)
-    assert [each.storage for each in found.limits] == places
+    assert all(result.bytes > 1_200_000 for result in found.results)
+    assert [limit.storage for limit in found.limits] == places
     assert "staged_upload" in codes(found)
     assert not s3.client("bench").list().collect()
     assert not gs.find(f"{object_stores.BUCKET}/bench")
@@ -200,9 +227,9 @@ def test_object_stores(storage, s3, gs):
         ("tiny", "nowhere:Engine", "cannot be imported.*No module named 'nowhere'"),
     ],
 )
-def test_refusals_come_before_any_run(storage, workload, engine, problem):
+def test_refusals_come_before_any_run(warm, storage, workload, engine, problem):
     with pytest.raises(InputError, match=problem):
-        checkpace.bench(workload=workload, engine=engine, storage=storage / "new" / "folders")
+        bench(workload, engine, storage=storage / "new" / "folders")
 
 
 def test_the_docs_commands_run_and_repeat(storage, monkeypatch):
