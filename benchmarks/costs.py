@@ -6,6 +6,8 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
+from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import page
@@ -29,43 +31,39 @@ COMMANDS = {
 
 
 def measure(name):
-    from importlib.metadata import version
-
+    """Run one of the commands, and store its document in benchmarks/results."""
     text = COMMANDS[name].format(transformers=version("transformers"), torch=version("torch"))
     command, *flags = shlex.split(text)
-    words = [
-        sys.executable,
-        "-m",
-        "checkpace",
-        command,
-        "-o",
-        page.RESULTS / f"{name}.json",
-        *flags,
-    ]
+    output = ["-o", page.RESULTS / f"{name}.json"]
+    # The page shows the commands, so they name python and criu without this machine's paths.
     path = [Path(sys.executable).parent, Path(criu.program() or ".").parent, os.environ["PATH"]]
     env = os.environ | {"PATH": os.pathsep.join(map(str, path))}
-
-    def go(env):
-        subprocess.run(words, cwd=page.ROOT, env=env, check=True, stdout=subprocess.DEVNULL)
-
-    if name != "s3":
-        return go(env)
-    with object_stores.seaweed(Path(tempfile.mkdtemp())) as server:
-        return go(env | server.env)
+    with ExitStack() as stack:
+        if name == "s3":
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            env |= stack.enter_context(object_stores.seaweed(Path(folder))).env
+        subprocess.run(
+            [sys.executable, "-m", "checkpace", command, *output, *flags],
+            cwd=page.ROOT,
+            env=env,
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
 
 
 def run(results, names=tuple(COMMANDS)):
+    """Measure the named cases again, and take the others from their stored documents."""
     # An installed package is compiled, as the other engines are. An editable one may not be.
     compileall.compile_dir(page.ROOT / "src", quiet=1)
-    absent = {"s3": not object_stores.weed(), "serve": not criu.program()}
+    is_missing = {"s3": not object_stores.weed(), "serve": not criu.program()}
     for name in names:
-        if absent.get(name):
+        if is_missing.get(name):
             results.skip(name, "its server or tool is not installed (see .ci/run)")
         else:
             measure(name)
     page.PAGE.write_text(page.text(), encoding="utf-8")
-    for name, found, bound in page.targets(page.bench("gpt2")):
-        results.add(name, found.ratio, **bound)
+    for name, comparison, bound in page.targets(page.load_bench("gpt2")):
+        results.add(name, comparison.ratio, **bound)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A workload and an engine of your own:
+"""Benchmark a workload and an engine of your own:
 
 checkpace bench --workload examples/own_bench.py:many_tensors --engine examples/own_bench.py:Plain
 """
@@ -23,10 +23,12 @@ def many_tensors():
 
 
 class Plain:
+    """Saves each part of the state to a file of its own."""
+
     configuration = f"torch.save {torch.__version__} of each part's state_dict, with no mmap"
 
     def save(self, state, folder):
-        """An asynchronous engine returns a future, or a function that waits."""
+        """Write into `folder`. An asynchronous engine would return a future here."""
         for name, part in state.items():
             torch.save(part.state_dict(), Path(folder, name))
 
