@@ -7,12 +7,14 @@ from checkpace._core.documents.measured import Measurement, Overhead, Ratio, Sam
 
 CLOCKS = ("blocked_s", "added_s", "durable_s", "load_s", "restore_s")
 LIMIT_OF = {"blocked_s": "copy_s", "durable_s": "write_s", "load_s": "read_s"}
-"""For a clock, its key in `Limits`."""
+"""Maps a clock to the field of `Limits` that it is compared with."""
 MACHINE = "the machine"
-"""Stands in a comparison for the limit of that clock."""
+"""A comparison has this as its `against` when it is with the machine's limit for that clock."""
 
 
 class BenchInputs(Record):
+    """Holds the command's options, with their defaults filled in."""
+
     workload: str
     engines: tuple[str, ...]
     storages: tuple[str, ...]
@@ -22,25 +24,27 @@ class BenchInputs(Record):
 
 
 class Workload(Record):
+    """Describes what was trained. A fixed workload is closed, and the user's own is open."""
+
     name: str
     division: Literal["closed", "open"]
     description: str
     parameters: int
     tensors: int | None
     bytes: int
-    """Of its tensors over all ranks, with each tied or replicated one counted once."""
+    """The size of its tensors over all ranks, with each tied or replicated one counted once."""
     ranks: int
 
 
 class WarmUp(Record):
-    """The first save of each process, which also allocates its buffers."""
+    """Gives the times of each process's first save, which also allocates the engine's buffers."""
 
     blocked_s: Samples
     durable_s: Samples
 
 
 class Result(Record):
-    """A clock is None until it has a sample."""
+    """Gives the times of one engine on one storage. A clock is None if it has no sample."""
 
     engine: str
     storage: str
@@ -54,26 +58,26 @@ class Result(Record):
     restore_s: Samples | None
     lag_s: Samples | None
     slowdown_s: Samples | None
-    """As measured, so noise can make it negative. `added_s` counts it from 0 to `durable_s`."""
+    """Noise can make this negative. `added_s` takes it as at least 0 and at most `durable_s`."""
     warm_up: WarmUp | None
     overhead: Overhead | None
     identical: bool | None
     differed: tuple[str, ...]
-    """The first tensors and values that did not come back as saved."""
+    """The names of the first few tensors and values that did not come back as they were saved."""
     step_s: Samples | None
-    """After the restore."""
+    """The time of a training step after the restore."""
     step_over_fresh: Ratio | None
 
 
 class Fresh(Record):
-    """A process that restores nothing."""
+    """Gives the times of a process that restores nothing: to its first step, and for a step."""
 
     start_s: Samples
     step_s: Samples
 
 
 class Limits(Record):
-    """The workload's bytes, moved with nothing else running."""
+    """Gives the times to copy, write and read the workload's bytes with nothing else running."""
 
     storage: str
     copy_s: Samples

@@ -1,4 +1,4 @@
-"""What the documents of `checkpace bench` and `checkpace bench-serve` share."""
+"""The records that the documents of `checkpace bench` and `checkpace bench-serve` share."""
 
 from datetime import datetime
 from typing import Literal
@@ -9,8 +9,10 @@ from checkpace._core.documents.base import Document, Record
 
 
 class Samples(Record):
+    """Holds one measurement from each run, and their summary."""
+
     samples: tuple[float, ...] = Field(min_length=1)
-    """In the order of the runs."""
+    """The measurements, in the order of the runs."""
     mean: float
     stdev: float | None
     median: float
@@ -19,7 +21,7 @@ class Samples(Record):
 
 
 class Ratio(Record):
-    """One median over another. One run a side gives no interval, and under four a weaker one."""
+    """Divides one median by another. The interval needs two runs a side, and four to reach 95%."""
 
     ratio: float
     low: float | None
@@ -28,12 +30,14 @@ class Ratio(Record):
 
     @property
     def beyond_noise(self) -> bool:
-        ends = self.low is not None and self.high is not None and not self.low <= 1 <= self.high
-        return ends and (self.confidence or 0) >= 0.9
+        """Tell whether an interval of at least 90% confidence leaves out 1."""
+        if self.low is None or self.high is None or self.confidence is None:
+            return False
+        return self.confidence >= 0.9 and not self.low <= 1 <= self.high
 
 
 class Comparison(Ratio):
-    """The time that `name` took over the time that `against` took, so under 1 is faster."""
+    """Divides the time of `name` by that of `against`, so under 1 means that `name` is faster."""
 
     name: str
     against: str
@@ -42,7 +46,7 @@ class Comparison(Ratio):
 
 
 class Overhead(Record):
-    """A share by which work slowed. It means nothing apart from where it was seen."""
+    """Gives the share by which work slowed, and where that was seen. It may not hold elsewhere."""
 
     share: float
     low: float | None
@@ -55,12 +59,14 @@ class Overhead(Record):
 
 
 class Item(Record):
+    """States one item of a disclosure, and whether it is complete."""
+
     status: Literal["disclosed", "partial", "missing"]
     text: str
 
 
 class Disclosure(Record):
-    """The nine things without which a checkpoint benchmark cannot be rebuilt."""
+    """States the nine things without which a checkpoint benchmark cannot be rebuilt."""
 
     model: Item
     checkpoint_size: Item
@@ -74,7 +80,7 @@ class Disclosure(Record):
 
 
 class Machine(Record):
-    """The first node. `accelerators` counts those in use on all nodes, by their type."""
+    """Describes the first node. `accelerators` counts those in use on all nodes, by their type."""
 
     nodes: int
     accelerators: dict[str, int]
@@ -88,6 +94,8 @@ class Machine(Record):
 
 
 class Storage(Record):
+    """Describes a location that was measured, and the file system that holds it."""
+
     location: str
     file_system: str
     mount: str | None = None
@@ -96,9 +104,11 @@ class Storage(Record):
 
 
 class Measurement(Document):
+    """Holds what the documents of both benchmarks have in common."""
+
     capture: Literal["application-level", "system-level"]
     command: str
-    """Repeats the run."""
+    """The command that repeats the benchmark."""
     started_at: datetime
     interrupted: bool
     machine: Machine
@@ -110,9 +120,11 @@ class Measurement(Document):
 
 
 class NoticeShare(Record):
+    """Counts the notices that were sent, and those that led to a save."""
+
     sent: int
     saved: int
     share: float
     low: float
     high: float
-    """With `low`, Wilson's 95% interval."""
+    """The upper end of Wilson's 95% interval for the share. `low` is the lower end."""

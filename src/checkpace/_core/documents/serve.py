@@ -6,10 +6,12 @@ from checkpace._core.documents.base import Record
 from checkpace._core.documents.measured import Measurement, Overhead, Ratio, Samples
 
 COLD_START = "a cold start"
-"""Stands in a comparison for the baseline."""
+"""A comparison has this as its `against` when it is with the baseline."""
 
 
 class ServeInputs(Record):
+    """Holds the command's options, with their defaults filled in."""
+
     command: tuple[str, ...]
     ready: str
     request: str | None
@@ -28,15 +30,17 @@ class ServeInputs(Record):
 
 
 class Service(Record):
-    """A sample is one run's requests."""
+    """Says how fast the server answered. Each sample sums up the requests of one run."""
 
     latency_s: Samples
-    """Their median."""
+    """The median latency of a run's requests."""
     slowest_s: Samples
     requests_per_s: Samples
 
 
 class Baseline(Record):
+    """Gives the times of the cold starts under no system."""
+
     error: str | None
     cold_start_s: Samples | None
     phases_s: dict[str, Samples]
@@ -45,25 +49,27 @@ class Baseline(Record):
 
 
 class ServeResult(Record):
+    """Gives the times of one snapshot system on one storage."""
+
     system: str
     storage: str
     configuration: str
     launches_as_given: bool
-    """Then nothing runs beside the server, and its overhead can only be noise."""
+    """If this is true, nothing runs beside the server, and the overhead can only be noise."""
     error: str | None
     bytes: int | None
-    """None for a system that left nothing in the storage."""
+    """The snapshot's size, or None if the system left nothing in the storage."""
     cold_start_s: Samples | None
-    """Under the system."""
+    """The time of a cold start under the system."""
     snapshot_s: Samples | None
     restore_s: Samples | None
     speedup: Ratio | None
-    """The baseline's cold start over the restore."""
+    """The time of the baseline's cold start, divided by that of the restore."""
     equal_answers: bool | None
     before: Service | None
     after: Service | None
     latency_over_baseline: Ratio | None
-    """After the restore."""
+    """The latency after the restore, divided by the baseline's."""
     overhead: Overhead | None
     warm_up: dict[str, float]
 
