@@ -143,3 +143,19 @@ def diverge_in_one_shard(folder):
 def test_one_ranks_shard_stops_every_rank(tmp_path):
     call(diverge_in_one_shard, tmp_path, ranks=2)
     assert statuses(tmp_path)[2] == "complete"
+
+
+def test_nan_in_batch_norms_statistics_is_a_divergence(tmp_path):
+    with Store(tmp_path) as store:
+        store.restore(state := {"model": torch.nn.BatchNorm1d(2)})
+        state["model"](torch.tensor([[1, torch.inf], [2, 3]]))
+        with pytest.raises(DivergedError, match=r"NaN in model\.running_var"):
+            store.save(1, state).wait()
+
+
+def test_a_metric_beside_a_state_dict_is_no_weight(tmp_path):
+    state = {"model": torch.nn.Linear(2, 2).state_dict(), "by_class": torch.zeros(3)}
+    with Store(tmp_path) as store:
+        store.restore(state)
+        state["by_class"][0] = torch.nan
+        assert store.save(1, state).wait().step == 1

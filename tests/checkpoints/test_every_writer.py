@@ -284,3 +284,21 @@ def test_a_location_that_cannot_rename_is_refused_at_launch(folder, kind, monkey
     with pytest.raises(InputError, match="write, rename and delete"):
         job.run()
     assert job.step == 0
+
+
+@every_paced_writer
+def test_another_experiment_is_refused_even_before_the_first_save(folder, kind):
+    def launch_another(job):
+        with pytest.raises(InputError, match=r"is 0\.5 and was 0\.01"):
+            Job(kind, folder, 40, lr=0.5).run()
+
+    Job(kind, folder, 4, at(1, launch_another)).run()
+    assert (max(steps(folder)), list(folder.rglob("asked-*"))) == (4, [])
+    assert len(records(folder / "ledger", "launch")) == 1
+
+
+@pytest.mark.parametrize("kind", ["run", "lightning"])
+def test_a_launch_that_crashed_before_any_save_binds_no_other(folder, kind):
+    with pytest.raises(ZeroDivisionError):
+        Job(kind, folder, 4, lambda job: 1 / 0).run()
+    assert Job(kind, folder, 4, lr=0.5).run().step == 4

@@ -156,3 +156,40 @@ def test_a_forked_child_leaves_the_block_without_waiting_for_a_save(tmp_path, mo
     if not ended:
         os.kill(child, 9)
     assert ended
+
+
+def test_a_new_store_for_each_save_of_one_model_is_one_run(tmp_path):
+    model = Model()
+    for step in range(1, 5):
+        with Store(tmp_path, keep=2) as store:
+            store.save(step, {"model": model.state_dict()})
+    assert sorted(statuses(tmp_path)) == [3, 4]
+    del model
+    with Store(tmp_path, read_only=True) as reader:
+        reader.restore({"model": (model := Model())})
+    with Store(tmp_path, keep=2) as store:
+        store.save(5, {"model": model})
+    assert sorted(statuses(tmp_path)) == [4, 5]
+
+
+def test_a_look_at_an_old_step_is_no_rollback(tmp_path):
+    Job("store", tmp_path, 6, options={"keep": 9}).run()
+    with Store(tmp_path) as store:
+        state = {"model": Model()}
+        store.restore(state, skip="optimizer")
+        for step in (8, 10):
+            store.restore({"model": Model()}, step=2, skip=["optimizer", "rng"])
+            store.save(step, state)
+    assert set(statuses(tmp_path).values()) == {"complete"}
+
+
+def test_an_optimizers_state_dict_is_compared_too(tmp_path):
+    def launch(lr):
+        optimizer = torch.optim.SGD(Model().parameters(), lr)
+        with Store(tmp_path) as store:
+            store.restore(state := {"optimizer": optimizer.state_dict()})
+            store.save(1, state)
+
+    launch(0.1)
+    with pytest.raises(InputError, match=r"optimizer\.lr is 0\.2 and was 0\.1"):
+        launch(0.2)

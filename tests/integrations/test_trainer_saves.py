@@ -2,18 +2,21 @@
 
 import errno
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
 
 import checkpace
-from checkpace import InputError, SaveError
+from checkpace import InputError, RestoreError, SaveError
 from checkpace.integrations.transformers import CheckpaceCallback
 from tests.support.jobs import records
 from tests.support.processes import call
+from tests.support.training import flip
 from tests.support.writers import Job, Model, statuses
 
 DATA = [{"x": torch.ones(1), "labels": torch.ones(1)}] * 16
@@ -134,6 +137,59 @@ def test_an_optimizer_of_the_scripts_own_is_compared_too(tmp_path):
     launch(0.1, 4)
     with pytest.raises(InputError, match=r"optimizer\.lr is 0\.2 and was 0\.1"):
         launch(0.2, 6)
+
+
+def test_the_best_checkpoint_comes_back_from_the_mirror(tmp_path):
+    def launch(steps):
+        worst = {"metric_for_best_model": "loss", "greater_is_better": True}
+        saves = {
+            "eval_strategy": "steps",
+            "eval_steps": 2,
+            "save_strategy": "steps",
+            "save_steps": 2,
+        }
+        pacing = {"mirror": tmp_path / "mirror", "keep": 1}
+        return train(trainer_of(tmp_path / "run", max_steps=steps, pacing=pacing, **worst, **saves))
+
+    launch(6)
+    shutil.rmtree(tmp_path / "run")
+    assert launch(10).state.best_model_checkpoint == str(tmp_path / "run/checkpoint-2")
+    assert sorted(statuses(tmp_path / "mirror")) == sorted(statuses(tmp_path / "run")) == [2, 10]
+
+
+@pytest.mark.parametrize("fault", ["rolled back", "damaged"])
+def test_the_trainers_own_choice_of_checkpoint_follows_the_rules(tmp_path, fault):
+    class Begun(TrainerCallback):
+        def on_train_begin(self, args, state, control, **_):
+            begun.append(state.global_step)
+
+    train(trainer_of(tmp_path))
+    if fault == "damaged":
+        flip(tmp_path / "checkpoint-4/model.safetensors")
+    else:
+        checkpace.checkpoints(tmp_path, rollback=2)
+    with pytest.raises(RestoreError, match=f"Step 4 .* {fault}"):
+        trainer_of(tmp_path, max_steps=6).train(get_last_checkpoint(tmp_path))
+    begun = []
+    trainer_of(tmp_path, before=[Begun()], max_steps=6).train(resume_from_checkpoint=True)
+    assert begun == [2]
+
+
+def test_another_kind_of_scheduler_is_refused_or_followed(tmp_path):
+    def launch(folder, steps, scheduler, **pacing):
+        optimizer = torch.optim.SGD((model := Labelled()).parameters(), 0.1)
+        parts = (optimizer, scheduler(optimizer))
+        train(trainer_of(folder, model=model, optimizers=parts, max_steps=steps, pacing=pacing))
+        return optimizer.param_groups[0]["lr"]
+
+    def cosine(optimizer):
+        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)
+
+    launch(tmp_path / "run", 2, lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    with pytest.raises(InputError, match='scheduler is "CosineAnnealingLR" and was "StepLR"'):
+        launch(tmp_path / "run", 4, cosine)
+    resumed = launch(tmp_path / "run", 4, cosine, settings_from="script")
+    assert resumed == pytest.approx(launch(tmp_path / "whole", 4, cosine))
 
 
 def fail_on_rank_0(folder):

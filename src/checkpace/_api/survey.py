@@ -56,8 +56,10 @@ def _verified(layout: Layout, entry: Entry, progress: Progress | None) -> Entry:
         is_hashed = layout.verify(entry.name, _reporter(progress, entry))
     except Damaged as error:
         return _failed(layout, entry, error)
-    if entry.status in ("diverged", "rolled_back"):
-        return entry
+    if entry.provenance.diverged:
+        return replace(entry, status="diverged", problem=entry.provenance.diverged)
+    if entry.rolled_back:
+        return replace(entry, status="rolled_back", problem=None)
     return replace(entry, status="verified" if is_hashed else "complete", problem=None)
 
 

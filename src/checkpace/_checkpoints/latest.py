@@ -12,6 +12,7 @@ import msgspec
 from checkpace._checkpoints import mirror as mirroring
 from checkpace._checkpoints.folders import Folders
 from checkpace._checkpoints.layout import Damaged
+from checkpace._checkpoints.markers import COMPLETE
 from checkpace._checkpoints.marks import Marks
 from checkpace._checkpoints.order import Name
 from checkpace._checkpoints.search import Search
@@ -82,6 +83,8 @@ def _search(
                     search.damaged.append(f"{layout.location.url}/{name.folder}: {error}")
                 continue
             layout.note_damage(name, damaged=False)
+            if mirror:
+                _fetch_needed(marker.needs, name, local, mirror, search)
             for finding in search.findings(f"step {name.step}"):
                 find(finding)
             return found
@@ -94,6 +97,23 @@ def _search(
                 "not known. Resume from it by name this once, or move it away to start afresh."
             )
     return None
+
+
+def _fetch_needed(
+    folders: list[str], resumed: Name, local: Folders, mirror: Folders, search: Search
+) -> None:
+    """Fetch the checkpoints that the resumed one refers to. A trainer forgets a missing best."""
+    for folder in folders:
+        if COMPLETE in local.location.entries(folder).files:
+            continue
+        for name in mirror.names():
+            stock = local.name_for(name.order, name.step).folder
+            if name < resumed and folder in (name.folder, stock) and mirror.was_committed(name):
+                try:
+                    mirroring.download(mirror, name, local)
+                except Damaged as error:
+                    search.damaged.append(f"{mirror.location.url}/{name.folder}, the best: {error}")
+                break
 
 
 def _key(name: Name) -> str:

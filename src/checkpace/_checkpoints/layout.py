@@ -63,6 +63,8 @@ class Entry:
     problem: str | None = None
     pinned: bool = False
     milestone: bool = False
+    rolled_back: bool = False
+    """Whether a rollback has abandoned it, even if its status tells of something worse."""
 
     @property
     def is_good(self) -> bool:
@@ -122,14 +124,16 @@ class Layout(ABC):
         rollbacks = known.rollbacks()
         found = []
         for entry in in_parallel(self.inspect, self.names(), self.location.read_threads):
-            order, status, problem = entry.name.order, entry.status, entry.problem
-            if entry.is_good and entry.provenance and entry.provenance.diverged:
-                status, problem = "diverged", entry.provenance.diverged
-            elif entry.is_good and marks.is_rolled_back(order, rollbacks):
-                status = "rolled_back"
-            pinned = marks.pin(order) in known.names
-            milestone = marks.milestone(order) in known.names
-            found.append(
-                replace(entry, status=status, problem=problem, pinned=pinned, milestone=milestone)
+            order = entry.name.order
+            entry = replace(
+                entry,
+                pinned=marks.pin(order) in known.names,
+                milestone=marks.milestone(order) in known.names,
+                rolled_back=marks.is_rolled_back(order, rollbacks),
             )
+            if entry.is_good and entry.provenance and entry.provenance.diverged:
+                entry = replace(entry, status="diverged", problem=entry.provenance.diverged)
+            elif entry.is_good and entry.rolled_back:
+                entry = replace(entry, status="rolled_back")
+            found.append(entry)
         return found

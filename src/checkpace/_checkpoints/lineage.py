@@ -70,9 +70,11 @@ class Lineage:
     def __init__(self, url: str, settings_from: SettingsFrom | None) -> None:
         self.settings_from = settings_from
         self._url = url
-        self._asked: Settings = {}
+        self.asked: Settings = {}
         self._masks: dict[str, int] | None = None
         self.recorded = Provenance()
+        self.is_fresh = True
+        """Whether the launch has resumed no checkpoint."""
         self.start_anew()
 
     def start_anew(self) -> None:
@@ -95,19 +97,19 @@ class Lineage:
     def ask(self, asked: Settings) -> list[str]:
         """Compare more of the script's settings, and record those that stand."""
         overruled = self.compare(asked)
-        self._asked = asked | self._asked | {name: asked[name] for name in overruled}
+        self.asked = asked | self.asked | {name: asked[name] for name in overruled}
         return overruled
 
     def resume(self, step: int, recorded: Provenance) -> None:
         """Go on with the run of a checkpoint."""
-        self.run, self.recorded, self._asked = recorded.run, recorded, dict(recorded.asked)
-        self._began_s = monotonic() - recorded.trained_s
+        self.run, self.recorded, self.asked = recorded.run, recorded, dict(recorded.asked)
+        self._began_s, self.is_fresh = monotonic() - recorded.trained_s, False
         self._masks = None if recorded.is_version_1 else recorded.masks
         self.last_good_step = None if recorded.diverged else step
 
     def record(self, settings: Settings) -> None:
         """Record settings that stand whatever the run had, such as those of a skipped part."""
-        self._asked = self._asked | settings
+        self.asked = self.asked | settings
 
     @property
     def knows_masks(self) -> bool:
@@ -144,8 +146,8 @@ class Lineage:
         return Provenance(
             run=self.run,
             trained_s=trained_s or self.trained_s,
-            asked=self._asked,
-            drifted={k: v for k, v in settings.items() if self._asked.get(k, v) != v},
+            asked=self.asked,
+            drifted={k: v for k, v in settings.items() if self.asked.get(k, v) != v},
             masks=self._masks,
             diverged=diverged,
         )
@@ -169,6 +171,8 @@ class Lineage:
         )
 
     def _refusal(self, changed: list[str], asked: Settings, recorded: Provenance) -> str:
+        # A private setting, such as a schedule's phases, only repeats what a public one says.
+        changed = [name for name in changed if "._" not in name] or changed
         named = [
             f"{name} is {asked[name]:.80} and was {recorded.asked[name]:.80}"
             for name in changed[:_MOST_NAMED]

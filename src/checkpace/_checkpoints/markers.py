@@ -37,6 +37,8 @@ class Marker(Struct, frozen=True, omit_defaults=True):
     provenance: Provenance = Provenance()
     mirrored: tuple[str, str] | None = None
     """The folder that it was saved in, and that folder's mirror."""
+    needs: list[str] = []
+    """The folders of the other checkpoints that the trainer will look for, such as the best."""
     checksum: str | None = None
     """It covers `order` and `provenance`. Damage to the list of files shows when they are read."""
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from checkpace._checkpoints import marks
+from checkpace._checkpoints import announcing, marks
 from checkpace._checkpoints.layout import Damaged, Entry, Layout, Provenance
+from checkpace._checkpoints.lineage import Lineage, newest_provenance
 from checkpace._checkpoints.marks import Marks, Rollback
 from checkpace._checkpoints.order import NO_GENERATION, Generation, Name, Order
 from checkpace._checkpoints.retention import DEFAULT_KEEP, Retention, of_run
@@ -92,7 +93,7 @@ class Writer:
         self._log = log
         self.layout, self.generation, self.retention = layout, generation, retention
         self.location = layout.location
-        self._claimed = self._stands_beside = False
+        self._claimed = self._stands_beside = self._announced = False
         self._tidy = False
         """Whether the location is known to hold no debris."""
         self._was_full = False
@@ -108,14 +109,30 @@ class Writer:
             self._claimed = True
             self._keep_old_milestones()
 
+    def claim_for(self, lineage: Lineage) -> None:
+        """Claim the location as training begins, or raise `OtherRun` if another experiment has it.
+
+        A resume has been compared with its checkpoint. A fresh start may have company that began
+        just before it, as in a sweep whose jobs were all given one folder.
+        """
+        if lineage.is_fresh:
+            self._announced = True
+            announcing.announce(self.location, self.generation, lineage.asked)
+            other = newest_provenance(self.layout.entries())
+            if other := other or announcing.announced_before(self.location, self.generation):
+                lineage.compare(lineage.asked, other)
+        self.claim()
+
     def stand_beside(self) -> None:
         """Write without shutting out the job of another run, or touching any of its files."""
         self._stands_beside = True
 
-    def release(self) -> None:
-        """Give up the place in the order, if it was never used."""
-        if not self._claimed:
-            with suppress(OSError), self.location.without_retries():
+    def release(self, *, keep_place: bool = False) -> None:
+        """Take back what a launch that saved nothing has left, such as its place in the order."""
+        with suppress(OSError), self.location.without_retries():
+            if self._announced:
+                announcing.withdraw(self.location, self.generation)
+            if not (self._claimed or keep_place):
                 self.location.delete([marks.opened(self.generation)])
 
     def roll_back(self, to: Order, sequence: int = 0) -> None:
@@ -161,6 +178,11 @@ class Writer:
         # Again, so that a save is acknowledged only if every later writer will find it.
         self.check_newest()
         self._tidy = True
+        if self._announced:
+            # The checkpoint speaks for the run from here on.
+            with suppress(OSError):
+                announcing.withdraw(self.location, self.generation, earlier_too=True)
+                self._announced = False
         if not provenance.diverged:
             self._last_period = period
 

@@ -1,10 +1,11 @@
 """What a script asks of its optimizers, schedules and data, and how to put that back."""
 
 import copy
+import json
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sized
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -21,6 +22,18 @@ _NOT_OF_A_GROUP = {"params", "param_names", "initial_lr", "foreach", "fused", "c
 """These say how an update is computed, or repeat another setting."""
 _NOT_OF_A_SCHEDULE = {"optimizer", "last_epoch", "base_lrs", "verbose"}
 _PRIVATE_SETTINGS = ("_milestones", "_schedule_phases")
+_SCHEDULERS = "the kind of scheduler"
+
+
+class _OptimizerDict(NamedTuple):
+    """An optimizer's state_dict, which a script put in the state in the optimizer's place."""
+
+    state: Mapping[str, Any]
+    name: str
+
+    @property
+    def param_groups(self) -> Any:
+        return self.state[self.name]["param_groups"]
 
 
 class ScriptSettings:
@@ -39,6 +52,9 @@ class ScriptSettings:
         for path, thing in sorted(things, key=lambda pair: not isinstance(pair[1], Optimizer)):
             if path not in self._schedulers:
                 self._add_optimizers(path, thing)
+        for name, part in state.items():
+            if isinstance(part, Mapping) and isinstance(part.get("param_groups"), list):
+                self._optimizers[name] = cast(Optimizer, _OptimizerDict(state, name))
         self.asked = self.now()
         # A restore changes these objects in place.
         self._groups: dict[str, list[dict[str, Any]]] = {}
@@ -61,6 +77,16 @@ class ScriptSettings:
         written = {name: setting(value) for name, value in found.items()}
         return {name: text for name, text in written.items() if text is not None}
 
+    def kinds(self) -> Settings:
+        """Name the classes, for a trainer that would load any state into any of them."""
+        return {
+            what: json.dumps(", ".join(type(_unwrapped(part)).__name__ for part in parts) or "none")
+            for what, parts in (
+                ("the kind of optimizer", self._optimizers.values()),
+                (_SCHEDULERS, self._schedulers.values()),
+            )
+        }
+
     def reapply(self, names: Collection[str]) -> None:
         """Give these settings the script's values again, after a restore has replaced them."""
         for path, optimizer in self._optimizers.items():
@@ -70,7 +96,7 @@ class ScriptSettings:
                 if _unwrapped(scheduler.optimizer) is _unwrapped(optimizer)
             }
             groups = list(zip(optimizer.param_groups, self._groups[path], strict=False))
-            moved = False
+            moved = _SCHEDULERS in names
             for number, (group, asked) in enumerate(groups):
                 for key, value in asked.items():
                     if _group_setting(path, number, key) in names:
@@ -84,9 +110,10 @@ class ScriptSettings:
                             setattr(scheduler, key, value)
             replayed = {name: s for name, s in driving.items() if _can_be_replayed(s)}
             if moved and replayed:
+                self._replay(replayed)
+            elif _SCHEDULERS in names:
                 for group, asked in groups:
                     _assign(group, "lr", asked["lr"])
-                self._replay(replayed)
 
     def _replay(self, schedulers: Mapping[str, LRScheduler]) -> None:
         """Take the script's schedules from their start to the restored step."""

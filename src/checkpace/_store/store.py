@@ -24,7 +24,7 @@ from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location
 from checkpace._store import names, opening
 from checkpace._store.catalog import Catalog, find_store, is_checkpoint
-from checkpace._store.continuity import Continuity
+from checkpace._store.continuity import Continuity, remember_restore
 from checkpace._store.handle import Save, Saved
 from checkpace._store.memory import uncollected
 from checkpace._store.opening import Tier
@@ -125,7 +125,7 @@ class Store:
             self._saves += 1
             name = names.name_for(Order(self._generation, self._saves), step)
             settings = self._continuity.settings_now(state)
-            self._continuity.before_save(name)
+            self._continuity.before_save(name, state)
             saving = Saving(
                 self._ranks,
                 self._durable,
@@ -171,6 +171,8 @@ class Store:
             ).restore(step)
             if self._generation:
                 continuity.after_restore(state, restored, by_name=step is not None)
+            elif restored:
+                remember_restore(self._durable.location.url, state, restored)
             return restored.name.step if restored else None
 
     def wait(self) -> None:
@@ -199,8 +201,8 @@ class Store:
             self._ranks.abandon()
             return
         # After a save that only the local tier has, no later writer may take this generation.
-        if self._durable.writer and not self._saves:
-            self._durable.writer.release()
+        if self._durable.writer:
+            self._durable.writer.release(keep_place=self._saves > 0)
         self._stager.release()
         self._ranks.close()
         if unseen := self._unseen_error():
@@ -237,7 +239,7 @@ class Store:
         writer = self._durable.writer
         # If storage fails here, the first save tries again.
         with suppress(OSError):
-            self._ranks.each(lambda: writer.claim() if writer else None)
+            self._ranks.each(lambda: writer.claim_for(self._continuity.lineage) if writer else None)
 
     @contextmanager
     def _in_use(self, doing: str) -> Iterator[None]:

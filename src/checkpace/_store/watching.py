@@ -1,12 +1,15 @@
 """The tensors of a state that show whether training has diverged.
 
-They are the parameters and the optimizers' state. A buffer may be a mask, and another tensor may be
-a metric that is infinite or NaN for good reason, so those count only in a state with no parameters.
+They are the parameters, the optimizers' state and batch norm's running statistics. Another buffer
+may be a mask, and another tensor a metric that is infinite or NaN for good reason, so those count
+only in a state with no parameters.
 """
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -44,8 +47,27 @@ def weights_in(state: Mapping[str, Any]) -> tuple[list[Weight], bool]:
         listed = list(found.values())
     else:
         bare = [(path, thing) for path, thing in things if isinstance(thing, Tensor) and thing.ndim]
-        listed = [Weight(path, tensor, Level.MINUS_INFINITY) for path, tensor in bare]
+        listed = [Weight(path, tensor, Level.MINUS_INFINITY) for path, tensor in _likely(bare)]
     return [weight for weight in listed if _can_be_read(weight.tensor)], are_known
+
+
+def first_weight(state: Mapping[str, Any]) -> Tensor | None:
+    """Find one parameter of a state, or else one tensor, without listing them all."""
+    things = [thing for _, thing in things_in(state)]
+    parameters = (p for thing in things if isinstance(thing, nn.Module) for p in thing.parameters())
+    bare = (thing for thing in things if isinstance(thing, Tensor))
+    return next(filter(_can_be_read, chain(parameters, bare)), None)
+
+
+def _likely(bare: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    """Pick the tensors of a module's and an optimizer's state_dict, or all if there is neither."""
+    if not any(path.endswith(".weight") for path, _ in bare):
+        return bare
+    return [
+        (path, tensor)
+        for path, tensor in bare
+        if path.endswith((".weight", ".bias")) or re.search(r"\.state\.\d+\.", path)
+    ]
 
 
 def _held_weights(
@@ -56,6 +78,10 @@ def _held_weights(
         for name, tensor in held.named_parameters():
             harmless = Level.FINITE if tensor.requires_grad else Level.MINUS_INFINITY
             yield Weight(f"{path}.{plain(name)}", tensor, harmless)
+        for name, statistic in held.named_buffers():
+            # One NaN stays in them for good, and the model then evaluates to NaN.
+            if name.endswith(("running_mean", "running_var")):
+                yield Weight(f"{path}.{plain(name)}", statistic, Level.INFINITY)
         return
     for number, parameter in enumerate(optimizers.parameters(held)):
         yield Weight(f"{path}.parameter{number}", parameter, Level.FINITE)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from checkpace._checkpoints import markers
 from checkpace._checkpoints.folders import Folders
-from checkpace._checkpoints.layout import Entry, Provenance
+from checkpace._checkpoints.layout import Damaged, Entry, Provenance
 from checkpace._checkpoints.lineage import Lineage, OtherRun, Settings, newest_provenance
 from checkpace._checkpoints.marks import Marks
 from checkpace._checkpoints.order import Order
+from checkpace._core.errors import RestoreError
 from checkpace._core.locations.folder import Folder
 
 
@@ -21,6 +22,8 @@ class Start(NamedTuple):
     by_name: bool
     """Whether the user chose it, and not `latest()`."""
     asked: Settings
+    may_be_the_highest: bool = False
+    """Whether the script may have asked for the folder with the highest step, whatever it is."""
 
 
 class Resumed(NamedTuple):
@@ -55,7 +58,11 @@ def join_run(lineage: Lineage, start: Start, layouts: list[Folders]) -> Resumed:
         here = next((e for e in committed if (e.name.order, e.provenance) == place), None)
     recorded = newest_provenance(entries)
     if here and here.provenance:
+        if start.by_name and start.may_be_the_highest and _is_highest(here, committed):
+            _refuse_unless_good(here, layouts[0])
         lineage.resume(start.step, here.provenance)
+        if here.status == "diverged":
+            lineage.last_good_step = next((e.name.step for e in entries if e.is_good), None)
     elif start.step:
         # It came from elsewhere. It may be this run's copy, and otherwise begins a run of its own.
         origin = marker.provenance if marker and marker.files else Provenance()
@@ -66,3 +73,26 @@ def join_run(lineage: Lineage, start: Start, layouts: list[Folders]) -> Resumed:
             lineage.start_anew()
     recorded_settings = lineage.recorded.asked
     return Resumed(here.name.order if here else None, lineage.ask(start.asked), recorded_settings)
+
+
+def _is_highest(entry: Entry, entries: list[Entry]) -> bool:
+    return entry.name.step == max(other.name.step for other in entries)
+
+
+def _refuse_unless_good(entry: Entry, layout: Folders) -> None:
+    """Refuse what Transformers' own `get_last_checkpoint` takes, and `latest()` would not."""
+    url, step = layout.location.url, entry.name.step
+    remedy = "Resume from callback.latest()."
+    if entry.status == "rolled_back":
+        raise RestoreError(
+            f"Step {step} was rolled back. {remedy} To go on from step {step} after all: "
+            f"checkpace checkpoints {url} --rollback {step}"
+        )
+    try:
+        if layout.was_committed(entry.name):
+            layout.verify(entry.name)
+    except Damaged as error:
+        raise RestoreError(
+            f"Step {step} is damaged: {error}. {remedy} If you changed it on purpose, delete its "
+            f"{markers.COMPLETE}."
+        ) from None

@@ -118,6 +118,7 @@ class TrainerSave:
                 saved_at=datetime.now(UTC),
                 world_size=self.ranks.size,
                 provenance=self.lineage.next(divergence.worst(scans), settings),
+                needs=[folder for folder in self.spare if folder != self.name.folder],
                 mirrored=tuple(urls) if len(urls) > 1 else None,
             )
             self.layout.draft(self.name, marker)
@@ -132,10 +133,14 @@ class TrainerSave:
 
     def finish(self, marker: Marker, mirrored: Future[None], log: FindingLog) -> None:
         """Upload the committed checkpoint, and prune both places. Rank 0 does so alone."""
-        committed = [self.name]
+        committed, spare = [self.name], set(self.spare)
         try:
             for writer in self.writers[1:]:
-                committed.append(mirror.upload(self.folder, marker, self.name, writer, self.spare))
+                # The mirror may hold the best under a name with its order added.
+                held = writer.layout.names() if spare else []
+                stock = (self.layout.name_for(name.order, name.step).folder for name in held)
+                spare |= {name.folder for name, f in zip(held, stock, strict=True) if f in spare}
+                committed.append(mirror.upload(self.folder, marker, self.name, writer, spare))
         except BaseException as error:
             message = f"Step {self.name.step} was not mirrored: {explained(error)}."
             failure = storage_trouble(message) if isinstance(error, OSError) else SaveError(message)
@@ -145,7 +150,7 @@ class TrainerSave:
             mirrored.set_result(None)
         for writer, newest in zip(self.writers, committed, strict=False):
             try:
-                writer.prune(newest, self.spare)
+                writer.prune(newest, spare)
                 writer.sweep()
             except (OSError, RestoreError, SaveError) as error:
                 log.add(not_pruned(self.name.step, explained(error)))

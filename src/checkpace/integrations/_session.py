@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from checkpace._checkpoints import divergence, mirror
-from checkpace._checkpoints.lineage import Lineage, Settings
+from checkpace._checkpoints.lineage import Lineage, OtherRun, Settings
 from checkpace._checkpoints.order import Order
 from checkpace._checkpoints.writer import Writer
 from checkpace._core import gloo
@@ -84,7 +84,12 @@ class Session:
         if self.attempt.decider.has_standing_notice(self.saved_step):
             self.stop()
             return False
-        self.ranks.on_first(self._claim)
+        try:
+            self.ranks.on_first(self._claim)
+        except OtherRun as error:
+            self._release()
+            self.attempt.withdraw(error)
+            raise
         return True
 
     def step_begins(self, batch: Any = None) -> None:
@@ -147,12 +152,13 @@ class Session:
 
     def fail(self, error: BaseException) -> None:
         self.attempt.close(error)
-        self._background.close(error)
+        if self._background.close(error):
+            self._release()
 
     def _claim(self) -> None:
+        for writer in reversed(self._writers):
+            writer.claim_for(self._lineage)
         mirror.share_decisions(*(writer.location for writer in self._writers))
-        for writer in self._writers:
-            writer.claim()
         if self._start.by_name and (to := self._resumed.order):
             self._writers[0].resume_by_name(to)
             mirror.share_decisions(*(writer.location for writer in self._writers))

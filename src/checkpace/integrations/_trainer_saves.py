@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import transformers
@@ -22,14 +23,38 @@ from checkpace.integrations._write_errors import errors_deferred, storage_error_
 _HOOKS = ("_save_checkpoint", "_get_output_dir", "_push_from_checkpoint")
 
 
-def calling_trainer() -> tuple[Any, Path | None]:
-    """Find the Trainer that is calling a callback, and the folder that it resumed from."""
+def _trainers_frame(variable: str) -> FrameType | None:
+    """Find the nearest caller that is a Trainer's method, and has this variable."""
     frame = inspect.currentframe()
     while frame and not (
-        isinstance(frame.f_locals.get("self"), Trainer)
-        and "resume_from_checkpoint" in frame.f_locals
+        isinstance(frame.f_locals.get("self"), Trainer) and variable in frame.f_locals
     ):
         frame = frame.f_back
+    return frame
+
+
+def resume_true_from(latest: Callable[[], str | bool]) -> None:
+    """Make the Trainer that is being built take `latest()` for `resume_from_checkpoint=True`.
+
+    By itself it takes the folder with the highest step, be that damaged, diverged or rolled back.
+    """
+    if not (frame := _trainers_frame("args")):
+        return
+    trainer = frame.f_locals["self"]
+
+    def train(*args: Any, **kwargs: Any) -> Any:
+        if args and args[0] is True:
+            args = (latest(), *args[1:])
+        elif kwargs.get("resume_from_checkpoint") is True:
+            kwargs["resume_from_checkpoint"] = latest()
+        return type(trainer).train(trainer, *args, **kwargs)
+
+    trainer.train = train
+
+
+def calling_trainer() -> tuple[Any, Path | None]:
+    """Find the Trainer that is calling a callback, and the folder that it resumed from."""
+    frame = _trainers_frame("resume_from_checkpoint")
     if not frame or not all(hasattr(Trainer, hook) for hook in _HOOKS):
         raise InputError(
             f"The callback cannot take charge of this trainer's saves, on Transformers "

@@ -32,6 +32,7 @@ def settings(args: Any, parts: Mapping[str, Any], given: ScriptSettings) -> Sett
     written = {name: _setting(args, name) for name in names}
     return (
         {name: text for name, text in written.items() if text is not None}
+        | (given.kinds() if given.asked else {})
         | shape_settings({"model": parts["model"]}, args.world_size)
         | data_settings(parts.get("train_dataloader"), args.world_size, is_whole=True)
     )

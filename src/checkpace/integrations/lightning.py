@@ -108,7 +108,7 @@ class CheckpaceCallback(Callback):
         script = self._script
         assert script
         folder = Path(trainer.ckpt_path).resolve().parent if trainer.ckpt_path else None
-        asked = script.asked | _data_settings(trainer)
+        asked = script.asked | script.kinds() | _data_settings(trainer)
         start = Start(self._step, folder, folder != self._latest, asked)
         state = {"model": pl_module, **_optimizing(trainer)}
         self._session = session = Session(self._options, format_, start, state, script.now)

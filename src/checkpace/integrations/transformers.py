@@ -23,7 +23,7 @@ from checkpace.integrations import _training_arguments as arguments
 from checkpace.integrations._options import Options
 from checkpace.integrations._resuming import Start, all_entries
 from checkpace.integrations._session import Session
-from checkpace.integrations._trainer_saves import TrainerSaves, calling_trainer
+from checkpace.integrations._trainer_saves import TrainerSaves, calling_trainer, resume_true_from
 
 __all__ = ["CheckpaceCallback"]
 
@@ -64,6 +64,7 @@ class CheckpaceCallback(TrainerCallback):
 
     def on_init_end(self, args: TrainingArguments, *_: Any, **parts: Any) -> None:
         self._check(args)
+        resume_true_from(self._latest_or_true)
         settings_from = self._options.settings_from
         # An optimizer that the script made is here now. The Trainer makes its own later.
         self._given = ScriptSettings(_optimizing(parts), may_reapply=settings_from == "script")
@@ -71,6 +72,12 @@ class CheckpaceCallback(TrainerCallback):
             layouts = [layout for layout in self._options.layouts() if layout]
             if recorded := newest_provenance(all_entries(layouts)):
                 arguments.take_recorded(args, recorded.asked)
+
+    def _latest_or_true(self) -> str | bool:
+        """Say what `resume_from_checkpoint=True` means. With none of ours, the Trainer chooses."""
+        layouts = [layout for layout in self._options.layouts() if layout]
+        is_ours = any(entry.status != "incomplete" for entry in all_entries(layouts))
+        return (self.latest() if is_ours else None) or True
 
     def _check(self, args: TrainingArguments) -> None:
         if Path(args.output_dir or "").expanduser().resolve() != self._options.location:
@@ -106,7 +113,7 @@ class CheckpaceCallback(TrainerCallback):
         trainer, folder = calling_trainer()
         given = self._given or ScriptSettings({})
         asked = given.asked | arguments.settings(args, parts, given)
-        start = Start(state.global_step, folder, folder != self._latest, asked)
+        start = Start(state.global_step, folder, folder != self._latest, asked, True)
         live = {"model": parts["model"], **_optimizing(parts)}
         self._running = session = Session(
             self._options, format_, start, live, given.now, self._limit
