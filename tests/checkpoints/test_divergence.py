@@ -12,7 +12,7 @@ from checkpace._checkpoints.divergence import Level, level
 from checkpace._store.watching import scan_live
 from tests.support.processes import call
 from tests.support.training import new_state, train
-from tests.support.writers import statuses
+from tests.support.writers import Model, statuses
 
 DTYPES = ["float16", "bfloat16", "float32", "float64", "float8_e5m2", "float8_e4m3fn"]
 
@@ -159,3 +159,12 @@ def test_a_metric_beside_a_state_dict_is_no_weight(tmp_path):
         store.restore(state)
         state["by_class"][0] = torch.nan
         assert store.save(1, state).wait().step == 1
+
+
+def test_a_frozen_mask_that_is_unfrozen_with_the_rest_is_still_a_mask(tmp_path):
+    for steps in (2, 4):
+        model = Model().requires_grad_(False)
+        with Run(tmp_path, {"model": model}, every="1 steps") as run:
+            for step in run.steps(steps):
+                model.requires_grad_(step > 2)
+    assert set(statuses(tmp_path).values()) == {"complete"}

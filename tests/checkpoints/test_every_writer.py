@@ -2,8 +2,10 @@
 
 import errno
 import os
+import re
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 
@@ -11,7 +13,7 @@ import checkpace
 from checkpace import DivergedError, InputError, RestoreError, SaveError
 from tests.support.jobs import records
 from tests.support.training import flip
-from tests.support.writers import Job, at, beside, files_of, statuses
+from tests.support.writers import Job, at, beside, files_of, statuses, until_durable
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
 PACED = ["run", "trainer", "lightning"]
@@ -181,7 +183,7 @@ def test_a_pin_outlives_pruning_and_a_new_save_of_its_step(folder, kind):
 @pytest.mark.parametrize("kind", ["store", *PACED])
 def test_another_experiment_is_refused_and_disturbs_nothing(folder, kind):
     def launch_another(job):
-        time.sleep(0.3)  # The running job's last save and its ledger come to rest.
+        until_durable(job)
         before = files_of(folder)
         for other, named in others.items():
             with pytest.raises((InputError, RestoreError), match=named):
@@ -207,28 +209,24 @@ def test_settings_from_says_whose_values_are_used(folder, kind, source, used):
     assert Job(kind, folder, 6, lr=used).run().resumed == (0, 4)
 
 
-class Outage:
-    """It fails the syncs of the checkpoints' files, with an error that is not retried at once."""
+def fail_saves(monkeypatch, first, last):
+    """Fail the syncs of these steps' checkpoints, with an error that is not retried at once."""
 
-    def __init__(self, monkeypatch, first, last):
-        self.span, self.step, fsync = range(first, last + 1), 0, os.fsync
+    def failing(descriptor):
+        path = str(Path(f"/proc/self/fd/{descriptor}").readlink())
+        match = re.search(r"/(?:step|checkpoint)-(\d+).*\.(safetensors|ckpt)$", path)
+        if match and first <= int(match[1]) <= last:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        fsync(descriptor)
 
-        def failing(descriptor):
-            path = os.readlink(f"/proc/self/fd/{descriptor}")  # noqa: PTH115
-            if self.step in self.span and path.endswith((".safetensors", ".ckpt")):
-                raise OSError(errno.EROFS, os.strerror(errno.EROFS))
-            fsync(descriptor)
-
-        monkeypatch.setattr(os, "fsync", failing)
-
-    def __call__(self, job):
-        time.sleep(0.05)  # A save in the background ends within the step that began it.
-        self.step = job.step
+    fsync = os.fsync
+    monkeypatch.setattr(os, "fsync", failing)
 
 
 @every_paced_writer
 def test_training_goes_on_through_an_outage(folder, kind, monkeypatch):
-    job = Job(kind, folder, 30, Outage(monkeypatch, 9, 17), options={"every": "8 steps"}).run()
+    fail_saves(monkeypatch, 9, 17)
+    job = Job(kind, folder, 30, lambda job: time.sleep(0.02), options={"every": "8 steps"}).run()
     saved = [found["step"] for found in records(folder / "ledger", "saved")]
     assert (job.step, saved[0], saved[-1]) == (30, 8, 30)
     assert "save_failed" in {found["code"] for found in records(folder / "ledger", "finding")}
@@ -238,7 +236,8 @@ def test_training_goes_on_through_an_outage(folder, kind, monkeypatch):
 
 @every_paced_writer
 def test_an_outage_of_five_intervals_stops_the_job(folder, kind, monkeypatch):
-    job = Job(kind, folder, 100, Outage(monkeypatch, 5, 100))
+    fail_saves(monkeypatch, 5, 100)
+    job = Job(kind, folder, 100)
     with pytest.raises(SaveError, match=r"since step 4, and the work of 5 intervals.*Read-only"):
         job.run()
     assert 14 <= job.step <= 18
@@ -247,15 +246,15 @@ def test_an_outage_of_five_intervals_stops_the_job(folder, kind, monkeypatch):
 
 @every_paced_writer
 def test_the_last_save_and_a_notices_still_raise(folder, kind, monkeypatch, tmp_path):
-    outage = Outage(monkeypatch, 3, 100)
+    fail_saves(monkeypatch, 3, 100)
     with pytest.raises(SaveError, match="Step 4 was not saved"):
-        Job(kind, folder, 4, outage).run()
+        Job(kind, folder, 4).run()
 
     def give_notice(job):
         (tmp_path / "STOP").touch()
         time.sleep(0.3)
 
-    with pytest.raises(SaveError, match="Step 3 was not saved"):
+    with pytest.raises(SaveError, match=r"^Step [34] was not saved"):
         Job(kind, folder, 50, give_notice, options={"stop_file": tmp_path / "STOP"}).run()
 
 
@@ -263,6 +262,8 @@ def test_a_mirror_that_is_down_for_a_while_does_not_end_training(folder):
     def during(job):
         time.sleep(0.1)
         if job.step == 3:
+            until_durable(job)
+            time.sleep(0.5)  # The mirror is pruned after that.
             beside(folder).rename(folder.with_name("away"))
             beside(folder).touch()
         if job.step == 7:

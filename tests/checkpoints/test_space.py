@@ -13,7 +13,7 @@ from checkpace import Run, SaveError
 from tests.support.jobs import records
 from tests.support.processes import call
 from tests.support.training import flip, shard_of
-from tests.support.writers import Job, at, beside, statuses
+from tests.support.writers import Job, at, beside, statuses, until_durable
 
 WIDTH = 400_000
 CHECKPOINT_BYTES = 3 * 4 * WIDTH
@@ -51,7 +51,7 @@ def fill_disks(root):
 
     # The newest has rotted, so the one before it is the last good one.
     def rot(job):
-        time.sleep(0.5)
+        until_durable(job)
         flip(shard_of(folder / "checkpoints", 4))
 
     Job("run", folder := mount(root / "rotted", 2.5), 6, at(5, rot), width=WIDTH).run()

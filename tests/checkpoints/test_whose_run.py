@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from checkpace import InputError, Run, Store, checkpoints
 from tests.support.training import stamped
-from tests.support.writers import Job, Model, at, statuses
+from tests.support.writers import Job, Model, at, statuses, until_durable
 
 SCHEDULES = {
     "cosine": lambda o, n: schedules.CosineAnnealingLR(o, n),
@@ -103,7 +103,7 @@ def test_a_fine_tune_in_the_same_folder_spares_what_it_began_from(tmp_path):
 
 def test_another_model_that_is_saved_there_does_not_stop_the_job(tmp_path):
     def save_another(job):
-        time.sleep(0.2)
+        until_durable(job)
         with Store(tmp_path, keep=1) as other:
             other.save(99, {"other": torch.ones(7)})
         assert [found.code for found in other.findings] == ["not_resumed"]
@@ -116,7 +116,7 @@ def test_another_model_that_is_saved_there_does_not_stop_the_job(tmp_path):
 @pytest.mark.parametrize("inside", ["", "checkpoints"])
 def test_a_look_through_the_runs_own_folder_harms_no_job(tmp_path, read_only, inside):
     def look(job):
-        time.sleep(0.2)
+        until_durable(job)
         with Store(tmp_path / inside, read_only=read_only) as store:
             seen.append(store.restore({"model": Model()}, skip="rng"))
         # A second launch that has nothing left to do is only a look, too.
@@ -168,7 +168,7 @@ def test_a_new_store_for_each_save_of_one_model_is_one_run(tmp_path):
     with Store(tmp_path, read_only=True) as reader:
         reader.restore({"model": (model := Model())})
     with Store(tmp_path, keep=2) as store:
-        store.save(5, {"model": model})
+        store.save(5, {"model": model.state_dict()})
     assert sorted(statuses(tmp_path)) == [4, 5]
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import checkpace
+from tests.support.jobs import records
 
 EVERY = 2
 
@@ -182,3 +184,20 @@ def files_of(folder):
     """Give the bytes of every file under a folder, except the lock that readers take."""
     found = (path for path in folder.rglob("*") if path.name != ".checkpace-lock")
     return {path: path.read_bytes() for path in found if path.is_file()}
+
+
+def until_durable(job):
+    """Wait, as a step begins, for the save of the step before it."""
+
+    def is_durable():
+        if job.kind == "store":
+            return statuses(job.folder).get(job.step - 1) == "complete"
+        return job.step - 1 in [found["step"] for found in records(job.folder / "ledger", "saved")]
+
+    deadline = time.monotonic() + 120
+    while not is_durable():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    if job.kind == "store":
+        # Its folder is complete a moment before the save has tidied up.
+        time.sleep(0.5)

@@ -142,7 +142,10 @@ class Lineage:
             # Nothing was seen before this save, so only what no mask holds counts as divergence.
             masks = dict.fromkeys(found, Level.MINUS_INFINITY)
         diverged = divergence.turned(found, masks)
-        self._masks = {name: int(masks[name]) for name in masks} if diverged else dict(found)
+        if not diverged:
+            # Memory that was not initialised at launch may since have become a finite weight.
+            masks = {k: v for k, v in masks.items() if v == Level.MINUS_INFINITY} | dict(found)
+        self._masks = {name: int(level) for name, level in masks.items()}
         return Provenance(
             run=self.run,
             trained_s=trained_s or self.trained_s,

@@ -102,8 +102,11 @@ def _can_be_read(tensor: Tensor) -> bool:
     return (mine.is_floating_point() or mine.is_complex()) and mine.untyped_storage().size() > 0
 
 
-def scan_live(state: Mapping[str, Any]) -> dict[str, int]:
-    """Give the level of each weight on this rank that is not finite, reading it where it lies."""
+def scan_live(state: Mapping[str, Any], *, at_launch: bool = False) -> dict[str, int]:
+    """Give the level of each weight on this rank that is not finite, reading it where it lies.
+
+    At launch a frozen mask is listed too, so that it is known if the script later unfreezes it.
+    """
     weights = weights_in(state)[0]
     by_device: dict[tuple[torch.device, torch.dtype], list[tuple[Weight, Tensor]]] = {}
     found: dict[str, int] = {}
@@ -120,7 +123,7 @@ def scan_live(state: Mapping[str, Any]) -> dict[str, int]:
             # One wait for each device, and not one for each tensor.
             all_ends = torch.stack([ends for _, ends in pairs]).tolist()
             for (weight, _), (lowest, highest) in zip(pairs, all_ends, strict=True):
-                if (level := _level(lowest, highest)) > weight.harmless:
+                if (level := _level(lowest, highest)) > (0 if at_launch else weight.harmless):
                     found[weight.name] = max(found.get(weight.name, 0), int(level))
     return found
 

@@ -287,7 +287,7 @@ class Session:
                 self._lineage.ask(weights.shapes())
             # If storage is down, the first save that works makes the claim.
             with suppress(OSError):
-                self._writer.claim()
+                self._writer.claim_for(self._lineage)
             self._writer.retention = self._retention
             if found and found[0] != newest:
                 self._writer.resume_by_name(found[0].order, self._saves + 1)

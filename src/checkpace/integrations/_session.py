@@ -46,7 +46,7 @@ class Session:
         self._lineage = lineage = Lineage(self._local.location.url, options.settings_from)
         self._resumed = ranks.on_first(lambda: join_run(lineage, start, layouts))
         if not ranks.on_first(lambda: lineage.knows_masks):
-            found = ranks.decide(lambda: scan_live(state), divergence.worst)
+            found = ranks.decide(lambda: scan_live(state, at_launch=True), divergence.worst)
             ranks.on_first(lambda: lineage.begin_with(found, start.step or None))
         self._generation = open_for_writing(ranks, *layouts)
         self.attempt = Attempt(pacing, format_, retried=True)
