@@ -25,7 +25,7 @@ def patience_s(error: BaseException | None) -> float | None:
 
 
 class Background:
-    """`needs_peers` says that the work may wait for other ranks."""
+    """Runs pieces of work in order. `needs_peers` says that they may wait for other ranks."""
 
     def __init__(self, *, needs_peers: bool = False) -> None:
         self._needs_peers = needs_peers
@@ -47,10 +47,11 @@ class Background:
 
         self._last = done
         _UNFINISHED.add(self)
-        # A daemon, so that work which was given up cannot keep the process alive.
+        # It is a daemon, so that work which was given up cannot keep the process alive.
         threading.Thread(target=run, name="checkpace", daemon=True).start()
 
     def wait(self) -> None:
+        """Wait for all the work, and raise the error of the last piece."""
         if self._last:
             self._last.result()
 
@@ -59,7 +60,8 @@ class Background:
         _UNFINISHED.discard(self)
         if self._last is None:
             return True
-        return not wait([self._last], patience_s(error) if self._needs_peers else None).not_done
+        timeout_s = patience_s(error) if self._needs_peers else None
+        return not wait([self._last], timeout_s).not_done
 
 
 def _finish_at_exit() -> None:

@@ -14,7 +14,7 @@ class InputError(ValueError):
 class SaveError(RuntimeError):
     """A save is not durable. Earlier checkpoints are as they were."""
 
-    _passing = False
+    _is_transient = False
 
 
 class DivergedError(SaveError):
@@ -32,21 +32,23 @@ class RestoreError(RuntimeError):
 def storage_trouble(message: str) -> SaveError:
     """Make the error of a save that storage failed, and that may succeed if it is tried again."""
     error = SaveError(message)
-    error._passing = True
+    error._is_transient = True
     return error
 
 
 def is_storage_trouble(error: BaseException | None) -> bool:
-    return isinstance(error, SaveError) and error._passing
+    """Tell whether `storage_trouble` made this error."""
+    return isinstance(error, SaveError) and error._is_transient
 
 
 def quote(value: object, most: int = 60) -> str:
-    """A user's value for a message: short, and with control characters escaped."""
+    """Quote a user's value for a message: cut short, and with control characters escaped."""
     text = str(value)
     return repr(text if len(text) <= most else text[: most - 3] + "...")
 
 
 def not_installed(name: str | None, extra: str) -> ModuleNotFoundError:
+    """Make the error for a missing module, with the command that installs its extra."""
     # This Python's pip has checkpace already. Another would look for the name in the index.
     python = shlex.quote(sys.executable)
     # An environment that uv made has no pip.
@@ -58,7 +60,7 @@ def not_installed(name: str | None, extra: str) -> ModuleNotFoundError:
 
 @contextmanager
 def needing(extra: str) -> Iterator[None]:
-    """Around imports that only an extra provides."""
+    """Name the extra to install, if an import inside the block fails."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Files that are whole or absent, whenever the power fails."""
+"""Write files that are whole or absent, whenever the power fails."""
 
 import ctypes
 import errno
@@ -11,13 +11,13 @@ from typing import BinaryIO
 from checkpace._core.errors import InputError
 
 DRAFT_PATTERN = r"\.checkpace-[0-9a-f]{16}"
-# Not posix_fallocate, which writes every block itself where the file system cannot reserve them.
+# posix_fallocate would write every block itself where the file system cannot reserve them.
 _fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
 
 
 @contextmanager
 def replacing(target: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `target` once it is written and synced."""
+    """Open a file that takes the place of `target` once it is written and synced."""
     draft = target.with_name(f".checkpace-{os.urandom(8).hex()}")
     try:
         with draft.open("xb") as file:
@@ -32,6 +32,7 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """Write a file that the user named, and turn a failure into an InputError."""
     try:
         if Path(path).exists() and not Path(path).is_file():
             # Renaming onto a pipe or a device would replace it.
@@ -46,29 +47,30 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
 
 
 def check_output(output: str, inputs: Iterable[str], flag: str) -> None:
-    """Before the work, so that none is lost to a file that cannot be written."""
+    """Refuse an output that cannot be written, or that is an input, before any work is done."""
     path = Path(output)
-    if path.is_dir() or not os.access(path if path.exists() else path.resolve().parent, os.W_OK):
+    must_be_writable = path if path.exists() else path.resolve().parent
+    if path.is_dir() or not os.access(must_be_writable, os.W_OK):
         raise InputError(f"{output}: cannot be written. Choose a file in a folder that exists.")
     if path.exists() and any(Path(name).exists() and path.samefile(name) for name in inputs):
         raise InputError(f"{flag} {output} would overwrite an input. Choose another file.")
 
 
 def reserve(descriptor: int, size: int) -> None:
-    """Writes that need not grow their file are faster. Any error is left for them to meet."""
+    """Allocate a file's space, which makes its writes faster. They will meet any error."""
     if _fallocate:
         _fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def sync_tree(folder: Path) -> None:
-    """For what another library wrote."""
+    """Sync every file and folder in a tree that another library wrote."""
     for path in (*folder.rglob("*"), folder):
         if path.is_file() or path.is_dir():
             sync_folder(path)
 
 
 def sync_folder(folder: Path) -> None:
-    """Syncing a file does not sync its name."""
+    """Make the names in a folder durable. Syncing a file does not sync its name."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

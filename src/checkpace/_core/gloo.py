@@ -1,4 +1,4 @@
-"""A private channel between the ranks of a PyTorch job. The caller has imported PyTorch."""
+"""Open a private channel between the ranks of a PyTorch job, if the program has loaded PyTorch."""
 
 import os
 import sys
@@ -10,13 +10,15 @@ from checkpace._core.errors import InputError
 
 
 def _distributed() -> Any:
+    """Return torch.distributed if it has been started, and otherwise None."""
     dist: Any = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
 def world_size() -> int:
-    """0 until torch.distributed has started."""
-    return dist.get_world_size() if (dist := _distributed()) else 0
+    """Return the number of ranks, or 0 until torch.distributed has started."""
+    dist = _distributed()
+    return dist.get_world_size() if dist else 0
 
 
 def job_timeout_s() -> float | None:
@@ -34,7 +36,7 @@ def job_timeout_s() -> float | None:
 
 
 def refuse_lone_rank(remedy: str) -> None:
-    """For a process that has found no others."""
+    """Refuse a process that has found no other ranks, though its launcher started several."""
     if os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
         raise InputError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but this process has not joined the other "
@@ -43,7 +45,7 @@ def refuse_lone_rank(remedy: str) -> None:
 
 
 def new_group(timeout_s: float) -> Any:
-    """Every rank calls this, in the same order.
+    """Make a gloo group of all the ranks. Every rank calls this, in the same order.
 
     It is apart from training's group, so their collectives never interleave, and needs no GPU. It
     is not registered, so a save in flight outlives destroy_process_group.

@@ -1,4 +1,4 @@
-"""Facts about this machine and its storage."""
+"""Describe this machine and its storage."""
 
 import platform
 import re
@@ -16,16 +16,19 @@ from checkpace._core.locations.folder import Folder
 from checkpace._core.parallel import cores
 
 IN_MEMORY = ("tmpfs", "ramfs")
+_PRIVATE_OPTION = re.compile(r"\w*(dir|addr|user\w*|id)=")
 
 
 class Gpus(NamedTuple):
+    """This machine's GPUs. `cuda` is the newest version that their driver supports."""
+
     names: tuple[str, ...] = ()
     driver: str | None = None
     cuda: str | None = None
 
 
 def nvidia() -> Gpus:
-    """As nvidia-smi reports them. `cuda` is the newest version that the driver takes."""
+    """Ask nvidia-smi about the GPUs. If it is absent or fails, there are none."""
     try:
         report = subprocess.run(
             ["nvidia-smi", "--query"], capture_output=True, text=True, timeout=60, check=True
@@ -40,6 +43,7 @@ def nvidia() -> Gpus:
 
 
 def machine(accelerators: dict[str, int], nodes: int = 1, cuda: str | None = None) -> Machine:
+    """Describe the hardware and the system, for a document of measurements."""
     gpus = nvidia() if accelerators else Gpus()
     cpu = re.search(r"(?m)^model name\s*:\s*(.+)", _text(Path("/proc/cpuinfo")))
     release = platform.platform(terse=True)
@@ -59,20 +63,21 @@ def machine(accelerators: dict[str, int], nodes: int = 1, cuda: str | None = Non
 
 
 def storage(given: str, location: Location) -> Storage:
+    """Describe the service or the mount that holds a location, which the user typed as `given`."""
     if not isinstance(location, Folder):
         kind = "S3" if location.url.startswith("s3:") else "Google Cloud Storage"
         return Storage(location=given, file_system=kind)
     mounts = [
-        each
-        for each in psutil.disk_partitions(all=True)
-        if location.path.is_relative_to(each.mountpoint)
+        mount
+        for mount in psutil.disk_partitions(all=True)
+        if location.path.is_relative_to(mount.mountpoint)
     ]
     # A later mount hides an earlier one at the same place.
-    mount = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     if mount is None:
         return Storage(location=given, file_system="unknown")
     # Addresses, users and layers' paths say nothing of speed, and documents get published.
-    options = [o for o in mount.opts.split(",") if not re.match(r"\w*(dir|addr|user\w*|id)=", o)]
+    options = [option for option in mount.opts.split(",") if not _PRIVATE_OPTION.match(option)]
     return Storage(
         location=given,
         file_system=mount.fstype,
@@ -83,7 +88,7 @@ def storage(given: str, location: Location) -> Storage:
 
 
 def free_memory() -> int:
-    """A Slurm job or a container may have far less than its machine."""
+    """Return the bytes available. A Slurm job or a container may have less than its machine."""
     limits = [
         int(text)
         for name in ("memory.max", "memory.limit_in_bytes")
@@ -94,7 +99,7 @@ def free_memory() -> int:
 
 
 def cgroup_files(controller: str, name: str) -> Iterator[str]:
-    """The file's text in this process's control groups and those above them, in either version."""
+    """Read a file in this process's control groups and in those above them, under v1 or v2."""
     for line in _text(Path("/proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

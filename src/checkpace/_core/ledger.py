@@ -1,4 +1,4 @@
-"""A ledger's records, and their reading. docs/ledger.md specifies the format."""
+"""Declare a ledger's records, and read them. docs/ledger.md specifies the format."""
 
 import re
 import time
@@ -13,9 +13,9 @@ from checkpace._core.locations.base import Location
 
 VERSION = 1
 FILE = re.compile(r"([0-9]{8}T[0-9]{12}-[0-9a-f]{8}-r([0-9]+))-[0-9]{6,}\.jsonl")
-"""The writer, its rank, and the number of the segment."""
+"""A file's name ends in its segment's number. The groups are its writer and that one's rank."""
 FOUND = "checkpace.found."
-"""Before the name of a part that was found in the process, and was not given as state."""
+"""This begins the name of a part that was found in the process, and was not given as state."""
 HEARTBEAT_S = 30
 _LARGEST_BYTES = 64 * 2**20
 
@@ -35,6 +35,8 @@ class Ledger(_Record, frozen=True):
 
 
 class Pacing(Struct, frozen=True):
+    """How a launch was told to choose its interval."""
+
     plan: str | None = None
     interval_s: float | None = None
     interval_steps: int | None = None
@@ -45,6 +47,8 @@ class Pacing(Struct, frozen=True):
 
 
 class Launch(_Record, frozen=True):
+    """An attempt has started."""
+
     written_by: str
     pacing: Pacing
     world_size: int | None
@@ -57,22 +61,30 @@ class Launch(_Record, frozen=True):
 
 
 class Restore(_Record, frozen=True):
+    """The attempt is ready to train. `step` is None for a fresh start."""
+
     step: int | None
     load_s: float | None
 
 
 class Heartbeat(_Record, frozen=True):
+    """The attempt is alive, and has reached this step."""
+
     step: int
     step_s: float | None
     metrics: Metrics
 
 
 class Saving(_Record, frozen=True):
+    """A save begins."""
+
     step: int
     reason: Reason
 
 
 class Saved(_Record, frozen=True):
+    """A save is durable."""
+
     step: int
     blocked_s: float
     durable_s: float
@@ -83,7 +95,7 @@ class Saved(_Record, frozen=True):
 
 
 class Cost(_Record, frozen=True):
-    """Known only once a step has ended after the save was durable."""
+    """A save's whole cost, which is known once a step has ended after it became durable."""
 
     step: int
     added_s: float
@@ -94,12 +106,16 @@ class Cost(_Record, frozen=True):
 
 
 class Notice(_Record, frozen=True):
+    """The ranks have agreed on a notice."""
+
     step: int
     source: str
     waited_s: float
 
 
 class Failure(_Record, frozen=True):
+    """The loop raised an exception, or a save failed."""
+
     step: int | None
     in_save: bool
     exception: str
@@ -108,16 +124,22 @@ class Failure(_Record, frozen=True):
 
 
 class Warned(_Record, tag="finding", frozen=True):
+    """The job gave a finding."""
+
     code: str
     message: str
 
 
 class Step(_Record, frozen=True):
+    """A step has ended. Only a drill records every one."""
+
     step: int
     metrics: Metrics
 
 
 class Digests(_Record, frozen=True):
+    """A drill's hashes of the state on one rank, at a save or a restore."""
+
     step: int
     at: Literal["save", "restore"]
     parts: dict[str, str]
@@ -125,6 +147,8 @@ class Digests(_Record, frozen=True):
 
 
 class End(_Record, frozen=True):
+    """The loop has ended. An attempt that was killed has no such record."""
+
     step: int | None
     how: Literal["finished", "left", "notice", "failed"]
 
@@ -137,27 +161,31 @@ _TYPES = {kind.__struct_config__.tag: kind for kind in get_args(Record)}
 
 
 class _Head(Struct):
+    """The keys that say how to read the rest of a line."""
+
     type: str
     version: int = VERSION
 
 
 def writers(location: Location, rank: int | None = 0) -> list[list[str]]:
-    """The files of each launch of a rank, or of all ranks, oldest first."""
+    """List the files of each launch, oldest first. With `rank=None`, list every rank's."""
     found: dict[str, list[str]] = {}
-    for match in filter(None, map(FILE.fullmatch, sorted(location.entries().files))):
-        if rank in (None, int(match[2])):
-            found.setdefault(match[1], []).append(match[0])
+    for file in sorted(location.entries().files):
+        match = FILE.fullmatch(file)
+        if match and rank in (None, int(match[2])):
+            found.setdefault(match[1], []).append(file)
     return list(found.values())
 
 
 def read(location: Location, file: str) -> Iterator[Record]:
-    """Without a last line that a kill cut short, or the types that a later release adds."""
+    """Yield a file's records. Skip a last line that a kill cut short, and types that are new."""
     for number, line in enumerate(fetch(location, file).split(b"\n")[:-1], 1):
         if record := decode(line, f"{location.url}/{file}", number):
             yield record
 
 
 def fetch(location: Location, file: str) -> bytes:
+    """Read a whole file, unless it is too large to be a ledger's."""
     if location.size(file) > _LARGEST_BYTES:
         raise InputError(
             f"{location.url}/{file}: is over the limit of 64 MiB for a ledger's file. Move it away."
@@ -166,6 +194,7 @@ def fetch(location: Location, file: str) -> bytes:
 
 
 def decode(line: bytes, place: str, number: int) -> Record | None:
+    """Decode line `number` of the file at `place`. Return None for a later release's type."""
     try:
         head = msgspec.json.decode(line, type=_Head)
         if head.type == "ledger":
@@ -177,5 +206,6 @@ def decode(line: bytes, place: str, number: int) -> Record | None:
 
 
 def check_version(version: int, place: str) -> None:
+    """Refuse a file that a later release wrote in another format."""
     if version != VERSION:
         raise InputError(f"{place}: has format version {version}. Upgrade checkpace.")

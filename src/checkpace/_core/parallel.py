@@ -10,8 +10,10 @@ R = TypeVar("R")
 
 
 def cores() -> int:
-    """Those that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Count the cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def leads_a_machine() -> bool:
@@ -20,7 +22,10 @@ def leads_a_machine() -> bool:
 
 
 def in_parallel(work: Callable[[T], R], items: Collection[T], threads: int) -> list[R]:
-    """An error drops the work not yet begun. Nothing still runs when this returns or raises."""
+    """Map `work` over `items` on some threads. This helps work that releases the GIL.
+
+    An error drops the work that has not begun. Nothing still runs when this returns or raises.
+    """
     if min(len(items), threads) <= 1:
         return list(map(work, items))
     pool = ThreadPoolExecutor(threads, thread_name_prefix="checkpace")

@@ -10,6 +10,7 @@ Z_95 = statistics.NormalDist().inv_cdf(0.975)
 
 
 def summary(samples: Iterable[float]) -> Samples:
+    """Summarize one or more measurements, and keep them all."""
     values = tuple(samples)
     return Samples(
         samples=values,
@@ -22,10 +23,13 @@ def summary(samples: Iterable[float]) -> Samples:
 
 
 def summary_if_any(samples: Iterable[float]) -> Samples | None:
-    return summary(values) if (values := list(samples)) else None
+    """Summarize the measurements, or return None if there are none."""
+    values = list(samples)
+    return summary(values) if values else None
 
 
 def notice_share(saved: int, sent: int) -> NoticeShare | None:
+    """Estimate the share of notices that lead to a save, with Wilson's 95% score interval."""
     if not sent:
         return None
     middle = (saved + Z_95**2 / 2) / (sent + Z_95**2)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 def boundary(
     holds: Callable[[float], bool], inside: float, outside: float, steps: int = 50
 ) -> float:
-    """The last point that `holds` on the way between two positive numbers, by bisection."""
+    """Bisect for the last point that `holds`, on the way from one positive number to another."""
     for _ in range(steps):
         middle = math.sqrt(inside * outside)
         if holds(middle):
@@ -18,7 +18,7 @@ def boundary(
 
 
 def peak(function: Callable[[float], float], low: float, high: float, steps: int = 40) -> float:
-    """Where a function with one maximum has it, by golden section."""
+    """Find where a function with one maximum has it, by golden-section search."""
     ratio = (math.sqrt(5) - 1) / 2
     left, right = high - ratio * (high - low), low + ratio * (high - low)
     at_left, at_right = function(left), function(right)

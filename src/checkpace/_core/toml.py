@@ -1,4 +1,4 @@
-"""TOML that a user wrote."""
+"""Parse TOML that a user wrote, in bounded time and memory."""
 
 import re
 import tomllib
@@ -11,7 +11,7 @@ _DEEP_KEY = re.compile(
 
 
 def loads(text: str) -> dict[str, Any]:
-    """Raises RecursionError for what is nested too deeply, and ValueError for other mistakes."""
+    """Parse `text`. Raise RecursionError if it nests too deeply, and else ValueError if bad."""
     if _DEEP_KEY.search(text):
         raise RecursionError("a key has over 50 parts")
     return tomllib.loads(text)

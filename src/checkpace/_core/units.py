@@ -22,10 +22,11 @@ Size = str | float
 SHORTEST_S = 1e-3
 LONGEST_S = 1e13
 _LARGEST_BYTES = 1e24
+_PREFIXES = ("", "K", "M", "G", "T", "P", "E", "Z")
 
 
 def read_duration(text: str) -> float | None:
-    """Seconds, or None unless the text is a duration whose unit is beyond doubt."""
+    """Read a duration as seconds. Return None unless its unit is beyond doubt."""
     # A run of spaces would keep the parser's pattern busy for minutes.
     text = " ".join(text.split())
     if len(text) > 60 or not text.isascii():
@@ -39,12 +40,14 @@ def read_duration(text: str) -> float | None:
         return None
     # It drops the character after "mo" or "yr", so that "1mo15d" would have five days.
     text = re.sub(r"(?i)(?<=[a-z])(?=[\d.])", " ", text)
-    seconds = pytimeparse2.parse(re.sub(r"^(\d+)-(?=\d+:\d+:)", r"\1d ", text))
+    # Slurm writes days before a dash, as in 2-00:00:00.
+    text = re.sub(r"^(\d+)-(?=\d+:\d+:)", r"\1d ", text)
+    seconds = pytimeparse2.parse(text)
     return float(seconds) if isinstance(seconds, int | float) else None
 
 
 def duration(value: Duration, flag: str, *, zero: bool = False) -> float:
-    """A flag's duration in seconds; `zero` says whether none at all makes sense."""
+    """Read a flag's duration as seconds. `zero` allows a duration of 0."""
     if isinstance(value, timedelta):
         seconds: float | None = value.total_seconds()
     elif isinstance(value, str):
@@ -64,7 +67,7 @@ def duration(value: Duration, flag: str, *, zero: bool = False) -> float:
 
 
 def _real(value: object) -> float | None:
-    """Not True, which as a deadline would be one second."""
+    """Convert a number to a float. Refuse a bool, since deadline=True would mean one second."""
     if isinstance(value, SupportsFloat) and not isinstance(value, bool):
         with suppress(OverflowError):
             return float(value)
@@ -72,13 +75,13 @@ def _real(value: object) -> float | None:
 
 
 def read_steps(value: object) -> int | None:
-    """The number in a period like "1,000 steps", or None for anything else."""
+    """Read the number in a period like "1,000 steps". Return None for anything else."""
     steps = re.fullmatch(r"(?i)\s*([1-9][0-9_,]{0,20})\s*steps?\s*", str(value))
     return int(re.sub("[_,]", "", steps[1])) if steps else None
 
 
 def size(value: Size, flag: str, *, per_second: bool = False) -> float:
-    """A flag's size in bytes, or its rate in bytes a second."""
+    """Read a flag's size in bytes, or its rate in bytes a second."""
     from pydantic import ByteSize, TypeAdapter, ValidationError
 
     example = "500MB/s or 10Gbit/s" if per_second else "800GB or 734GiB"
@@ -91,10 +94,8 @@ def size(value: Size, flag: str, *, per_second: bool = False) -> float:
             )
         # ByteSize ignores whatever follows the first word, so "1,5GB" would be one byte.
         if re.fullmatch(r"\d{0,30}\.?\d{1,30}\s*[A-Za-z]+", text):
-            try:
+            with suppress(ValidationError):
                 amount = float(TypeAdapter(ByteSize).validate_python(text))
-            except ValidationError:
-                amount = math.nan
     else:
         amount = _real(value) or math.nan
     if not 1 <= amount <= _LARGEST_BYTES:
@@ -105,7 +106,7 @@ def size(value: Size, flag: str, *, per_second: bool = False) -> float:
 
 
 def share(value: str | float, flag: str) -> float:
-    """A fraction from "80%" or 0.8."""
+    """Read a fraction, written as "80%" or 0.8."""
     text = str(value).strip()
     try:
         fraction = float(text[:-1]) / 100 if text.endswith("%") else float(text)
@@ -117,18 +118,19 @@ def share(value: str | float, flag: str) -> float:
 
 
 def flops(value: str | float, flag: str) -> float:
-    """From 2.4e18, "989T" or "989 TFLOP/s"."""
+    """Read a count or a rate of operations, written as 2.4e18, "989T" or "989 TFLOP/s"."""
     found = re.fullmatch(
         r"(?ai)\s*([0-9]{0,30}\.?[0-9]{1,30}(?:e\+?[0-9]{1,2})?)\s*([KMGTPEZ]?)(?:FLOP(?:/?s)?)?\s*",
         str(value),
     )
-    amount = float(found[1]) * 1000.0 ** " KMGTPEZ".index(found[2].upper() or " ") if found else 0
+    amount = float(found[1]) * 1000.0 ** _PREFIXES.index(found[2].upper()) if found else 0
     if not 1 <= amount <= 1e30:
         raise InputError(f"{flag} {quote(value)} is not in FLOPs. Write it like 989T or 2.4e18.")
     return amount
 
 
 def number(value: float, flag: str, *, least: float = 0, most: float = 1e12) -> float:
+    """Check that a flag's number is within its range."""
     if not (isinstance(value, Real) and least <= value <= most):
         raise InputError(
             f"{flag} {quote(value)} is out of range. Give a number from {least:g} to {most:,.0f}."
@@ -137,19 +139,22 @@ def number(value: float, flag: str, *, least: float = 0, most: float = 1e12) -> 
 
 
 def count(value: int, flag: str, *, most: int = 10_000_000) -> int:
+    """Check that a flag's number is whole, and from 1 to `most`."""
     if number(value, flag, least=1, most=most) != int(value):
         raise InputError(f"{flag} {quote(value)} is not a whole number. Round it.")
     return int(value)
 
 
 def moment(value: str | datetime, flag: str) -> float:
-    """Seconds since the epoch. A time with no zone is on the log's own clock, held as UTC."""
+    """Read a time as seconds since the epoch. One with no zone is held as UTC, as a log's is."""
     if isinstance(value, str):
         text = value.strip()
         if re.fullmatch(r"\d{9,10}", text):
             return float(text)
-        if text == "now" or text.startswith("now-"):
-            return time.time() - (duration(text[4:], flag, zero=True) if text[3:] else 0)
+        if text == "now":
+            return time.time()
+        if text.startswith("now-"):
+            return time.time() - duration(text.removeprefix("now-"), flag, zero=True)
         try:
             value = datetime.fromisoformat(text)
         except ValueError:

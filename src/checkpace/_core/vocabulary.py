@@ -23,11 +23,11 @@ RunSource = Literal["ledger", "megatron", "log", "events"]
 Ending = Literal[
     "finished", "stopped", "running", "hardware", "preemption", "crash", "signal", "silent"
 ]
-"""Of a run's attempt. `stopped` is a planned end short of the last step. After `signal` and
+"""How a run's attempt ended. `stopped` is a planned end short of the last step. After `signal` and
 `silent` the cause is a guess: a signal from outside, or no word at all."""
 
 Progress = Callable[[str, int, int | None], None]
-"""Called with a file's name or a stage, the amount done, and the total where that is known."""
+"""A function that is told a file's name or a stage, the amount done, and the total if known."""
 
 MINUTE = 60.0
 HOUR = 3600.0

@@ -1,0 +1,52 @@
+"""Hash tensors and the values around them, to tell whether two states are the same.
+
+Nothing is imported: a framework that the program has not loaded holds none of its values.
+"""
+
+import ctypes
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Real
+from typing import Any
+
+from xxhash import xxh3_64
+
+Piece = bytes | memoryview
+
+
+def digest(value: Any) -> str:
+    """Hash the tensors, arrays, numbers and text in any containers. Other objects do not count."""
+    return digest_pieces(_pieces(value))
+
+
+def digest_pieces(pieces: Iterable[Piece]) -> str:
+    """Hash some pieces of memory, one at a time, as if they were joined."""
+    hashed = xxh3_64()
+    for piece in pieces:
+        hashed.update(piece)
+    return hashed.hexdigest()
+
+
+def tensor_memory(tensor: Any) -> Iterator[Piece]:
+    """Yield a dense tensor's memory, which is valid only until the iterator moves on."""
+    on_host = tensor.cpu().contiguous()
+    if on_host.nbytes:
+        yield memoryview((ctypes.c_char * on_host.nbytes).from_address(on_host.data_ptr()))
+
+
+def _pieces(value: Any) -> Iterator[Piece]:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        shard = (value.to_local() if hasattr(value, "to_local") else value).detach()
+        # A quantized subclass or a sparse tensor has no plain memory to read.
+        if type(shard) is torch.Tensor and shard.layout == torch.strided and not shard.is_meta:
+            yield from tensor_memory(shard)
+    elif isinstance(value, Mapping):
+        yield from _pieces([[str(key), value[key]] for key in sorted(value, key=str)])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _pieces(item)
+    elif isinstance(value, Real | str | bytes):
+        yield f"{value!a};".encode()
+    elif hasattr(value, "tobytes") and str(getattr(value, "dtype", "")) != "object":
+        yield value.tobytes()
