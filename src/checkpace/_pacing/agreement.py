@@ -1,4 +1,4 @@
-"""The maxima of a few numbers over all ranks: begun on one step, and read on the next."""
+"""Find the maxima of a few numbers over all ranks, without making training wait for them."""
 
 import ctypes
 import itertools
@@ -17,6 +17,7 @@ from checkpace._core.errors import InputError
 
 Reduce = Callable[[list[float]], Sequence[float] | Future[Sequence[float]]]
 Pending = Callable[[], Sequence[float]]
+"""A function that waits for the maxima, and returns them."""
 
 _TIMEOUT = timedelta(hours=2)
 """A rank may evaluate for long while the others wait. The launcher sees one that has died."""
@@ -25,23 +26,30 @@ _SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SI
 
 
 class Agreement(Protocol):
+    """One way for the ranks to exchange numbers. One exchange is under way at a time."""
+
     rank: int
     size: int | None
 
-    def start(self, values: list[float]) -> Pending: ...
+    def start(self, values: list[float]) -> Pending:
+        """Begin an exchange. Every rank calls this, with as many values."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop, without hanging on a rank that has left."""
 
 
 def connect(reduce: Reduce | None, rank: int | None) -> Agreement | None:
-    """None for a process that is alone. Only a framework that is already loaded is asked."""
+    """Join the other ranks, or return None for a process that is alone.
+
+    It asks only a framework that the program has already loaded.
+    """
     if reduce:
-        return _Supplied(reduce, rank)
+        return _UserAgreement(reduce, rank)
     if size := gloo.world_size():
-        return _Torch() if size > 1 else None
+        return _TorchAgreement() if size > 1 else None
     jax: Any = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     if jax and jax.client:
-        return _Jax(jax) if jax.num_processes > 1 else None
+        return _JaxAgreement(jax) if jax.num_processes > 1 else None
     gloo.refuse_lone_rank("Start torch.distributed or jax.distributed first, give reduce")
     return None
 
@@ -51,7 +59,9 @@ def _number_in(variables: Sequence[str]) -> int | None:
     return next((int(text) for text in texts if text.isdecimal()), None)
 
 
-class _Supplied:
+class _UserAgreement:
+    """Agrees through the user's `reduce` function."""
+
     def __init__(self, reduce: Reduce, rank: int | None) -> None:
         rank = _number_in(_RANK_VARIABLES) if rank is None else rank
         if rank is None:
@@ -59,11 +69,12 @@ class _Supplied:
         self.rank, self.size, self._reduce = rank, _number_in(_SIZE_VARIABLES), reduce
 
     def start(self, values: list[float]) -> Pending:
-        # On the caller's thread, so that it keeps its place among training's collectives.
+        # It runs on the caller's thread, to keep its place among training's collectives.
         result: Any = self._reduce(values)
 
         def read() -> Sequence[float]:
-            return [float(each) for each in getattr(result, "result", lambda: result)()]
+            maxima = result.result() if hasattr(result, "result") else result
+            return [float(maximum) for maximum in maxima]
 
         return read
 
@@ -71,18 +82,28 @@ class _Supplied:
         return None
 
 
-class _Torch:
+class _TorchAgreement:
+    """Agrees through an all-reduce in a gloo group of its own."""
+
     def __init__(self) -> None:
-        self._group, self._torch = gloo.new_group(_TIMEOUT.total_seconds()), sys.modules["torch"]
+        self._torch = sys.modules["torch"]
+        self._group = gloo.new_group(_TIMEOUT.total_seconds())
         self.rank, self.size = self._group.rank(), self._group.size()
         self._maximum = self._torch.distributed.AllreduceOptions()
         self._maximum.reduceOp = self._torch.distributed.ReduceOp.MAX
         self._work: Any = None
 
     def start(self, values: list[float]) -> Pending:
-        tensor = self._torch.frombuffer(numbers := array("d", values), dtype=self._torch.float64)
+        # The tensor shares the array's memory, so the maxima arrive in the array.
+        numbers = array("d", values)
+        tensor = self._torch.frombuffer(numbers, dtype=self._torch.float64)
         self._work = work = self._group.allreduce([tensor], self._maximum)
-        return lambda: work.wait() and numbers
+
+        def read() -> Sequence[float]:
+            work.wait()
+            return numbers
+
+        return read
 
     def close(self) -> None:
         try:
@@ -94,8 +115,8 @@ class _Torch:
         self._group = self._work = None
 
 
-class _Jax:
-    """Through the key-value store of JAX's coordinator, which leaves the devices alone."""
+class _JaxAgreement:
+    """Agrees through the key-value store of JAX's coordinator, which leaves the devices alone."""
 
     _made = itertools.count()
 
@@ -125,8 +146,9 @@ class _Jax:
             self._thread.join(5)
 
     def _reduce(self, number: int, values: list[float]) -> list[float]:
+        """Hold exchange `number`: rank 0 reads every rank's values, and posts their maxima."""
         folder = f"{self._prefix}/{number}"
-        if self.rank:
+        if self.rank != 0:
             self._client.key_value_set(f"{folder}/{self.rank}", json.dumps(values))
             return self._get(f"{folder}/maxima")
         rows = [values, *(self._get(f"{folder}/{rank}") for rank in range(1, self.size))]

@@ -1,32 +1,37 @@
-"""One attempt on one rank, from its launch to its end. A Pacer, a Run or a callback drives it."""
+"""One attempt on one rank, from its launch to its end. A Pacer, a Run or an adapter drives it."""
 
 import atexit
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from time import perf_counter
 from typing import Any, Literal, NoReturn
 
 from checkpace._core import ledger
 from checkpace._core.background import patience_s
-from checkpace._core.findings import FindingLog
-from checkpace._pacing import facts
+from checkpace._core.findings import Finding, FindingLog
 from checkpace._pacing.agreement import connect
 from checkpace._pacing.decider import Decider
-from checkpace._pacing.interval import REMEMBERED, Interval
-from checkpace._pacing.ledger import Writer
-from checkpace._pacing.live import Live
-from checkpace._pacing.notices import Notices
-from checkpace._pacing.progress import Progress
-from checkpace._pacing.recall import recall
-from checkpace._pacing.restart import RESTART_STATUS, leave_marker
-from checkpace._pacing.saves import Saves, Saving
+from checkpace._pacing.interval import REMEMBERED_SAVES, Interval
+from checkpace._pacing.ledger import LedgerWriter, earlier_costs, failure_record, launch_record
+from checkpace._pacing.notices import NoticeWatcher
+from checkpace._pacing.process_state import ProcessState
+from checkpace._pacing.progress import StepProgress
+from checkpace._pacing.saves import Saves, TimedSave
 from checkpace._pacing.settings import Settings
+
+RESTART_STATUS = 75
+"""The exit status after a notice. It is EX_TEMPFAIL, which no scheduler takes for success."""
 
 
 class Attempt:
-    """`retried` is for saves that checkpace commits, and so can try again when storage fails."""
+    """Builds the parts that pace a job, and closes them when the job ends.
+
+    `format_` is the ledger's name for the way that checkpoints are written. `retried` says that
+    checkpace commits the saves, and so can try one again when storage fails.
+    """
 
     def __init__(self, settings: Settings, format_: str, *, retried: bool = False) -> None:
         self.finished = False
@@ -34,24 +39,27 @@ class Attempt:
         self.log = FindingLog()
         agreement = connect(settings.reduce, settings.rank) if settings.distributed else None
         self._agreement = agreement
-        rank, size = (agreement.rank, agreement.size) if agreement else (0, 1)
-        self.notices = Notices(settings, self.log, leads=rank == 0)
-        self._ledger = writer = Writer(settings.ledger, rank, self.log)
-        self.log.also = lambda found: writer.add_own(ledger.Warned(found.code, found.message))
-        launch = facts.launch(settings, size, format_)
-        # Only rank 0's interval is followed.
-        log = FindingLog(loud=False) if rank else self.log
-        interval = Interval(settings.pacing, settings.plan, log)
+        rank, world_size = (agreement.rank, agreement.size) if agreement else (0, 1)
+        self.notices = NoticeWatcher(settings, self.log, is_rank_0=rank == 0)
+        self._ledger = LedgerWriter(settings.ledger, rank, self.log)
+        self.log.also = self._record_finding
+
+        # Only rank 0's interval is followed, so the other ranks keep quiet about theirs.
+        interval_log = self.log if rank == 0 else FindingLog(loud=False)
+        interval = Interval(settings.pacing, settings.plan, interval_log)
+        launch = launch_record(settings, world_size, format_)
         if settings.ledger and rank == 0:
-            costs, same_pacing = recall(settings.ledger, launch, REMEMBERED)
+            costs, same_pacing = earlier_costs(settings.ledger, launch, REMEMBERED_SAVES)
             interval.recall(costs, same_pacing=same_pacing)
-        writer.add(launch)
-        self._progress = progress = Progress(writer)
-        self.saves = saves = Saves(interval, progress, writer, retried=retried)
+        self._ledger.add(launch)
+
+        self._progress = StepProgress(self._ledger)
+        self.saves = Saves(interval, self._progress, self._ledger, retried=retried)
         self.decider = Decider(
-            settings, agreement, self.notices, interval, progress, saves, self.log
+            settings, agreement, self.notices, interval, self._progress, self.saves, self.log
         )
-        self._live, self._process = Live(), os.getpid()
+        self._process_state = ProcessState()
+        self._pid = os.getpid()
         atexit.register(self._close_at_exit)
 
     @property
@@ -60,38 +68,49 @@ class Attempt:
         return self.decider.step is None
 
     def restored(self, step: int | None, load_s: float | None = None) -> None:
+        """Note that training resumes from `step` now. None stands for a fresh start."""
         self._ledger.add(ledger.Restore(step, load_s))
         self.decider.begin(step or 0)
         self.saves.durable_step = step
 
     def record(self, metrics: Mapping[str, Any]) -> None:
+        """Keep the latest values for the next heartbeat."""
         for name, value in metrics.items():
+            # A tensor that is still attached would keep its whole graph in memory.
             self._progress.metrics[name] = value.detach() if hasattr(value, "detach") else value
 
     @contextmanager
-    def saving(self, step: int) -> Iterator[Saving]:
+    def saving(self, step: int) -> Iterator[TimedSave]:
+        """Time the save that the block makes, and follow it until it is durable."""
         step = int(step)
         with self.saves.following(step, self.decider.reason_for(step)) as save:
             yield save
-        self.decider.saved(self.saves.blocked_s)
+        self.decider.saved(self.saves.last_blocked_s)
 
     def note_digests(
         self,
         step: int,
         at: Literal["save", "restore"],
-        parts: Callable[[Live], dict[str, str]] = Live.digests,
+        parts: Callable[[ProcessState], dict[str, str]] = ProcessState.digests,
     ) -> None:
-        """In a drill. The time that it takes is no step's, and no save's."""
-        if self._progress.drill:
-            began = perf_counter()
-            found, took_s = parts(self._live), perf_counter() - began
-            self._ledger.add_own(ledger.Digests(step, at, found, took_s))
-            self.decider.leave_out(took_s)
+        """In a drill, record the state's digests. Their time counts for no step and no save."""
+        if not self._progress.in_drill:
+            return
+        began = perf_counter()
+        digests = parts(self._process_state)
+        took_s = perf_counter() - began
+        self._ledger.add_on_any_rank(ledger.Digests(step, at, digests, took_s))
+        self.decider.leave_out(took_s)
 
     def exit_to_restart(self) -> NoReturn:
+        """Wait for a notice's save, and exit with the status that asks for another launch."""
         self.saves.wait()
-        leave_marker(self.saves.notice.source if self.saves.notice else "")
-        # An earlier handler that exits with 0 would pass the job off as finished.
+        # torchrun hides its workers' status, so a launch script looks for this file instead.
+        if marker := os.environ.get("CHECKPACE_STOP_MARKER"):
+            source = self.saves.notice.source if self.saves.notice else ""
+            with suppress(OSError):
+                Path(marker).write_text(f"{source}\n")
+        # An earlier signal handler that exits with 0 would pass the job off as finished.
         with suppress(SystemExit):
             self.close(SystemExit(RESTART_STATUS))
         raise SystemExit(RESTART_STATUS)
@@ -102,40 +121,57 @@ class Attempt:
         self._ledger.delete()
 
     def close(self, error: BaseException | None = None) -> None:
-        decider = self.decider
+        """Wait for the saves and end the attempt. `error` is what ended the loop, if one did."""
         # A forked child has none of the threads that it would wait for.
-        if decider.closed or os.getpid() != self._process:
+        if self.decider.closed or os.getpid() != self._pid:
             return
-        decider.close()
+        self.decider.close()
         atexit.unregister(self._close_at_exit)
-        code = error.code if isinstance(error, SystemExit) else bool(error)
-        failed = bool(code) and code != RESTART_STATUS
-        if error and failed:
-            self._ledger.add_own(facts.failure(error, decider.step, in_save=False))
+
+        if isinstance(error, SystemExit):
+            restarting = error.code == RESTART_STATUS
+            failed = bool(error.code) and not restarting
+        else:
+            restarting, failed = False, error is not None
+        if error is not None and failed:
+            self._ledger.add_on_any_rank(failure_record(error, self.decider.step, in_save=False))
+
         try:
+            # After a failure another rank may be dead, and then a shared save would never end.
             self.saves.wait(patience_s(error) if failed and self._agreement else None)
-        except Exception as unsaved:
+        except Exception as save_error:
             if not isinstance(error, Exception):
                 failed = True
                 raise
-            error.add_note(f"A save also failed: {unsaved}")
+            error.add_note(f"A save also failed: {save_error}")
         finally:
-            self._finish(failed=failed, exiting=decider.should_stop and code == RESTART_STATUS)
+            self._close_parts(failed=failed, exiting=restarting and self.decider.should_stop)
         if not failed:
-            self.notices.handlers.pass_on()
+            self.notices.handlers.run_earlier()
+
+    def _record_finding(self, finding: Finding) -> None:
+        self._ledger.add_on_any_rank(ledger.Warned(finding.code, finding.message))
 
     def _close_at_exit(self) -> None:
         self.close(getattr(sys, "last_value", None))
 
-    def _finish(self, *, failed: bool, exiting: bool) -> None:
+    def _close_parts(self, *, failed: bool, exiting: bool) -> None:
+        """Write the ledger's last records, and release the threads, the group and the signals."""
         step, stopped = self.decider.step, self.decider.should_stop
-        self.saves.learn_the_last()
+        self.saves.finish_measuring()
         if step is not None:
-            self._progress.beat(step)
+            self._progress.heartbeat(step)
         if not (failed or stopped):
-            self.notices.report_unheeded()
-        how: Any = "finished" if self.finished else "notice" if stopped else "left"
-        self._ledger.add(ledger.End(step, "failed" if failed else how))
+            self.notices.report_too_late()
+
+        if failed:
+            end = ledger.End(step, "failed")
+        elif self.finished:
+            end = ledger.End(step, "finished")
+        else:
+            end = ledger.End(step, "notice" if stopped else "left")
+        self._ledger.add(end)
+
         self._ledger.close()
         if self._agreement:
             self._agreement.close()

@@ -17,38 +17,45 @@ _LARGEST_BYTES = 2**20
 _TIMEOUT_S = 2
 # Azure starts its service on the first request, which can take two minutes.
 _AZURE_TIMEOUT_S = 130
-# Not Freeze, which keeps the memory.
+# Freeze is left out, since the machine keeps its memory through it.
 _AZURE_ENDINGS = ("Preempt", "Terminate", "Reboot", "Redeploy")
 
 
-class _Action(Struct):
+class _AwsAction(Struct):
     action: str
     time: str
 
 
-class _Event(Struct, rename="pascal"):
+class _AzureEvent(Struct, rename="pascal"):
     event_type: str
     resources: list[str]
 
 
-class _Events(Struct, rename="pascal"):
-    events: list[_Event]
+class _AzureEvents(Struct, rename="pascal"):
+    events: list[_AzureEvent]
 
 
 def read_aws(reply: bytes) -> bool:
-    return _decoded(reply, _Action).action in ("stop", "terminate", "hibernate")
+    """Tell whether a spot instance action ends this machine."""
+    return _decoded(reply, _AwsAction).action in ("stop", "terminate", "hibernate")
 
 
 def read_gcp(reply: bytes) -> bool:
-    if (word := reply.strip()) not in (b"TRUE", b"FALSE"):
+    """Tell whether the reply says that this machine is preempted."""
+    word = reply.strip()
+    if word not in (b"TRUE", b"FALSE"):
         raise InputError(f"the reply is {quote(word.decode(errors='replace'))}, not TRUE or FALSE")
     return word == b"TRUE"
 
 
 def read_azure(reply: bytes) -> set[str]:
-    """The machines that are about to end."""
-    events = (e for e in _decoded(reply, _Events).events if e.event_type in _AZURE_ENDINGS)
-    return {name.lower() for event in events for name in event.resources}
+    """Return the names of the machines that are about to end."""
+    return {
+        name.lower()
+        for event in _decoded(reply, _AzureEvents).events
+        if event.event_type in _AZURE_ENDINGS
+        for name in event.resources
+    }
 
 
 def _decoded(reply: bytes, kind: type[T]) -> T:
@@ -58,8 +65,11 @@ def _decoded(reply: bytes, kind: type[T]) -> T:
         raise InputError(f"the reply is not understood: {error}") from None
 
 
-class Metadata:
-    """Each cloud's method raises OSError, ValueError or HTTPException if it cannot tell."""
+class MetadataClient:
+    """A client of the metadata service, with one method for each cloud.
+
+    Each tells whether a notice stands, or raises OSError, ValueError or HTTPException.
+    """
 
     def __init__(self, endpoint: str | None) -> None:
         self._endpoint = (endpoint or _ADDRESS).rstrip("/")
@@ -85,14 +95,14 @@ class Metadata:
         return read_gcp(reply)
 
     def azure(self) -> bool:
-        """Only GET: a POST would approve the event."""
+        # This must stay a GET, since a POST would approve the event.
         path = "/metadata/scheduledevents?api-version=2020-07-01"
         ending = read_azure(self._ask(path, {"Metadata": "true"}, timeout_s=_AZURE_TIMEOUT_S))
         return bool(ending) and self._name in ending
 
     @cached_property
     def _name(self) -> str:
-        """Azure also lists the events of the machines beside this one."""
+        """This machine's name. Azure also lists the events of the machines beside it."""
         path = "/metadata/instance/compute/name?api-version=2021-02-01&format=text"
         return self._ask(path, {"Metadata": "true"}).decode().strip().lower()
 
@@ -104,8 +114,8 @@ class Metadata:
             return bytes(reply.read(_LARGEST_BYTES))
 
 
-CLOUDS: dict[str, Callable[[Metadata], bool]] = {
-    "aws": Metadata.aws,
-    "gcp": Metadata.gcp,
-    "azure": Metadata.azure,
+CLOUDS: dict[str, Callable[[MetadataClient], bool]] = {
+    "aws": MetadataClient.aws,
+    "gcp": MetadataClient.gcp,
+    "azure": MetadataClient.azure,
 }

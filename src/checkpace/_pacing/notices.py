@@ -1,4 +1,4 @@
-"""Every source of a notice on this rank. They only set a flag, for the loop to act on."""
+"""Watch every source of a notice on this rank. A notice sets a flag, for the loop to act on."""
 
 import signal
 import threading
@@ -9,20 +9,24 @@ from functools import partial
 from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.parallel import leads_a_machine
 from checkpace._pacing import signals, workers
-from checkpace._pacing.clouds import CLOUDS, Metadata
+from checkpace._pacing.clouds import CLOUDS, MetadataClient
 from checkpace._pacing.settings import Settings
 
 SOURCES = (*signal.Signals.__members__, *CLOUDS, "jax", "time_limit", "deadline", "stop_file")
 """Ranks tell each other a source by its place here. Of several, the last is the one named."""
 
 _FILE_POLL_S = 0.2
+_OTHER_RANKS_FILE_POLL_S = 2.0
+"""Thousands of ranks that asked as often as rank 0 would load a shared file system."""
 _CLOUD_POLL_S = 1.0
 _FAILURES_TO_REPORT = 3
 _FIRST_ANSWER_S = 2
 
 
-class Notices:
-    def __init__(self, settings: Settings, findings: FindingLog, *, leads: bool) -> None:
+class NoticeWatcher:
+    """Handles the signals, and polls the stop file and the cloud, until it is closed."""
+
+    def __init__(self, settings: Settings, findings: FindingLog, *, is_rank_0: bool) -> None:
         self.seen: dict[str, float] = {}
         """When each source first gave notice."""
         self._findings = findings
@@ -38,17 +42,18 @@ class Notices:
                     "without a save. Make the Pacer there, or pass signals=().",
                 )
             )
-        self.handlers = signals.Handlers(wanted, self.notify)
+        self.handlers = signals.SignalHandlers(wanted, self.notify)
         self._shielding = workers.shield_forked(wanted)
-        # On threads, since a shared file system or a metadata service can hang.
         if settings.stop_file:
-            self._watch("stop_file", settings.stop_file.exists, _FILE_POLL_S * (1 if leads else 10))
+            period_s = _FILE_POLL_S if is_rank_0 else _OTHER_RANKS_FILE_POLL_S
+            self._watch("stop_file", settings.stop_file.exists, period_s)
         # One rank of each machine asks, as these services limit the rate.
         if settings.cloud and leads_a_machine():
-            ask = partial(CLOUDS[settings.cloud], Metadata(settings.cloud_endpoint))
+            ask = partial(CLOUDS[settings.cloud], MetadataClient(settings.cloud_endpoint))
             self._watch(settings.cloud, ask, _CLOUD_POLL_S)
 
     def notify(self, source: str) -> None:
+        """Note a notice. It is safe to call from a signal handler, or from any thread."""
         self.seen.setdefault(source, time.perf_counter())
 
     def wait_for_first_answers(self) -> None:
@@ -56,7 +61,8 @@ class Notices:
         for answered in self._answered:
             answered.wait(_FIRST_ANSWER_S)
 
-    def report_unheeded(self) -> None:
+    def report_too_late(self) -> None:
+        """Report any notice that came, for a loop that ended without acting on one."""
         if self.seen:
             self._findings.add(
                 Finding(
@@ -67,12 +73,15 @@ class Notices:
             )
 
     def close(self, *, exiting: bool) -> None:
+        """Stop polling, and give the signals back unless the process is `exiting`."""
         self._shielding.close()
         self._closed.set()
         self.handlers.remove(exiting=exiting)
 
     def _watch(self, source: str, has_come: Callable[[], bool], period_s: float) -> None:
-        self._answered.append(answered := threading.Event())
+        """Poll a source on a thread, since a shared file system or a cloud's service can hang."""
+        answered = threading.Event()
+        self._answered.append(answered)
 
         def poll() -> None:
             failures = 0

@@ -1,4 +1,4 @@
-"""How long training goes on while its saves fail, and when they are tried again."""
+"""Say how long training may go on while its saves fail, and when to try them again."""
 
 import math
 
@@ -10,11 +10,11 @@ INTERVALS_AT_RISK = 5
 """The job stops when this many intervals of work are unsaved, unless its plan has an RPO."""
 _LONGEST_PAUSE_S = 300
 _UNKNOWN_INTERVAL_S = 120
-"""It stands in while no save has succeeded, if the interval depends on a save's cost."""
+"""This stands in for an interval that is still unknown, because no save has succeeded."""
 
 
 class Outage:
-    """It counts from the last durable save, or from the start of training."""
+    """The rules for failing storage. Unsaved work counts from the last durable save."""
 
     def __init__(self, every_steps: int | None, rpo_s: float | None, log: FindingLog) -> None:
         self.retry_at = math.inf
@@ -40,7 +40,8 @@ class Outage:
             )
         )
 
-    def given_up(self, error: BaseException | None, durable_step: int | None) -> SaveError:
+    def final_error(self, error: BaseException | None, durable_step: int | None) -> SaveError:
+        """Make the error that stops the job when too much is unsaved."""
         since = "the start" if durable_step is None else f"step {durable_step}"
         return SaveError(
             f"No save has succeeded since {since}, and {self._limit} is unsaved, so the job stops. "

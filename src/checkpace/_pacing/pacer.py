@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 
 from checkpace._core.findings import Finding
 from checkpace._pacing.attempt import Attempt
-from checkpace._pacing.saves import Saving
+from checkpace._pacing.saves import TimedSave
 from checkpace._pacing.settings import PacerOptions, read_settings
 
 
@@ -34,23 +34,26 @@ class Pacer:
 
     @property
     def findings(self) -> list[Finding]:
-        """Those so far. Each is also logged to the logger named "checkpace"."""
+        """The findings so far. Each is also logged to the logger named "checkpace"."""
         return list(self._attempt.log.all)
 
     def should_save(self, step: int) -> bool:
-        """Call it on every rank after every step. It raises the error of a save that failed."""
-        if self._saves.rescued:
-            self._attempt.notices.handlers.pass_on()
+        """Tell whether to save now, or raise the error of a save that failed.
+
+        Call it on every rank after every step.
+        """
+        if self._saves.notice_is_saved:
+            self._attempt.notices.handlers.run_earlier()
         return self._decider.should_save(step)
 
     @contextmanager
-    def saving(self, step: int) -> Iterator[Saving]:
-        """Around a save. It is durable when the block ends, unless `durable_when` is called."""
+    def saving(self, step: int) -> Iterator[TimedSave]:
+        """Time a save. It is durable when the block ends, unless `durable_when` is called."""
         self._attempt.note_digests(int(step), "save")
         with self._attempt.saving(step) as save:
             yield save
-        if self._saves.rescued:
-            self._attempt.notices.handlers.pass_on()
+        if self._saves.notice_is_saved:
+            self._attempt.notices.handlers.run_earlier()
 
     def restored(self, step: int | None, *, load_s: float | None = None) -> None:
         """Tell the ledger where the run resumed (None for a fresh start). Time counts from here."""
@@ -59,7 +62,7 @@ class Pacer:
             self._attempt.note_digests(step, "restore")
 
     def record(self, **metrics: Any) -> None:
-        """The latest values go into the ledger's next heartbeat. A tensor is read only then."""
+        """Give values for the ledger's next heartbeat. A tensor is read only then."""
         self._attempt.record(metrics)
 
     def close(self) -> None:

@@ -1,39 +1,43 @@
-"""An attempt's saves, as they are followed: blocked, then lagging, then paid for."""
+"""Follow an attempt's saves: how long each blocks, when it is durable, and what it cost in all."""
 
+import inspect
 import math
+import subprocess
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from checkpace._core import ledger
-from checkpace._core.errors import is_storage_trouble
-from checkpace._pacing import facts
+from checkpace._core.errors import InputError, SaveError, is_storage_trouble
 from checkpace._pacing.interval import Interval
-from checkpace._pacing.ledger import Writer
-from checkpace._pacing.progress import Progress
-from checkpace._pacing.waiting import waiter
+from checkpace._pacing.ledger import LedgerWriter, failure_record
+from checkpace._pacing.progress import StepProgress
 
 
-class Saving:
+class TimedSave:
     """What `Pacer.saving` yields. Set `bytes` to have the checkpoint's size in the ledger."""
 
-    def __init__(self, step: int, baseline_s: float | None, *, seen: bool = True) -> None:
-        self._seen = seen
-        self._step = step
+    # Users hold this object, so the members that only `Saves` needs are private.
+
+    def __init__(self, step: int, usual_step_s: float | None, *, announced: bool = True) -> None:
         self.bytes: int | None = None
-        self._began = self._resumed = perf_counter()
-        self._durable: float | None = None
+        self._step = step
+        # A loop may save without `Pacer.saving`. Then the save shows only as a slow step.
+        self._announced = announced
+        self._began_at = self._resumed_at = perf_counter()
+        self._durable_at: float | None = None
         self._error: BaseException | None = None
         self._result: Any = None
         self._wait: Callable[[], Any] | None = None
         self._thread: threading.Thread | None = None
-        self._baseline_s = baseline_s
+        self._usual_step_s = usual_step_s
         self._slowdown_s = 0.0
 
     def durable_when(self, future: Any) -> None:
-        """For an asynchronous save: a future, or a function that returns once it is durable.
+        """Give an asynchronous save's future, or a function that returns once it is durable.
 
         It is waited for on another thread, and its error is raised in the loop.
         """
@@ -41,32 +45,42 @@ class Saving:
 
     @property
     def _blocked_s(self) -> float:
-        return self._resumed - self._began
+        return self._resumed_at - self._began_at
 
     @property
     def _lag_s(self) -> float:
-        return (self._durable or self._resumed) - self._resumed
+        return 0.0 if self._durable_at is None else self._durable_at - self._resumed_at
 
-    def _resume(self, ended: Callable[["Saving"], None]) -> None:
-        self._resumed = perf_counter()
-        if not (wait := self._wait):
-            self._durable = self._resumed
-            return ended(self)
+    @property
+    def _added_s(self) -> float:
+        """The save's cost: the time that it blocked, and the slowdown of the steps beside it."""
+        # A save cannot cost the steps more than it lasted. The rest was an evaluation, or a pause.
+        most_s = self._blocked_s + self._lag_s if self._announced else math.inf
+        return self._blocked_s + min(max(self._slowdown_s, 0), most_s)
+
+    def _resume(self, on_end: Callable[["TimedSave"], None]) -> None:
+        """Note that training goes on, and call `on_end` once the save is durable or has failed."""
+        self._resumed_at = perf_counter()
+        wait = self._wait
+        if wait is None:
+            self._durable_at = self._resumed_at
+            on_end(self)
+            return
 
         def follow() -> None:
             try:
                 self._result = wait()
-                self.bytes = self.bytes or self._told("bytes")
-                self._durable = perf_counter()
+                self.bytes = self.bytes or self._count_in_result("bytes")
+                self._durable_at = perf_counter()
             except BaseException as error:
                 self._error = error
-            ended(self)
+            on_end(self)
 
         self._thread = threading.Thread(target=follow, name="checkpace-durable", daemon=True)
-        return self._thread.start()
+        self._thread.start()
 
-    def _told(self, name: str) -> int | None:
-        """What a Store's result says, and another's may not."""
+    def _count_in_result(self, name: str) -> int | None:
+        """Read a count that a Store's result has, and that another library's may lack."""
         value = getattr(self._result, name, None)
         return value if isinstance(value, int) else None
 
@@ -74,48 +88,45 @@ class Saving:
         if self._thread:
             self._thread.join(timeout_s)
 
-    def _count(self, step_s: float) -> None:
-        if self._baseline_s is not None:
-            self._slowdown_s += step_s - self._baseline_s
-
-    @property
-    def _added_s(self) -> float:
-        # A save cannot cost the steps more than it lasted. The rest was an evaluation, or a pause.
-        most_s = self._blocked_s + self._lag_s if self._seen else math.inf
-        return self._blocked_s + min(max(self._slowdown_s, 0), most_s)
+    def _add_step(self, step_s: float) -> None:
+        """Count a step that ran while the save was in flight."""
+        if self._usual_step_s is not None:
+            self._slowdown_s += step_s - self._usual_step_s
 
 
-class _Notice(NamedTuple):
+class _AgreedNotice(NamedTuple):
     step: int
     source: str
-    came: float
+    came_at: float
 
 
 class Saves:
-    """With `retried`, a periodic save that storage fails is tried again, and raises nothing."""
+    """Keeps the saves that are in flight, and hands their costs to the interval and the ledger.
+
+    With `retried`, a periodic save that storage fails is tried again, and raises nothing.
+    """
 
     def __init__(
-        self, interval: Interval, progress: Progress, writer: Writer, *, retried: bool
+        self, interval: Interval, progress: StepProgress, writer: LedgerWriter, *, retried: bool
     ) -> None:
         self.retried = retried
         self.durable_step: int | None = None
         self.durable_from = 0.0
         """When the last durable save began, or else when training did."""
         self.counted_from = 0.0
-        """Where the interval under way began: after the last save, and the slowdown it caused."""
-        self.blocked_s = 0.0
-        """By the last save."""
-        self.notice: _Notice | None = None
-        self.rescued = False
+        """When the present interval began: after the last save, and the slowdown that it caused."""
+        self.last_blocked_s = 0.0
+        self.notice: _AgreedNotice | None = None
+        self.notice_is_saved = False
         """Whether the notice's save is durable."""
         self._interval, self._progress, self._ledger = interval, progress, writer
-        self._costing: Saving | None = None
-        self._in_flight: list[Saving] = []
+        self._measuring: TimedSave | None = None
+        self._in_flight: list[TimedSave] = []
 
     @property
-    def is_costing(self) -> bool:
+    def is_measuring(self) -> bool:
         """Whether the last save's cost is still adding up."""
-        return self._costing is not None
+        return self._measuring is not None
 
     @property
     def any_failed(self) -> bool:
@@ -124,61 +135,71 @@ class Saves:
     @property
     def fatal_error(self) -> BaseException | None:
         """The error of a save that will not be tried again, if one has failed."""
-        errors = (save._error for save in self._in_flight if save._error)
-        return next((e for e in errors if not (self.retried and is_storage_trouble(e))), None)
+        for save in self._in_flight:
+            if save._error and not (self.retried and is_storage_trouble(save._error)):
+                return save._error
+        return None
 
     def ages_s(self, now: float) -> list[float]:
-        """Of those that are not durable yet."""
-        return [now - each._began for each in self._in_flight if not each._durable]
+        """Return how long each save that is not yet durable has been under way."""
+        return [now - save._began_at for save in self._in_flight if not save._durable_at]
 
     def note_notice(self, step: int, source: str, waited_s: float) -> None:
-        self.notice = _Notice(step, source, perf_counter() - waited_s)
+        """Record an agreed notice, which the next durable save answers."""
+        self.notice = _AgreedNotice(step, source, perf_counter() - waited_s)
         self._ledger.add(ledger.Notice(step, source, waited_s))
 
     def expect(self, step: int, now: float) -> None:
-        """It stands until `following` replaces it, so a loop that saves unseen is paced too."""
-        self._costing = self._costing or Saving(step, self._progress.step_s, seen=False)
+        """Assume that a save begins now, so that a loop which never announces one is paced too."""
+        if self._measuring is None:
+            self._measuring = TimedSave(step, self._progress.step_s, announced=False)
         self.counted_from = now
 
     @contextmanager
-    def following(self, step: int, reason: ledger.Reason) -> Iterator[Saving]:
+    def following(self, step: int, reason: ledger.Reason) -> Iterator[TimedSave]:
+        """Time the block, and then follow its save. This replaces a save that was only expected."""
         self._ledger.add(ledger.Saving(step, reason))
-        if self._costing and self._costing._wait and self._costing._durable:
-            self._learn(self._costing)
-        save = Saving(step, self._progress.step_s)
+        previous = self._measuring
+        if previous and previous._wait and previous._durable_at:
+            self._record_cost(previous)
+        save = TimedSave(step, self._progress.step_s)
         try:
             yield save
         except BaseException as error:
-            self._costing = None
-            self._ledger.add_own(facts.failure(error, step, in_save=True))
+            self._measuring = None
+            self._ledger.add_on_any_rank(failure_record(error, step, in_save=True))
             raise
         self._in_flight.append(save)
-        self._costing = save
-        save._resume(self._ended)
+        self._measuring = save
+        save._resume(self._record_end)
         self._interval.guess(save._blocked_s)
-        self.counted_from, self.blocked_s = save._resumed, save._blocked_s
+        self.counted_from, self.last_blocked_s = save._resumed_at, save._blocked_s
 
     def step_ended(self) -> None:
-        self._in_flight = [each for each in self._in_flight if not each._durable]
-        if save := self._costing:
-            if self._progress.durations:
-                save._count(self._progress.durations.pop())
-            if save._durable or save._error or not save._wait:
-                self._learn(save)
+        """Charge the last step to the save that ran beside it, and record a complete cost."""
+        self._in_flight = [save for save in self._in_flight if not save._durable_at]
+        save = self._measuring
+        if save is None:
+            return
+        if self._progress.durations:
+            # It is taken out, since a disturbed step says nothing about the usual step time.
+            save._add_step(self._progress.durations.pop())
+        if save._durable_at or save._error or not save._wait:
+            self._record_cost(save)
 
-    def learn_the_last(self) -> None:
-        """At the end, when no step will follow it."""
-        if self._costing and self._costing._durable:
-            self._learn(self._costing)
+    def finish_measuring(self) -> None:
+        """Record the last save's cost at the end of the attempt, when no step will follow it."""
+        if self._measuring and self._measuring._durable_at:
+            self._record_cost(self._measuring)
 
     def take_error(self) -> BaseException | None:
-        """Give a fatal error, or else that of the last save if it failed, and forget them all."""
-        error = self.fatal_error
+        """Forget the failed saves. Return a fatal error, or else the last save's if it failed."""
+        fatal = self.fatal_error
         failed = [save for save in self._in_flight if save._error]
         self._in_flight = [save for save in self._in_flight if save not in failed]
-        if failed and not error and failed[-1]._began > self.durable_from:
+        if fatal is None and failed and failed[-1]._began_at > self.durable_from:
             return failed[-1]._error
-        return error
+        return fatal
 
     def join(self, timeout_s: float | None = None) -> None:
         """Wait until every save has ended, well or not."""
@@ -198,25 +219,62 @@ class Saves:
         if error := self.take_error():
             raise error
 
-    def _learn(self, save: Saving) -> None:
-        self._costing = None
-        if not save._error:
-            self._interval.learn(save._added_s, save._lag_s, save.bytes)
-            self.counted_from += save._added_s - save._blocked_s
-            costs = (save._added_s, save._blocked_s, save._lag_s, save.bytes)
-            self._ledger.add(ledger.Cost(save._step, *costs, self._interval.steady_s))
-
-    def _ended(self, save: Saving) -> None:
-        """On the thread that waited for it."""
+    def _record_cost(self, save: TimedSave) -> None:
+        self._measuring = None
         if save._error:
-            self._ledger.add_own(facts.failure(save._error, save._step, in_save=True))
             return
-        self.durable_step, self.durable_from = save._step, save._began
-        durable = save._resumed + save._lag_s
-        since_s = None
-        if self.notice and save._step >= self.notice.step and not self.rescued:
-            self.rescued, since_s = True, durable - self.notice.came
-        told = (save.bytes, save._told("retries"), save._told("throttled"))
+        added_s, blocked_s, lag_s = save._added_s, save._blocked_s, save._lag_s
+        self._interval.learn(added_s, lag_s, save.bytes)
+        # An interval is productive time, so the slowdown does not count towards it.
+        self.counted_from += added_s - blocked_s
         self._ledger.add(
-            ledger.Saved(save._step, save._blocked_s, durable - save._began, *told, since_s)
+            ledger.Cost(save._step, added_s, blocked_s, lag_s, save.bytes, self._interval.steady_s)
         )
+
+    def _record_end(self, save: TimedSave) -> None:
+        """Record that a save is durable or has failed. It runs on the thread that waited for it."""
+        if save._error:
+            self._ledger.add_on_any_rank(failure_record(save._error, save._step, in_save=True))
+            return
+        self.durable_step, self.durable_from = save._step, save._began_at
+        durable_at = save._resumed_at + save._lag_s
+        since_notice_s = None
+        if self.notice and save._step >= self.notice.step and not self.notice_is_saved:
+            self.notice_is_saved = True
+            since_notice_s = durable_at - self.notice.came_at
+        self._ledger.add(
+            ledger.Saved(
+                step=save._step,
+                blocked_s=save._blocked_s,
+                durable_s=durable_at - save._began_at,
+                bytes=save.bytes,
+                retries=save._count_in_result("retries"),
+                throttled=save._count_in_result("throttled"),
+                since_notice_s=since_notice_s,
+            )
+        )
+
+
+def waiter(future: Any, source: str) -> Callable[[], Any]:
+    """Make a function that waits for any library's asynchronous save, and raises its error.
+
+    `source` begins the message if `future` cannot be waited for.
+    """
+    # DCP returns a pair of futures when it is given a stager.
+    future = getattr(future, "upload_completion", future)
+    if isinstance(future, subprocess.Popen):
+        return partial(_wait_for_process, future)
+    # The methods that raise a save's error come first.
+    names = ("result", "get", "wait_until_finished", "wait", "__call__")
+    wait = next((getattr(future, name) for name in names if hasattr(future, name)), None)
+    if not callable(wait) or inspect.iscoroutinefunction(future) or isinstance(future, dict):
+        raise InputError(
+            f"{source} {future!r:.60}. Give a future, or a function that returns once the save "
+            "is durable."
+        )
+    return cast(Callable[[], Any], wait)
+
+
+def _wait_for_process(process: "subprocess.Popen[Any]") -> None:
+    if status := process.wait():
+        raise SaveError(f"The process that was saving ended with status {status}. See its output.")

@@ -1,4 +1,4 @@
-"""A Pacer's arguments, read and checked before anything starts."""
+"""Read and check a Pacer's arguments, before anything starts."""
 
 import math
 import os
@@ -27,6 +27,7 @@ from checkpace._planning.constraints import Constraints
 
 Where = str | os.PathLike[str]
 _EPOCH_FROM = 1e9
+"""A deadline above this number is a time since the epoch, and not a duration."""
 
 
 class TorchOptions(TypedDict, total=False):
@@ -47,19 +48,23 @@ class TorchOptions(TypedDict, total=False):
 
 
 class PacerOptions(TorchOptions, total=False):
+    """All of a Pacer's arguments."""
+
     reduce: Reduce | None
     rank: int | None
 
 
 @dataclass(frozen=True)
 class Settings:
+    """A Pacer's arguments, once they have been checked."""
+
     pacing: Pacing
     plan: Plan | None
     ledger: Location | None
     signals: tuple[signal.Signals, ...]
     stop_file: Path | None
     deadline_s: float | None
-    """Since the epoch."""
+    """The deadline, in seconds since the epoch."""
     deadline_source: str
     cloud: str | None
     cloud_endpoint: str | None
@@ -69,21 +74,27 @@ class Settings:
 
 
 def read_settings(given: TorchOptions) -> Settings:
+    """Check the arguments, and apply what a drill or Slurm says in the environment."""
     options = cast(PacerOptions, given)
     for name in options.keys() - PacerOptions.__annotations__.keys():
         near = get_close_matches(name, PacerOptions.__annotations__, 1)
-        raise TypeError(f"There is no argument {name!r}." + "".join(f" Try {n}." for n in near))
+        hint = f" Try {near[0]}." if near else ""
+        raise TypeError(f"There is no argument {name!r}.{hint}")
+
     plan, pacing = _read_pacing(options)
     if every := drilling.every_steps():
         plan, pacing = None, Pacing(interval_steps=every)
-    ledger, stop_file = drilling.ledger() or options.get("ledger"), options.get("stop_file")
+
     cloud, endpoint = options.get("cloud"), options.get("cloud_endpoint")
     if cloud is not None and str(cloud).lower() not in CLOUDS:
         raise InputError(f"cloud {quote(cloud)} is not known. Choose from {', '.join(CLOUDS)}.")
     if endpoint is not None and not (cloud and endpoint.startswith("http://")):
         raise InputError("cloud_endpoint replaces a cloud's address. Give cloud, and http://HOST.")
+
+    stop_file = options.get("stop_file")
     if stop_file is not None and ("://" in str(stop_file) or Path(stop_file).is_dir()):
         raise InputError(f"stop_file {quote(stop_file)} is not a local file. Name one, like STOP.")
+
     reduce, distributed = options.get("reduce"), options.get("distributed", True)
     if reduce is not None and not (callable(reduce) and distributed):
         raise InputError(
@@ -92,28 +103,33 @@ def read_settings(given: TorchOptions) -> Settings:
         )
     if reduce is None and options.get("rank") is not None:
         raise InputError("rank goes with reduce. PyTorch and JAX know their own, so leave it out.")
+
+    where = drilling.ledger() or options.get("ledger")
+    ledger = None if where is None else open_location(where, options.get("storage_options"), 0)
+    signals = read_signals(options.get("signals", SIGNALS))
+    deadline_s, deadline_source = _read_deadline(options.get("deadline"))
     return Settings(
-        pacing,
-        plan,
-        None if ledger is None else open_location(ledger, options.get("storage_options"), 0),
-        read_signals(options.get("signals", SIGNALS)),
-        None if stop_file is None else Path(stop_file).absolute(),
-        *_read_deadline(options.get("deadline")),
-        cloud and cloud.lower(),
-        endpoint,
-        distributed,
-        reduce,
-        options.get("rank"),
+        pacing=pacing,
+        plan=plan,
+        ledger=ledger,
+        signals=signals,
+        stop_file=None if stop_file is None else Path(stop_file).absolute(),
+        deadline_s=deadline_s,
+        deadline_source=deadline_source,
+        cloud=None if cloud is None else cloud.lower(),
+        cloud_endpoint=endpoint,
+        distributed=distributed,
+        reduce=reduce,
+        rank=options.get("rank"),
     )
 
 
 def _read_pacing(options: PacerOptions) -> tuple[Plan | None, Pacing]:
+    """Read whichever of `plan`, `mtbf` and `every` was given."""
     given = [name for name in ("plan", "mtbf", "every") if options.get(name) is not None]
     if len(given) != 1:
-        raise InputError(
-            f"Give one of plan='plan.json', mtbf='8h' and every='30m'"
-            f"{', not ' + ' and '.join(given) if given else ''}."
-        )
+        excess = f", not {' and '.join(given)}" if given else ""
+        raise InputError(f"Give one of plan='plan.json', mtbf='8h' and every='30m'{excess}.")
     save = options.get("save")
     save_s = None if save is None else units.duration(save, "save")
     if (every := options.get("every")) is not None:
@@ -131,7 +147,8 @@ def _read_plan(given: Any) -> tuple[Plan, Pacing]:
     if not isinstance(given, Plan | str | os.PathLike):
         raise InputError("plan is a saved plan's path, or what checkpace.plan() returns.")
     plan = given if isinstance(given, Plan) else Plan._load(given)
-    mtbf_s = plan.mtbf and (plan.mtbf.mtbf_s or plan.mtbf.low_s)
+    # A log with no interruption gives only a lower bound.
+    mtbf_s = (plan.mtbf.mtbf_s or plan.mtbf.low_s) if plan.mtbf else None
     if not (plan.interval_s and mtbf_s):
         raise InputError("The plan has no feasible interval. Plan again, with looser limits.")
     return plan, Pacing(
@@ -145,22 +162,24 @@ def _read_plan(given: Any) -> tuple[Plan, Pacing]:
 
 
 def _read_deadline(given: Duration | datetime | Literal[False] | None) -> tuple[float | None, str]:
-    """The earlier of the one given and Slurm's time limit."""
+    """Return the earlier of the given deadline and Slurm's time limit, and which one that is."""
     if given is False:
         return None, "deadline"
     ends = []
     limit = os.environ.get("SLURM_JOB_END_TIME", "")
-    # One that has passed must have been extended.
+    # A limit that has passed must have been extended, or the job would not be running.
     if limit.isdecimal() and int(limit) > time.time():
         ends.append((float(limit), "time_limit"))
     if given is not None:
-        if (end := _moment(given)) <= time.time():
+        end = _deadline_time(given)
+        if end <= time.time():
             raise InputError(f"deadline {quote(given)} has passed. Give a later one, like '4h'.")
         ends.append((end, "deadline"))
     return min(ends) if ends else (None, "deadline")
 
 
-def _moment(given: Duration | datetime) -> float:
+def _deadline_time(given: Duration | datetime) -> float:
+    """Turn a date and time, or a duration from now, into seconds since the epoch."""
     if isinstance(given, str):
         with suppress(ValueError):
             given = datetime.fromisoformat(given.strip())
@@ -180,7 +199,8 @@ def read_retention(
     settings: Settings, keep: int | None, keep_every: str | timedelta | None
 ) -> Retention:
     """Keep what was asked for, or what the plan counted on, or else the last two and a history."""
-    inputs, interval_s = settings.plan and settings.plan.inputs, settings.pacing.interval_s
+    inputs = settings.plan.inputs if settings.plan else None
+    interval_s = settings.pacing.interval_s
     if keep is not None:
         return Retention.read(keep, keep_every)
     if inputs and (inputs.keep or inputs.retain_s) and interval_s:

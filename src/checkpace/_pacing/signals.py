@@ -1,4 +1,4 @@
-"""Signals as notices: the training process notes them, and its loaders' workers outlive them."""
+"""Read the signals that a user names, and handle them as notices."""
 
 import os
 import signal
@@ -14,47 +14,62 @@ SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 def read_signals(given: Signal | Iterable[Signal] | None) -> tuple[signal.Signals, ...]:
-    found = []
-    for each in [given] if isinstance(given, str | int) else given or ():
-        try:
-            name = f"SIG{str(each).strip().upper().removeprefix('SIG')}"
-            found.append(signal.Signals[name] if isinstance(each, str) else signal.Signals(each))
-        except (KeyError, ValueError):
-            raise InputError(f"{quote(each)} is not a signal. Name one, like 'TERM'.") from None
-        if found[-1] in (signal.SIGKILL, signal.SIGSTOP):
-            raise InputError(f"{found[-1].name} cannot be caught. Choose another, like 'TERM'.")
-    return tuple(dict.fromkeys(found))
+    """Read one signal or several, by name or number, and drop the repeats."""
+    if isinstance(given, str | int):
+        given = [given]
+    return tuple(dict.fromkeys(map(_read_signal, given or ())))
+
+
+def _read_signal(given: Signal) -> signal.Signals:
+    try:
+        if isinstance(given, str):
+            found = signal.Signals[f"SIG{given.strip().upper().removeprefix('SIG')}"]
+        else:
+            found = signal.Signals(given)
+    except (KeyError, ValueError):
+        raise InputError(f"{quote(given)} is not a signal. Name one, like 'TERM'.") from None
+    if found in (signal.SIGKILL, signal.SIGSTOP):
+        raise InputError(f"{found.name} cannot be caught. Choose another, like 'TERM'.")
+    return found
 
 
 def can_handle() -> bool:
+    """Tell whether this thread may set a signal's handler. Only the main one may."""
     return threading.current_thread() is threading.main_thread()
 
 
-class Handlers:
+class SignalHandlers:
+    """Takes over some signals, and holds their earlier handlers back until the work is saved."""
+
     def __init__(self, signals: Iterable[signal.Signals], notify: Callable[[str], None]) -> None:
         self._notify = notify
-        self._process = os.getpid()
+        self._pid = os.getpid()
         self._received: set[int] = set()
-        self._passed: set[int] = set()
-        self._earlier: dict[int, Any] = {each: signal.signal(each, self._note) for each in signals}
+        self._passed_on: set[int] = set()
+        self._earlier: dict[int, Any] = {
+            number: signal.signal(number, self._handle) for number in signals
+        }
 
-    def pass_on(self) -> None:
+    def run_earlier(self) -> None:
         """Run each handler that was there before ours, once, if its signal came."""
-        for number in sorted(self._received - self._passed):
-            self._passed.add(number)
+        for number in sorted(self._received - self._passed_on):
+            self._passed_on.add(number)
             earlier = self._earlier[number]
             if callable(earlier) and earlier is not signal.default_int_handler:
                 earlier(number, None)
 
     def remove(self, *, exiting: bool) -> None:
-        """If the process is about to exit, a repeated signal must not change its status."""
+        """Put the earlier handlers back, except where someone has replaced ours since."""
+        # If the process is about to exit, a repeated signal must not change its status.
+        if exiting or not can_handle():
+            return
         for number, earlier in self._earlier.items():
-            if can_handle() and signal.getsignal(number) == self._note and not exiting:
+            if signal.getsignal(number) == self._handle:
                 signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._process:
-            # A forked child: a pool of processes ends its own this way.
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:
+            # This is a forked child. A pool ends its processes with a signal, so it must die.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         self._received.add(number)

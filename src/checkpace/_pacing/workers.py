@@ -25,8 +25,7 @@ def protect(loader: L, *, signals: Signal | Iterable[Signal] = SIGNALS) -> L:
 
     Returns `loader`. Anything that has no workers is left as it is.
     """
-    # Accelerate wraps the loader that has the workers.
-    inner: Any = getattr(loader, "base_dataloader", loader)
+    inner = _unwrap(loader)
     numbers = read_signals(signals)
     if numbers and hasattr(inner, "worker_init_fn") and inner.num_workers:
         if isinstance(inner.worker_init_fn, _Shield):
@@ -36,10 +35,15 @@ def protect(loader: L, *, signals: Signal | Iterable[Signal] = SIGNALS) -> L:
     return loader
 
 
+def _unwrap(loader: Any) -> Any:
+    """Return the loader that has the workers, which Accelerate wraps in its own."""
+    return getattr(loader, "base_dataloader", loader)
+
+
 @contextmanager
 def starting(loader: Any) -> Iterator[None]:
-    """Workers that start inside this block hold a signal back until their shield is up."""
-    shield = getattr(getattr(loader, "base_dataloader", loader), "worker_init_fn", None)
+    """Make workers that start inside this block hold a signal back until their shield is up."""
+    shield = getattr(_unwrap(loader), "worker_init_fn", None)
     held = shield.signals if isinstance(shield, _Shield) else ()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
     try:
@@ -48,26 +52,31 @@ def starting(loader: Any) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-_WANTED: list[tuple[signal.Signals, ...]] = []
+_SHIELDED: list[tuple[signal.Signals, ...]] = []
+"""The signals of each open attempt, from which forked workers are shielded."""
 
 
 def shield_forked(signals: tuple[signal.Signals, ...]) -> ExitStack:
-    """Until closed, it covers the loaders that nobody passed on, such as an evaluation's."""
-    _WANTED.append(signals)
+    """Shield every loader's worker that is forked, until the returned stack is closed.
+
+    This covers the loaders that nobody gave to `protect`, such as an evaluation's.
+    """
+    _SHIELDED.append(signals)
     stack = ExitStack()
-    stack.callback(_WANTED.remove, signals)
+    stack.callback(_SHIELDED.remove, signals)
     return stack
 
 
 def _before_a_fork() -> None:
-    if any(_WANTED) and _PYTORCH_HANDLERS in sys.modules:
-        _exiting(os.getpid())
+    """Make the exit flag in the parent, so that the child shares its memory."""
+    if any(_SHIELDED) and _PYTORCH_HANDLERS in sys.modules:
+        _exit_flag(os.getpid())
 
 
 def _in_a_forked_child() -> None:
-    """Only a loader's worker sets PyTorch's handlers, so other children are left as they are."""
-    wanted = {number for signals in _WANTED for number in signals}
-    _WANTED.clear()
+    """Put the shield up when PyTorch sets its own handlers, which only a loader's worker does."""
+    wanted = {number for signals in _SHIELDED for number in signals}
+    _SHIELDED.clear()
     if wanted and (module := sys.modules.get(_PYTORCH_HANDLERS)):
         shield = _Shield(wanted, None, parent=os.getppid())
         theirs = module._set_worker_signal_handlers
@@ -83,19 +92,24 @@ os.register_at_fork(before=_before_a_fork, after_in_child=_in_a_forked_child)
 
 
 @cache
-def _exiting(process: int) -> Any:
-    """Shared with the workers. At exit Python ends them with SIGTERM, and waits for them."""
+def _exit_flag(pid: int) -> Any:
+    """Make a flag, shared with the workers, that is set when the process `pid` exits.
+
+    At exit Python sends its workers SIGTERM and waits for them, so then they must obey it.
+    """
     flag = multiprocessing.RawValue("b", 0)
     Finalize(None, setattr, (flag, "value", 1), exitpriority=0)
     return flag
 
 
 class _Shield:
+    """A `worker_init_fn` that makes its worker outlive `signals`, and calls the user's own."""
+
     def __init__(
         self, signals: set[signal.Signals], then: Callable[[int], object] | None, parent: int
     ) -> None:
         self.signals, self._then = signals, then
-        self._exiting = _exiting(parent)
+        self._parent_is_exiting = _exit_flag(parent)
 
     def __call__(self, worker: int) -> None:
         for number in self.signals:
@@ -105,8 +119,9 @@ class _Shield:
             self._then(worker)
 
     def __deepcopy__(self, _: object) -> "_Shield":
+        # A copy of the loader must still share the exit flag.
         return self
 
     def _outlive(self, *_: object) -> None:
-        if self._exiting.value:
+        if self._parent_is_exiting.value:
             os._exit(0)

@@ -13,7 +13,7 @@ from checkpace._checkpoints.writer import Writer
 from checkpace._core import gloo
 from checkpace._core.background import Background
 from checkpace._pacing.attempt import Attempt
-from checkpace._pacing.live import Live, batch_part
+from checkpace._pacing.process_state import ProcessState, batch_digest
 from checkpace._pacing.settings import read_retention, read_settings
 from checkpace._store.opening import open_for_writing
 from checkpace._store.ranks import Ranks
@@ -97,8 +97,8 @@ class Session:
         if at := self._digests_owed:
             self._digests_owed = None
 
-            def parts(live: Live) -> dict[str, str]:
-                return live.digests() | ({} if batch is None else batch_part(batch))
+            def parts(live: ProcessState) -> dict[str, str]:
+                return live.digests() | ({} if batch is None else batch_digest(batch))
 
             self.attempt.note_digests(self.saved_step, at, parts)
 

@@ -29,7 +29,7 @@ from checkpace._bench.training.messages import (
 from checkpace._bench.training.shapes import SHAPES
 from checkpace._bench.training.storage import EngineStorage
 from checkpace._core.errors import InputError
-from checkpace._pacing.waiting import waiter
+from checkpace._pacing.saves import waiter
 
 _STEPS_AROUND_A_SAVE = 2
 _MAX_DIFFERENCES_NAMED = 20

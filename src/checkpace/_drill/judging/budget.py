@@ -8,7 +8,7 @@ from checkpace._core.wording import seconds, span
 from checkpace._drill.chain import Link
 from checkpace._drill.judging.outcome import Outcome
 from checkpace._drill.reference import Reference
-from checkpace._pacing.rounds import steps_between
+from checkpace._pacing.voting import steps_between
 
 _MARGIN = 1.5
 
