@@ -1,4 +1,4 @@
-"""SIGTERM to torchrun, at a random moment of a two-rank job with loader workers."""
+"""Send SIGTERM to torchrun, at a random moment of a two-rank job with loader workers."""
 
 import random
 import statistics
@@ -13,7 +13,7 @@ TRIES = 20
 
 
 def terminate_once(folder, dice):
-    """Seconds from the notice until its save was durable, or None if there was no such save."""
+    """Return the seconds from the notice until its save was durable, or None if none was."""
     ledger, flags = folder / "ledger", ["--steps=1000000", "--every=1h"]
     earlier = len(records(ledger, "heartbeat"))
     with example("plain_loop.py", folder, *flags, ranks=2, under=[EXAMPLES / "launch.sh"]) as job:
@@ -22,13 +22,11 @@ def terminate_once(folder, dice):
         sent = time.time()
         job.process.terminate()
         status = job.process.wait(120)
-    saves = [each for each in records(ledger, "saved") if each["time_s"] > sent]
+    saves = [record for record in records(ledger, "saved") if record["time_s"] > sent]
     listed = checkpace.checkpoints(folder / "checkpoints", verify=True).checkpoints
-    if (
-        status != 75
-        or not saves
-        or (listed[-1].step, listed[-1].status) != (saves[0]["step"], "verified")
-    ):
+    if status != 75 or not saves:
+        return None
+    if listed[-1].step != saves[0]["step"] or listed[-1].status != "verified":
         return None
     return saves[0]["time_s"] - sent
 

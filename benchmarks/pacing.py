@@ -23,6 +23,7 @@ def new_pacer(folder):
 
 
 def alone(folder):
+    """Yield the seconds for each million calls, which are the microseconds for one."""
     with new_pacer(folder) as pacer:
         for start in range(0, 5_000_000, 1_000_000):
             began = time.perf_counter()
@@ -32,10 +33,14 @@ def alone(folder):
 
 
 def together(folder):
-    """Blocks of steps with and without the Pacer take turns. Each step is a fixed amount of work,
-    so that the Pacer's threads count too, followed by an all-reduce, as in data parallelism."""
+    """Time blocks of steps with and without the Pacer in turn, on one of two ranks.
+
+    A step is a fixed amount of work, so that the Pacer's threads count too. An all-reduce follows
+    it, as in data parallelism.
+    """
     dist.init_process_group("gloo")
-    gradient, step, inside, blocks = torch.zeros(1000), 0, [], {True: [], False: []}
+    gradient, step = torch.zeros(1000), 0
+    inside, blocks = [], {True: [], False: []}
     began = time.perf_counter()
     sum(range(5_000_000))
     work = torch.tensor(int(5_000_000 * STEP_S / (time.perf_counter() - began)))
@@ -52,7 +57,8 @@ def together(folder):
                     pacer.should_save(step := step + 1)
                     spent += time.perf_counter() - asked
             blocks[paced].append((time.perf_counter() - began) / 100)
-            inside += [spent / 100] * paced
+            if paced:
+                inside.append(spent / 100)
     if dist.get_rank() == 0:
         print(json.dumps([inside, blocks[True], blocks[False]]))
     dist.destroy_process_group()

@@ -21,8 +21,8 @@ from checkpace._core.documents.audit import Audit, AuditComparison
 from checkpace._report.audit import render
 from tests.audit import pages
 from tests.audit.pages import audited, saved, statuses, verdicts
-from tests.core.test_documents import SAMPLES, holds
 from tests.support.logs import codes, message
+from tests.support.samples import SAMPLES, holds
 
 ROOT = Path(__file__).parents[2]
 CLAIM = (SAMPLES / "claim-v1.toml").read_text()

@@ -1,6 +1,7 @@
+"""Documents are saved whole, and the stored ones still open."""
+
 import json
 import os
-from pathlib import Path
 
 import pytest
 
@@ -8,16 +9,7 @@ import checkpace
 from checkpace import InputError
 from checkpace._core.documents.kinds import KINDS
 from checkpace._core.documents.plan import Plan
-
-SAMPLES = Path(__file__).parents[1] / "samples"
-
-
-def holds(whole, part):
-    if isinstance(part, dict):
-        return all(key in whole and holds(whole[key], value) for key, value in part.items())
-    if isinstance(part, list):
-        return len(whole) == len(part) and all(map(holds, whole, part))
-    return whole == part
+from tests.support.samples import SAMPLES, holds
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -48,7 +40,7 @@ def test_a_failed_save_keeps_the_earlier_file(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(InputError, match="No space left"):
         checkpace.plan(mtbf="8h", save="1m").save(path)
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["earlier"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""What users type is read as they meant it, or refused."""
+
 from datetime import timedelta
 
 import pytest
@@ -67,7 +69,7 @@ def test_doubtful_sizes_are_refused(text):
 
 def test_moments():
     spellings = ("2026-01-01", "2026-01-01T01:00+01:00", "1767225600")
-    assert {units.moment(each, "--since") for each in spellings} == {1767225600}
+    assert {units.moment(text, "--since") for text in spellings} == {1767225600}
     ago = units.moment("now", "--until") - units.moment("now-2d", "--since")
     assert ago == pytest.approx(172_800, abs=60)
 

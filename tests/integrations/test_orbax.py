@@ -21,8 +21,7 @@ import pytest
 import checkpace
 from checkpace import DivergedError, InputError, RestoreError, SaveError
 from checkpace.integrations.orbax import SavePolicy
-from tests.run.test_jobs import after_a_new_save
-from tests.support.jobs import example, records, weights
+from tests.support.jobs import after_a_new_save, example, records, weights
 from tests.support.mounts import caching_mount
 from tests.support.object_stores import BUCKET, free_ports
 from tests.support.services import require

@@ -12,7 +12,7 @@ class Clock:
         return self.now
 
     def train(self, pacer, steps, step_s, save_s, start=0):
-        """The steps at which it saved. `save_s` may be a function of the save's number."""
+        """Return the steps that were saved. `save_s` may be a function of the save's number."""
         saved = []
         for step in range(start + 1, start + steps + 1):
             self.now += step_s

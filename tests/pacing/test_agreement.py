@@ -20,7 +20,7 @@ from tests.support.processes import ROOT, call
 
 
 def disagree(rank, folder, /, **options):
-    """Rank 1 alone is signalled. Returns the steps that were saved, and that of the stop."""
+    """Train at an uneven pace, signal rank 1 alone, and write down the steps that were saved."""
     saved, dice = [], random.Random(rank)
     with Pacer(every="0.2s", ledger=folder / "ledger", **options) as pacer:
         for step in range(1, 1000):
@@ -43,7 +43,7 @@ def check_agreed(folder, ranks):
     assert others == [first] * (ranks - 1)
     assert len(first) >= 3
     assert 400 < first[-1] <= 400 + 17
-    assert [each["step"] for each in jobs.records(folder / "ledger", "saved")] == first
+    assert [record["step"] for record in jobs.records(folder / "ledger", "saved")] == first
     assert jobs.records(folder / "ledger", "notice")[0]["source"] == "SIGTERM"
 
 
@@ -51,16 +51,17 @@ class Threads:
     """A reduction of the user's own, among threads."""
 
     def __init__(self, count):
-        self.rows, self.barrier, self.calls = (
-            [None] * count,
-            threading.Barrier(count, timeout=30),
-            0,
-        )
+        self.rows = [None] * count
+        self.barrier = threading.Barrier(count, timeout=30)
+        self.calls = 0
 
     def of(self, rank):
+        """Give the Pacer's arguments for one thread."""
+
         def reduce(values):
             self.rows[rank] = values
-            self.calls += rank == 0
+            if rank == 0:
+                self.calls += 1
             self.barrier.wait()
             maxima = [max(column) for column in zip(*self.rows, strict=True)]
             self.barrier.wait()
@@ -134,8 +135,8 @@ def test_over_jax(tmp_path):
     commands = ([sys.executable, "-c", f"{code}{(rank, port, tmp_path)}"] for rank in range(2))
     processes = [subprocess.Popen(command, cwd=ROOT, env=env) for command in commands]
     try:
-        assert [each.wait(120) for each in processes] == [0, 0]
+        assert [process.wait(120) for process in processes] == [0, 0]
     finally:
-        for each in processes:
-            each.kill()
+        for process in processes:
+            process.kill()
     check_agreed(tmp_path, 2)

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import Future
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,8 +14,9 @@ import checkpace
 from checkpace import InputError, Pacer
 from checkpace._core.documents.plan import Plan
 from tests.support.jobs import records
+from tests.support.samples import SAMPLES
 
-SCHEDULED = Path(__file__).parents[1] / "samples/plan-v1.json"
+SCHEDULED = SAMPLES / "plan-v1.json"
 
 
 def gaps(saved):
@@ -56,11 +56,10 @@ def test_the_cost_includes_the_slowdown_of_later_steps(clock, tmp_path):
             clock.now += 4
             save.durable_when(future := Future())
         for step in range(4, 28):
-            clock.now += 8.25 if step < 27 else 0
             if step == 27:
                 future.set_result(None)
                 save._join()
-                clock.now += 8.25
+            clock.now += 8.25
             assert not pacer.should_save(step)
         assert pacer.interval_s == approx(458.1, abs=0.1)
     (cost,) = records(tmp_path, "cost")
@@ -108,7 +107,7 @@ def test_it_moves_only_inside_the_plans_limits(clock, limits, cost, interval):
 def test_limits_that_can_no_more_be_met_are_reported(clock):
     with Pacer(plan=checkpace.plan(mtbf="72h", save="6m", rpo="2h")) as pacer:
         saved = clock.train(pacer, 3000, 60, 3 * 3600)
-    assert [each.code for each in pacer.findings] == ["limits_broken"]
+    assert [finding.code for finding in pacer.findings] == ["limits_broken"]
     assert min(gaps(saved)) > 10
 
 

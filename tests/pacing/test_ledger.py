@@ -1,8 +1,9 @@
+"""What a Pacer writes in its ledger, and what it does when the ledger is in trouble."""
+
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -11,11 +12,10 @@ from checkpace import InputError, Pacer
 from checkpace._core import ledger
 from checkpace._core.locations import open_location
 from checkpace._pacing import ledger as writing
-from tests.core.test_documents import holds
-from tests.pacing.test_notices import until
-from tests.support.jobs import records
+from tests.support.jobs import records, until
+from tests.support.samples import SAMPLES, holds
 
-SAMPLE = Path(__file__).parents[1] / "samples/ledger-v1"
+SAMPLE = SAMPLES / "ledger-v1"
 
 
 def read(where):
@@ -36,7 +36,7 @@ def test_what_a_run_leaves(clock, tmp_path, monkeypatch):
 
     with pytest.raises(KeyError):
         run()
-    found = {each["type"]: each for each in records(tmp_path)}
+    found = {record["type"]: record for record in records(tmp_path)}
     assert list(found) == [
         *("ledger", "launch", "restore", "heartbeat", "saving", "saved", "cost", "failure", "end")
     ]
@@ -70,7 +70,7 @@ def test_it_is_readable_after_a_kill(tmp_path):
         process.send_signal(signal.SIGKILL)
     with max(tmp_path.iterdir()).open("a") as file:
         file.write('{"type": "sav')
-    steps = [each.step for each in read(tmp_path) if isinstance(each, ledger.Saved)]
+    steps = [record.step for record in read(tmp_path) if isinstance(record, ledger.Saved)]
     assert len(steps) > 1000
     assert steps == sorted(set(steps))
 
@@ -83,8 +83,8 @@ def test_trouble_never_stops_training_and_loses_no_record(clock, tmp_path, monke
         until(lambda: pacer.findings)
         blocked.unlink()
         time.sleep(0.05)
-    assert [each.code for each in pacer.findings] == ["ledger_failed"]
-    assert [each["step"] for each in records(blocked, "saved")] == [10, 20]
+    assert [finding.code for finding in pacer.findings] == ["ledger_failed"]
+    assert [record["step"] for record in records(blocked, "saved")] == [10, 20]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_ledger_that_cannot_be_read_does_not_stop_a_launch(tmp_path, line, pro
 
 def test_version_1_opens_whole():
     """The sample stands for what users have stored. Never write it again."""
-    found = [msgspec.to_builtins(each) for each in read(SAMPLE)]
-    assert len({each["type"] for each in found}) == 13
+    found = [msgspec.to_builtins(record) for record in read(SAMPLE)]
+    assert len({record["type"] for record in found}) == 13
     assert all(map(holds, found, records(SAMPLE)))
     assert len(found) == len(records(SAMPLE))

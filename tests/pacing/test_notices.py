@@ -14,17 +14,11 @@ import pytest
 
 from checkpace import Pacer, SaveError
 from checkpace._pacing import clouds, notices
-from tests.support.jobs import records
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
+from tests.support.jobs import records, until
 
 
 def stops(pacer):
+    """Take steps until the Pacer asks for a save, and tell whether it also asks to stop."""
     steps = iter(range(100, 10**9))
     until(lambda: pacer.should_save(next(steps)))
     return pacer.should_stop
@@ -82,7 +76,7 @@ def test_only_the_signals_that_were_asked_for():
 
 def test_off_the_main_thread_it_says_so():
     with ThreadPoolExecutor() as pool, pool.submit(Pacer, every="1h").result() as pacer:
-        assert [each.code for each in pacer.findings] == ["signals_not_handled"]
+        assert [finding.code for finding in pacer.findings] == ["signals_not_handled"]
 
 
 def test_a_forked_child_can_still_be_terminated():
@@ -112,8 +106,9 @@ def test_a_failed_save_reaches_the_loop(raised_by, tmp_path):
             save.durable_when(future := Future())
         future.set_exception(OSError("the disk is full"))
         save._join()
+        calls = {"should_save": lambda: pacer.should_save(2), "close": pacer.close}
         with pytest.raises(OSError, match="disk is full"):
-            pacer.should_save(2) if raised_by == "should_save" else pacer.close()
+            calls[raised_by]()
     assert not records(tmp_path, "saved")
     assert records(tmp_path, "failure")[0]["in_save"]
 
@@ -130,13 +125,14 @@ def test_a_pool_or_a_process_that_fails_to_save():
 def test_a_notice_after_the_last_step_is_reported():
     with Pacer(every="1h") as pacer:
         signal.raise_signal(signal.SIGTERM)
-    assert [each.code for each in pacer.findings] == ["notice_too_late"]
+    assert [finding.code for finding in pacer.findings] == ["notice_too_late"]
 
 
 def event(kind, machine):
     return json.dumps({"Events": [{"EventType": kind, "Resources": [machine], "EventId": "1"}]})
 
 
+# For each cloud: the header and path that it expects, its calm replies, and its notice.
 CLOUDS = {
     "aws": (
         ("X-aws-ec2-metadata-token", "/latest/meta-data/spot/instance-action"),
@@ -185,15 +181,19 @@ def service(monkeypatch):
             if self.path.startswith("/metadata/instance/compute/name?"):
                 return self.reply(200, "vm_1")
             server.paths.add(self.path)
-            return self.reply(*server.replies.pop(0) if server.replies[1:] else server.replies[0])
+            replies = server.replies
+            status, text = replies.pop(0) if len(replies) > 1 else replies[0]
+            return self.reply(status, text)
 
         def reply(self, status, text):
+            if status == "slow":
+                time.sleep(0.5)
             if status in ("slow", "cut"):
-                return time.sleep(0.5 * (status == "slow"))
+                return
             self.send_response(status)
             self.send_header("Location", "/elsewhere")
             self.end_headers()
-            return self.wfile.write(text.encode(errors="surrogateescape"))
+            self.wfile.write(text.encode(errors="surrogateescape"))
 
         def log_message(self, *_):
             pass
@@ -222,7 +222,9 @@ def test_a_clouds_notice(cloud, trouble, service, tmp_path):
         service.replies = [(200, notice)]
         assert stops(pacer)
     assert records(tmp_path, "notice")[0]["source"] == cloud
-    assert [each.code for each in pacer.findings] == ["notices_unavailable"] * bool(trouble)
+    assert [finding.code for finding in pacer.findings] == (
+        ["notices_unavailable"] if trouble else []
+    )
     assert service.paths == {service.expects[1]}
 
 

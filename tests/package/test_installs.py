@@ -13,9 +13,9 @@ import zipfile
 import pytest
 
 import checkpace
-from tests.core.test_documents import SAMPLES
 from tests.package.requirements import ROOT, groups
 from tests.support.object_stores import NO_METADATA
+from tests.support.samples import SAMPLES
 from tests.support.services import require
 
 pytestmark = pytest.mark.slow

@@ -16,7 +16,7 @@ from lightning.pytorch import Trainer
 from checkpace._audit.claim_schema import ClaimFile
 from checkpace._bench.serving.systems import read_system
 from checkpace.integrations import _lightning_resume as resume
-from tests.core.test_documents import SAMPLES, holds
+from tests.support.samples import SAMPLES, holds
 from tests.support.sessions import latest, options, save
 
 

@@ -6,9 +6,9 @@ from jsonschema import Draft202012Validator
 
 import checkpace
 from checkpace._core.documents.kinds import KINDS
-from tests.core.test_documents import SAMPLES
 from tests.package import schemas
 from tests.package.requirements import ROOT
+from tests.support.samples import SAMPLES
 
 SHIPPED = files("checkpace") / "schemas"
 LOG, RUN = ROOT / "examples/generated-sacct.txt", ROOT / "examples/generated-events.csv"

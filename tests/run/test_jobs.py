@@ -2,24 +2,49 @@
 
 import os
 import random
+import runpy
 import signal
 import subprocess
+import sys
+import threading
 import time
+from unittest import mock
 
 import pytest
 
 from benchmarks.notices import terminate_once
 from tests.support import jobs
 from tests.support import slurm as cluster
-from tests.support.jobs import EXAMPLES, example, records, weights
+from tests.support.jobs import EXAMPLES, after_a_new_save, example, records, weights
+from tests.support.processes import call
 from tests.support.services import require
 
 pytestmark = pytest.mark.slow
 
 
-def after_a_new_save(job, ledger):
-    before = len(records(ledger, "saved"))
-    job.until(lambda: len(records(ledger, "saved")) > before)
+def run_example(name, *flags):
+    """Be the example's script, in a process that `call` has forked and joined to its ranks."""
+    sys.path.insert(0, str(EXAMPLES))
+    sys.argv = [str(EXAMPLES / name), *map(str, flags)]
+    with mock.patch("torch.distributed.init_process_group"):
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def run_example_until_killed(pause_s, name, folder, *flags):
+    """Kill rank 0 and its workers `pause_s` after a new save. `call` then kills the other rank."""
+    earlier_saves = len(records(folder / "ledger", "saved"))
+
+    def kill():
+        while len(records(folder / "ledger", "saved")) == earlier_saves:
+            time.sleep(0.005)
+        time.sleep(float(str(pause_s)))
+        # Another process does it, so that this one dies first and still takes its workers along.
+        doomed = [os.getpid(), *jobs.descendants(os.getpid())]
+        subprocess.run(["sh", "-c", 'kill -KILL "$@"', "sh", *map(str, doomed)])
+
+    if os.environ.get("RANK", "0") == "0":
+        threading.Thread(target=kill, daemon=True).start()
+    run_example(name, folder, *flags)
 
 
 @pytest.mark.parametrize(
@@ -32,15 +57,14 @@ def after_a_new_save(job, ledger):
 )
 def test_killed_at_random_it_ends_with_the_same_weights(tmp_path, name, ranks, steps):
     flags, dice = [f"--steps={steps}", "--every=7 steps"], random.Random(0)
-    expected = weights(name, tmp_path / "whole", flags[0], "--every=1h", ranks=ranks)
+    whole = call(run_example, name, tmp_path / "whole", flags[0], "--every=1h", ranks=ranks)
     for _ in range(3):
-        with example(name, tmp_path / "killed", *flags, ranks=ranks) as job:
-            after_a_new_save(job, tmp_path / "killed/ledger")
-            time.sleep(dice.uniform(0, 0.3))
-            job.signal_all(signal.SIGKILL)
-            job.end(-signal.SIGKILL)
-    assert weights(name, tmp_path / "killed", *flags, ranks=ranks) == expected
-    resumed = [each["step"] or 0 for each in records(tmp_path / "killed/ledger", "restore")]
+        arguments = [dice.uniform(0, 0.3), name, tmp_path / "killed", *flags]
+        killed = call(run_example_until_killed, *arguments, ranks=ranks, check=False)
+        assert killed.returncode == -signal.SIGKILL, killed.stderr
+    # The last launch is as a user makes it: a new interpreter, and torchrun if there are ranks.
+    assert weights(name, tmp_path / "killed", *flags, ranks=ranks) in whole.stdout.splitlines()
+    resumed = [record["step"] or 0 for record in records(tmp_path / "killed/ledger", "restore")]
     assert resumed == sorted(set(resumed))
     assert len(resumed) == 4
 

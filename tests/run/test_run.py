@@ -19,6 +19,8 @@ from tests.support.training import frozen, new_state, train
 
 
 class Noisy(Dataset):
+    """Its items draw random numbers, as augmentation does, and show them if it is `noisy`."""
+
     def __init__(self, noisy=True):
         self.noisy = noisy
 
@@ -26,28 +28,31 @@ class Noisy(Dataset):
         return 10
 
     def __getitem__(self, index):
-        return index + (torch.rand(1).item() + random.random()) / 4 * self.noisy
+        noise = (torch.rand(1).item() + random.random()) / 4
+        return index + noise if self.noisy else float(index)
 
 
-def own():
+def own_generator():
     return torch.Generator().manual_seed(1)
 
 
 LOADERS = {
     "list": lambda: [1.0, 2.0, 3.0],
     "shuffled": lambda: DataLoader(Noisy(), 3, shuffle=True),
-    "own generator": lambda: DataLoader(Noisy(), 3, shuffle=True, generator=own()),
+    "own generator": lambda: DataLoader(Noisy(), 3, shuffle=True, generator=own_generator()),
     "set_epoch": lambda: DataLoader(Noisy(), 2, sampler=DistributedSampler(Noisy(), 2, 0)),
     "workers": lambda: DataLoader(Noisy(), 3, shuffle=True, num_workers=2),
     "persistent": lambda: DataLoader(Noisy(False), 3, True, num_workers=1, persistent_workers=True),
     "stateful": lambda: StatefulDataLoader(Noisy(), 3, shuffle=True),
-    "stateful generator": lambda: StatefulDataLoader(Noisy(), 3, shuffle=True, generator=own()),
+    "stateful generator": lambda: StatefulDataLoader(
+        Noisy(), 3, shuffle=True, generator=own_generator()
+    ),
     "stateful workers": lambda: StatefulDataLoader(Noisy(False), 3, shuffle=True, num_workers=2),
 }
 
 
 def launch(folder, loader, stop=None, **loop):
-    """Returns all that the loop saw, over all launches."""
+    """Run until `stop`, and return the step, epoch, batch and a draw of every step so far."""
     torch.manual_seed(0)
     random.seed(0)
     loader, state = LOADERS[loader](), {"seen": []}
@@ -66,8 +71,8 @@ def test_resuming_anywhere_repeats_the_batches_and_the_random_numbers(tmp_path, 
     for stop in (2, 4, 5, 6, 9, 10, None, None):
         seen = launch(tmp_path / "broken", loader, stop, **loop)
     assert seen == expected
-    assert [each[0] for each in seen] == list(range(1, len(seen) + 1))
-    assert len({each[1] for each in seen}) > 2
+    assert [step for step, *_ in seen] == list(range(1, len(seen) + 1))
+    assert len({epoch for _, epoch, *_ in seen}) > 2
 
 
 @pytest.mark.parametrize("loader", ["own generator", "stateful", "persistent"])
@@ -87,7 +92,8 @@ def test_an_evaluations_workers_outlive_a_notice_too(tmp_path):
 
 def test_each_epoch_has_its_own_order(tmp_path):
     seen = launch(tmp_path, "set_epoch", steps=6)
-    assert [each[2][:10] for each in seen[:3]] != [each[2][:10] for each in seen[3:]]
+    first_items = [batch[:10] for _, _, batch, _ in seen]
+    assert first_items[:3] != first_items[3:]
 
 
 def test_accumulation_runs_across_epochs(tmp_path):
@@ -118,7 +124,7 @@ def test_another_batch_size_resumes_at_the_same_sample(tmp_path):
 
 
 def saved_steps(folder):
-    return [each.step for each in checkpace.checkpoints(folder / "checkpoints").checkpoints]
+    return [listed.step for listed in checkpace.checkpoints(folder / "checkpoints").checkpoints]
 
 
 def test_the_end_saves_and_a_break_or_an_error_does_not(tmp_path):
@@ -136,9 +142,14 @@ def test_the_end_saves_and_a_break_or_an_error_does_not(tmp_path):
         loop("error")
     assert saved_steps(tmp_path) == [4]
     assert (loop(None), loop(None), saved_steps(tmp_path)) == ((10, 10), (10, 10), [4, 8, 10])
-    ends = [each["how"] for each in records(tmp_path / "ledger", "end")]
+    ends = [end["how"] for end in records(tmp_path / "ledger", "end")]
     assert ends == ["left", "failed", "finished", "finished"]
-    assert [each["step"] for each in records(tmp_path / "ledger", "restore")] == [None, 4, 4, 10]
+    assert [record["step"] for record in records(tmp_path / "ledger", "restore")] == [
+        None,
+        4,
+        4,
+        10,
+    ]
 
 
 @pytest.fixture
@@ -196,7 +207,7 @@ def test_a_drill_gets_losses_and_digests(tmp_path, monkeypatch):
             for step, _ in run.batches(DataLoader(range(9), shuffle=True), steps=1000):
                 train(state, 1)
                 run.record(loss=torch.tensor(step / 2, requires_grad=True))
-    losses = [each["metrics"]["loss"] for each in records(tmp_path / "ledger", "step")]
+    losses = [record["metrics"]["loss"] for record in records(tmp_path / "ledger", "step")]
     assert losses == [0.5, 1, 1.5]
     saved, restored, batch, later = records(tmp_path / "ledger", "digests")
     assert (saved["at"], restored["at"], saved["parts"]) == ("save", "restore", restored["parts"])

@@ -16,18 +16,29 @@ ENV = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu
 
 
 def python(ranks=None):
-    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *MEETING]
-    return [sys.executable, *(launcher if ranks else ())]
+    """Give the command that runs a script, under torchrun if there are `ranks`."""
+    if not ranks:
+        return [sys.executable]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *MEETING]
+
+
+def until(condition):
+    """Wait for something that another thread or process is about to do."""
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def records(ledger, kind=None):
-    """As docs/ledger.md describes them, with no help from checkpace."""
+    """Read a ledger as docs/ledger.md describes it, with no help from checkpace."""
     files = sorted(Path(ledger).glob("*.jsonl"))
-    found = [json.loads(line) for each in files for line in each.read_bytes().split(b"\n")[:-1]]
-    return [each for each in found if kind in (None, each["type"])]
+    found = [json.loads(line) for file in files for line in file.read_bytes().split(b"\n")[:-1]]
+    return [record for record in found if kind in (None, record["type"])]
 
 
 def descendants(process):
+    """List the ids of a process's children, each followed by its own descendants."""
     found = []
     for children in Path(f"/proc/{process}/task").glob("*/children"):
         with suppress(OSError):
@@ -37,6 +48,8 @@ def descendants(process):
 
 
 class Job:
+    """A running command, whose output goes to the file `log`."""
+
     def __init__(self, command, log, env):
         self._log = log
         self.process = subprocess.Popen(
@@ -48,6 +61,7 @@ class Job:
         return os.pread(self._log.fileno(), 2**24, 0).decode()
 
     def until(self, condition, pause=0.005):
+        """Wait for `condition`, and fail with the output if the job ends first."""
         deadline = time.monotonic() + 240
         while not condition():
             assert self.process.poll() is None or condition(), self.output[-5000:]
@@ -55,18 +69,26 @@ class Job:
             time.sleep(pause)
 
     def signal_all(self, number):
-        """As Slurm does, and as a machine that dies does."""
-        for each in [self.process.pid, *descendants(self.process.pid)]:
+        """Signal every process of the job, as Slurm does, and as a machine that dies does."""
+        for pid in [self.process.pid, *descendants(self.process.pid)]:
             with suppress(ProcessLookupError):
-                os.kill(each, number)
+                os.kill(pid, number)
 
     def end(self, status=0):
+        """Wait for the job to exit with `status`, and return its output."""
         assert self.process.wait(240) == status, self.output[-5000:]
         return self.output
 
 
+def after_a_new_save(job, ledger):
+    """Wait until the job has made one more durable save."""
+    before = len(records(ledger, "saved"))
+    job.until(lambda: len(records(ledger, "saved")) > before)
+
+
 @contextmanager
 def example(name, *flags, ranks=None, under=(), **env):
+    """Start a script of examples/, and kill whatever is left of it when the block ends."""
     with tempfile.TemporaryFile() as log:
         job = Job([*under, *python(ranks), EXAMPLES / name, *flags], log, env)
         try:
@@ -78,7 +100,7 @@ def example(name, *flags, ranks=None, under=(), **env):
 
 
 def weights(name, *flags, **options):
-    """The digest that an example prints when it has run to its end."""
+    """Run an example to its end, and return the digest of the weights that it prints."""
     with example(name, *flags, **options) as job:
-        (line,) = (each for each in job.end().splitlines() if each.startswith("weights "))
-    return line
+        (digest,) = (line for line in job.end().splitlines() if line.startswith("weights "))
+    return digest
