@@ -1,4 +1,4 @@
-"""The documents of `checkpace audit`."""
+"""Declare the documents of `checkpace audit`."""
 
 from typing import Literal
 
@@ -7,7 +7,11 @@ from checkpace._core.documents.base import Document, Record
 Status = Literal["disclosed", "partial", "missing"]
 Verdict = Literal["reproduces", "within_rounding", "does_not_reproduce", "no_operands"]
 Form = Literal["multiple", "change", "share", "mean"]
-"""Of a pair (a, b): a/b, the distance of a/b from 1, a/b as a percentage, or several's mean a/b."""
+"""A form says how a pair (a, b) gives a ratio.
+
+A multiple is a/b, a change is |a/b - 1|, a share is a/b as a percentage, and a mean is that of a/b
+over several pairs.
+"""
 Clock = Literal["save", "load", "restore"]
 Purpose = Literal["training", "serving"]
 Capture = Literal["application-level", "system-level"]
@@ -15,19 +19,26 @@ Event = Literal["returned", "durable", "loaded", "running", "ready", "first-answ
 
 
 class Evidence(Record):
+    """This quotes one line of the audited file."""
+
     line: int
     text: str
 
 
 class Item(Record):
+    """An item is one thing that a benchmark must disclose before it can be rebuilt."""
+
     status: Status
     evidence: tuple[Evidence, ...] = ()
     lacks: str | None = None
-    """What a partial item leaves out."""
+    """This names what a partial item leaves out."""
     hides: str | None = None
+    """This says what the gap may hide, unless the item is disclosed."""
 
 
 class Items(Record):
+    """A benchmark can be rebuilt only if it discloses all nine of these."""
+
     model: Item
     checkpoint_size: Item
     hardware: Item
@@ -40,14 +51,16 @@ class Items(Record):
 
 
 class Ratio(Record):
+    """A claimed multiple or percentage is computed again from its operands."""
+
     line: int
     claimed: str
     verdict: Verdict
     form: Form
     operands: tuple[tuple[str, str], ...]
-    """One pair, for a range the pairs at its ends, and for a mean all of them."""
+    """A range has the pairs at its ends, a mean has all of its pairs, and any other has one."""
     computed: tuple[float, ...]
-    """For each pair, or the one mean. A percentage is a fraction."""
+    """Each pair gives one value, and a mean one in all. A percentage is given as a fraction."""
     rounded: bool
     """An operand is an "about" figure, or too coarse for the digits claimed."""
     searched: bool
@@ -55,7 +68,7 @@ class Ratio(Record):
 
 
 class Row(Record):
-    """One timing, and the baseline's for the same case."""
+    """A row holds one timing, and the baseline's for the same case."""
 
     line: int
     clock: Clock
@@ -69,6 +82,8 @@ class Row(Record):
 
 
 class Overhead(Record):
+    """A claimed overhead is kept with the conditions under which it was seen."""
+
     line: int
     claimed: str
     workload: str | None = None
@@ -77,7 +92,7 @@ class Overhead(Record):
 
 
 class Setup(Record):
-    """What two claims are compared on. None and () mean that it is not stated."""
+    """Claims are compared on these facts. One that is null or empty was not stated."""
 
     purpose: Purpose | None = None
     capture: Capture | None = None
@@ -95,12 +110,16 @@ class Setup(Record):
 
 
 class Names(Record):
+    """These are the names in a claim that no timing stands behind."""
+
     hardware: tuple[str, ...] = ()
     engines: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
 
 
 class Claim(Record):
+    """A claim is what one page, claim file or bench document says of its benchmark."""
+
     file: str
     read_as: Literal["markdown", "html", "pdf", "text", "claim", "bench", "bench-serve"]
     name: str
@@ -113,23 +132,25 @@ class Claim(Record):
     rows: tuple[Row, ...] = ()
     overheads: tuple[Overhead, ...] = ()
     asserted: Names = Names.model_construct()
-    """Named, but not timed. What was timed is in `setup`."""
+    """These are named, but were not timed. What was timed is in `setup`."""
     worse: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
 
 class Trend(Record):
-    """A least-squares line through the times."""
+    """A trend is a least-squares line through the times."""
 
     rows: int
     intercept_s: float
     slope_s: float
-    """For each byte, or each parameter."""
+    """Each further byte, or each further parameter, adds this time."""
     r_squared: float
     p_value: float
 
 
 class Scaling(Record):
+    """This says whether the time to load or restore grows with bytes or with parameters."""
+
     follows: Literal["bytes", "parameters", "both", "neither", "too_few_rows"]
     rows: int
     by_bytes: Trend | None = None
@@ -137,50 +158,64 @@ class Scaling(Record):
 
 
 class Audited(Claim):
+    """An audited claim has what follows from it, and the questions for its authors."""
+
     scaling: Scaling
     rebuildable: bool
     questions: tuple[str, ...]
 
 
 class AuditInputs(Record):
+    """The audit was run with these arguments."""
+
     files: tuple[str, ...]
     write_claim: str | None = None
 
 
 class Audit(Audited, Document):
+    """`checkpace audit` writes this document for one file."""
+
     kind: Literal["audit"] = "audit"
     inputs: AuditInputs
 
 
 class Aspect(Record):
+    """An aspect sets one fact of the claims' setups side by side."""
+
     name: str
     values: tuple[str | None, ...]
-    """In the order of the claims."""
+    """The values are in the order of the claims."""
     agreement: Literal["same", "differs", "unknown"]
 
 
 class Ranked(Record):
+    """This is one claim's time in a ranking."""
+
     file: str
     system: str | None
     time_s: float
 
 
 class Ranking(Record):
+    """A ranking orders the claims' times for one model and one clock."""
+
     model: str
     clock: Clock
     fastest_first: tuple[Ranked, ...]
 
 
 class AuditComparison(Document):
+    """`checkpace audit` writes this document for several files."""
+
     kind: Literal["audit-comparison"] = "audit-comparison"
     inputs: AuditInputs
     verdict: Literal["comparable", "comparable_with_caveats", "not_comparable"]
     reasons: tuple[str, ...]
-    """Why they are not comparable."""
+    """These say why the claims are not comparable."""
     caveats: tuple[str, ...]
     aspects: tuple[Aspect, ...]
     rankings: tuple[Ranking, ...]
-    """Empty when they are not comparable."""
+    """There are none if the claims are not comparable."""
     commands: tuple[str, ...]
-    """What would settle it."""
+    """These commands would measure the claims alike, and so settle the comparison."""
     claims: tuple[Audited, ...]
