@@ -1,4 +1,4 @@
-"""The audit's agreement with labelled pages, and how its time grows with a page."""
+"""Measure the audit's agreement with labelled pages, and how its time grows with a page."""
 
 import json
 import tempfile
@@ -12,7 +12,7 @@ from benchmarks.harness import DATA
 SMALL_BYTES, GROWTH = 50_000, 4
 HEAD = "# Benchmark\n\nA restore is 3x faster.\n\n"
 TABLE = "| Model | Cold start | Restore | Speedup |\n|-|-|-|-|\n"
-# Each is a start, and a piece that is repeated.
+# Each page that could be slow is a start, and a piece that is repeated to fill it.
 SHAPES = {
     "prose.md": (
         "",
@@ -33,24 +33,26 @@ SHAPES = {
 }
 
 
-class Agreement(NamedTuple):
+class LabelAgreement(NamedTuple):
+    """These counts compare the statuses that the rules found with the labels."""
+
     labels: int
     agreed: int
-    """On whether the item is found or missing."""
+    """These agree on whether the item is found or missing."""
     exact: int
     missing: int
     overstated: int
-    """Labelled missing, and called disclosed."""
+    """These are labelled missing, and were called disclosed."""
 
 
 def agreement(folder):
-    """`folder` has pages in Markdown, and their labels.json."""
+    """Audit the Markdown pages in a folder, and compare them with its labels.json."""
     pairs = [
         (labels["items"][key]["status"], item.status)
         for name, labels in json.loads((folder / "labels.json").read_text())["pages"].items()
         for key, item in checkpace.audit(folder / f"{name}.md").items
     ]
-    return Agreement(
+    return LabelAgreement(
         labels=len(pairs),
         agreed=sum((label == "missing") == (found == "missing") for label, found in pairs),
         exact=sum(label == found for label, found in pairs),
@@ -59,7 +61,8 @@ def agreement(folder):
     )
 
 
-def seconds(path, start, piece, size):
+def cpu_seconds(path, start, piece, size):
+    """Write a page of this size, and return the shorter of two audits' CPU times."""
     path.write_text(HEAD + start + piece * (size // len(piece)) + "end")
 
     def once():
@@ -83,9 +86,8 @@ def run(results):
         results.skip("agreement", "the labelled pages are not beside the checkout")
     with tempfile.TemporaryDirectory() as folder:
         for name, shape in SHAPES.items():
-            small, large = (
-                seconds(Path(folder, name), *shape, SMALL_BYTES * n) for n in (1, GROWTH)
-            )
+            small = cpu_seconds(Path(folder, name), *shape, SMALL_BYTES)
+            large = cpu_seconds(Path(folder, name), *shape, SMALL_BYTES * GROWTH)
             results.add(
                 f"time for {GROWTH} times the page: {name}", large / small, at_most=1.5 * GROWTH
             )

@@ -1,4 +1,4 @@
-"""An invented vendor's page, in each format."""
+"""Write an invented vendor's page in each format, and audit pages for the tests."""
 
 import html
 import textwrap
@@ -31,35 +31,37 @@ BLOCKS = [
 
 
 def markdown(blocks=BLOCKS):
-    def one(tag, content):
+    def render(tag, content):
         if tag == "table":
-            rows = [content[0], ["---"] * len(content[0]), *content[1:]]
+            header, *body = content
+            rows = [header, ["---"] * len(header), *body]
             return "\n".join(f"| {' | '.join(row)} |" for row in rows)
         return {"h1": "# ", "h2": "## ", "p": ""}[tag] + content
 
-    return "\n\n".join(one(*each) for each in blocks) + "\n"
+    return "\n\n".join(render(tag, content) for tag, content in blocks) + "\n"
 
 
 def web_page(blocks=BLOCKS):
-    def one(tag, content):
-        if tag != "table":
-            return f"<{tag}>{html.escape(content)}</{tag}>"
-        cells = (("th" if row is content[0] else "td", row) for row in content)
-        rows = (
-            "<tr>" + "".join(f"<{c}>{text}</{c}>" for text in row) + "</tr>" for c, row in cells
-        )
-        return "\n".join(['<table border="1">', *rows, "</table>"])
+    def render_row(tag, cells):
+        return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>"
 
-    return "\n".join(one(*each) for each in blocks) + "\n"
+    def render(tag, content):
+        if tag == "table":
+            header, *body = content
+            rows = [render_row("th", header), *(render_row("td", row) for row in body)]
+            return "\n".join(['<table border="1">', *rows, "</table>"])
+        return f"<{tag}>{html.escape(content)}</{tag}>"
+
+    return "\n".join(render(tag, content) for tag, content in blocks) + "\n"
 
 
 def text(blocks=BLOCKS):
-    def one(tag, content):
+    def render(tag, content):
         if tag == "table":
-            return "\n".join("".join(each.ljust(16) for each in row).rstrip() for row in content)
+            return "\n".join("".join(cell.ljust(16) for cell in row).rstrip() for row in content)
         return textwrap.fill(content, 60)
 
-    return "\n\n".join(one(*each) for each in blocks) + "\n"
+    return "\n\n".join(render(tag, content) for tag, content in blocks) + "\n"
 
 
 def pdf(blocks=BLOCKS):
@@ -72,12 +74,14 @@ def pdf(blocks=BLOCKS):
 
 
 def saved(folder, content, name="page.md"):
+    """Write text or bytes to a file in the folder, and return its path."""
     path = folder / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return path
 
 
 def audited(folder, content, name="page.md"):
+    """Save the content and audit it. The name's suffix chooses the format."""
     return checkpace.audit(saved(folder, content, name))
 
 
@@ -86,4 +90,4 @@ def statuses(audit):
 
 
 def verdicts(audit):
-    return [(each.claimed, each.verdict) for each in audit.ratios]
+    return [(ratio.claimed, ratio.verdict) for ratio in audit.ratios]

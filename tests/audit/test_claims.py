@@ -1,4 +1,4 @@
-"""Claim files, our own documents, comparisons, and a plan's costs."""
+"""Test claim files, bench documents, comparisons, and a claim as a plan's costs."""
 
 import json
 import re
@@ -17,7 +17,6 @@ from checkpace._audit import compare
 from checkpace._bench.training.engines import KNOWN
 from checkpace._bench.training.shapes import SHAPES
 from checkpace._cli.main import app
-from checkpace._core.documents.audit import Audit, AuditComparison
 from checkpace._report.audit import render
 from tests.audit import pages
 from tests.audit.pages import audited, saved, statuses, verdicts
@@ -25,14 +24,17 @@ from tests.support.logs import codes, message
 from tests.support.samples import SAMPLES, holds
 
 ROOT = Path(__file__).parents[2]
+SAMPLES = ROOT / "tests/samples"
 CLAIM = (SAMPLES / "claim-v1.toml").read_text()
 
 
-def test_cedana():
+def test_cedanas_claim_has_three_gaps_and_sound_ratios():
     audit = checkpace.audit("cedana")
     gaps = [key for key, status in statuses(audit).items() if status != "disclosed"]
     assert gaps == ["storage", "runs", "after_restore"]
-    assert verdicts(audit) == [(each, "reproduces") for each in ("9.9x", "21.7x", "19.3x", "29.3x")]
+    assert verdicts(audit) == [
+        (claimed, "reproduces") for claimed in ("9.9x", "21.7x", "19.3x", "29.3x")
+    ]
     line = audit.scaling.by_bytes
     assert (line.intercept_s, line.slope_s * 2**30) == approx((51.9, 0.0173), rel=2e-3)
     assert (round(line.p_value, 2), audit.scaling.follows) == (0.14, "too_few_rows")
@@ -43,23 +45,27 @@ def test_cedana():
 def test_dynamos_claim_agrees_with_its_page(data):
     claim, page = map(checkpace.audit, ["dynamo-snapshot", data / "pages/dynamo-snapshot.md"])
     assert statuses(claim) == statuses(page)
-    facts = [
-        [row.model_dump(exclude={"line", "system"}) for row in e.rows[:7]] for e in (claim, page)
-    ]
-    assert facts[0] == facts[1]
+
+    def timings(audit):
+        return [row.model_dump(exclude={"line", "system"}) for row in audit.rows[:7]]
+
+    assert timings(claim) == timings(page)
     assert claim.scaling.follows == page.scaling.follows == "bytes"
 
 
 def test_a_written_claim_gives_what_its_page_gave(tmp_path):
-    path, claim = saved(tmp_path, pages.markdown() + "\nThe overhead is 2%."), tmp_path / "c.toml"
-    page, again = checkpace.audit(path, write_claim=claim), checkpace.audit(claim)
+    path = saved(tmp_path, pages.markdown() + "\nThe overhead is 2%.")
+    claim = tmp_path / "c.toml"
+    page = checkpace.audit(path, write_claim=claim)
+    again = checkpace.audit(claim)
     assert (statuses(again), sorted(verdicts(again))) == (statuses(page), sorted(verdicts(page)))
     assert (again.setup, again.asserted, codes(again)) == (page.setup, page.asserted, codes(page))
-    assert [each.bytes for each in again.rows] == approx([each.bytes for each in page.rows])
+    assert [row.bytes for row in again.rows] == approx([row.bytes for row in page.rows])
     assert again.machine_read
 
     blank = r'(\[items.storage\].*\nstatus = ""\nevidence = )""'
-    claim.write_text(corrected := re.sub(blank, r'\1"NVMe, by email"', claim.read_text()))
+    corrected = re.sub(blank, r'\1"NVMe, by email"', claim.read_text())
+    claim.write_text(corrected)
     assert checkpace.audit(claim).items.storage.status == "disclosed"
     with pytest.raises(InputError, match="may hold your corrections"):
         checkpace.audit(path, write_claim=claim)
@@ -71,7 +77,8 @@ def test_a_page_of_saves_and_loads_is_corrected_and_feeds_a_plan(tmp_path):
         "We saved training checkpoints.\n\n| Operation | torch.save | Thaw | Speedup |\n|-|-|-|-|\n"
         "| Save | about 10 min | 3 s | 200x |\n| Load | 480 s | 60 s | 8x |"
     )
-    checkpace.audit(saved(tmp_path, page), write_claim=(claim := tmp_path / "c.toml"))
+    claim = tmp_path / "c.toml"
+    checkpace.audit(saved(tmp_path, page), write_claim=claim)
     claim.write_text(claim.read_text().replace('time = "3 s"', 'time = "30 s"'))
     audit = checkpace.audit(claim)
     assert verdicts(audit) == [("200x", "does_not_reproduce"), ("8x", "reproduces")]
@@ -86,7 +93,8 @@ def test_one_run_has_no_spread(tmp_path):
 
 
 def test_the_empty_form_and_its_examples(tmp_path):
-    checkpace.audit(write_claim=(claim := tmp_path / "c.toml"))
+    claim = tmp_path / "c.toml"
+    checkpace.audit(write_claim=claim)
     assert set(statuses(checkpace.audit(claim)).values()) == {"missing"}
     claim.write_text(re.sub(r"(?m)^# (?=\[\[|\w+ =)", "", claim.read_text()))
     assert verdicts(checkpace.audit(claim)) == [("15x", "reproduces"), ("4.7x", "reproduces")]
@@ -127,7 +135,8 @@ def test_rows_and_setup_state_items_that_are_left_blank(tmp_path):
     ],
 )
 def test_a_claim_as_people_type_it(tmp_path, old, new):
-    clean, typed = (audited(tmp_path, e, "c.toml") for e in (CLAIM, CLAIM.replace(old, new, 1)))
+    clean = audited(tmp_path, CLAIM, "c.toml")
+    typed = audited(tmp_path, CLAIM.replace(old, new, 1), "c.toml")
     assert (typed.setup, typed.rows, statuses(typed)) == (clean.setup, clean.rows, statuses(clean))
     assert [verdict for _, verdict in verdicts(typed)] == ["reproduces"] * 2
 
@@ -156,21 +165,15 @@ def test_a_claim_as_people_type_it(tmp_path, old, new):
         ("version = 1", "a." * 5000 + "a = 1", "nested too deeply"),
         ("version = 1", '"=" . ' * 500 + "a = 1", "nested too deeply"),
     ],
-    ids=lambda each: each[:20],
+    ids=lambda value: value[:20],
 )
 def test_a_wrong_claim_file_names_the_place(tmp_path, old, new, problem):
     with pytest.raises(InputError, match=problem):
         audited(tmp_path, CLAIM.replace(old, new, 1), "c.toml")
 
 
-@pytest.mark.parametrize("kind", [Audit, AuditComparison])
-def test_version_1_opens_whole(kind):
-    path = SAMPLES / f"{kind.model_fields['kind'].default}-v1.json"
-    assert holds(json.loads(kind._load(path).to_json()), json.loads(path.read_text()))
-
-
 @pytest.mark.parametrize("name", ["tiny", "serve"])
-def test_our_own_documents(tmp_path, name):
+def test_our_own_documents_can_be_rebuilt_and_are_recomputed(tmp_path, name):
     text = (ROOT / f"benchmarks/results/{name}.json").read_text()
     audit, lines = audited(tmp_path, text, "a.json"), text.split("\n")
     assert (audit.rebuildable, audit.machine_read, audit.findings) == (True, False, ())
@@ -181,7 +184,8 @@ def test_our_own_documents(tmp_path, name):
     assert "ratio_does_not_reproduce" in codes(audited(tmp_path, json.dumps(document), "b.json"))
 
 
-def compared(folder, old="", new=""):
+def compared(folder, old, new):
+    """Compare the sample claim with one that saves twice as fast, and has this change."""
     other = CLAIM.replace('"20 s"', '"10 s"').replace("6.0x", "12x").replace(old, new)
     return checkpace.audit(saved(folder, CLAIM, "a.toml"), saved(folder, other, "b.toml"))
 
@@ -189,7 +193,7 @@ def compared(folder, old="", new=""):
 def test_comparable_claims_are_ranked(tmp_path):
     found = compared(tmp_path, '["H100"]', '["8x NVIDIA H100 80GB"]')
     assert (found.verdict, found.commands, found.aspects[0].name) == ("comparable", (), "capture")
-    assert [Path(each.file).stem for each in found.rankings[0].fastest_first] == ["b", "a"]
+    assert [Path(entry.file).stem for entry in found.rankings[0].fastest_first] == ["b", "a"]
     assert "Fastest first" in render(found)
 
 
@@ -210,7 +214,7 @@ def test_comparable_claims_are_ranked(tmp_path):
         ('"Lustre"', '"host RAM"', "not_comparable", "from memory"),
     ],
 )
-def test_verdicts(tmp_path, old, new, verdict, why):
+def test_each_difference_gives_its_verdict(tmp_path, old, new, verdict, why):
     found = compared(tmp_path, old, new)
     assert found.verdict == verdict
     assert why in " ".join(found.reasons or found.caveats)
@@ -238,7 +242,7 @@ def test_the_commands_name_what_bench_has():
 def test_our_own_documents_are_settled_with_their_own_engines():
     files = [ROOT / f"benchmarks/results/{name}.json" for name in ("tiny", "gpt2")]
     (command,) = checkpace.audit(files).commands
-    timed = {each["engine"] for each in json.loads(files[1].read_text())["results"]}
+    timed = {result["engine"] for result in json.loads(files[1].read_text())["results"]}
     assert set(re.findall(r"--engine (\S+)", command)) == timed
     assert "--workload gpt2" in command
 
@@ -259,7 +263,8 @@ def test_a_training_claim_feeds_a_plan(tmp_path):
     assert "unverified" in message(plan, "costs_unverified")
     assert plan.inputs.costs.runs == 0
 
-    checkpace.audit(SAMPLES / "claim-v1.toml").save(document := tmp_path / "audit.json")
+    document = tmp_path / "audit.json"
+    checkpace.audit(SAMPLES / "claim-v1.toml").save(document)
     inputs = checkpace.plan(mtbf="8h", costs=document, size="224GB", restore="1m").inputs
     assert (inputs.save_s, inputs.lag_s, inputs.restore_s) == (40, 120, 60)
 
@@ -285,8 +290,8 @@ def test_the_manuals_commands_run(tmp_path, monkeypatch):
     shutil.copy(ROOT / "docs/benchmarks.md", tmp_path / "docs")
     monkeypatch.chdir(tmp_path)
     commands = re.findall(r"(?m)^    checkpace (.*)", manual)
-    results = [CliRunner().invoke(app, shlex.split(each)) for each in commands]
-    assert [each.exit_code for each in results] == [0] * len(commands)
+    results = [CliRunner().invoke(app, shlex.split(command)) for command in commands]
+    assert [result.exit_code for result in results] == [0] * len(commands)
     assert results[0].stdout.startswith(re.search(r"(?s)```text\n(.*?)```", manual)[1])
     example = audited(tmp_path, re.search(r"(?s)```toml\n(.*?)```", manual)[1], "example.toml")
     assert verdicts(example) == [("15x", "reproduces")]

@@ -27,7 +27,7 @@ def test_each_format_gives_the_same_claim(tmp_path, suffix):
     gaps = {key: status for key, status in statuses(audit).items() if status != "disclosed"}
     assert gaps == dict.fromkeys(MISSING, "missing")
     assert verdicts(audit) == [(row[-1], "reproduces") for row in pages.ROWS]
-    assert [(each.bytes / 2**30, each.baseline_s, each.time_s) for each in audit.rows] == [
+    assert [(row.bytes / 2**30, row.baseline_s, row.time_s) for row in audit.rows] == [
         (21, 96, 8.1),
         (70, 231, 15.2),
         (148, 1412, 26.4),
@@ -45,7 +45,7 @@ def test_each_format_gives_the_same_claim(tmp_path, suffix):
 def test_evidence_and_ratios_name_their_lines(tmp_path, suffix):
     content = FORMATS[suffix]()
     audit, lines = audited(tmp_path, content, f"page.{suffix}"), content.split("\n")
-    assert all(each.claimed in lines[each.line - 1] for each in audit.ratios)
+    assert all(ratio.claimed in lines[ratio.line - 1] for ratio in audit.ratios)
     (hardware,) = audit.items.hardware.evidence
     assert "8x H200" in hardware.text
     assert hardware.text in lines[hardware.line - 1]
@@ -70,7 +70,9 @@ def test_a_page_as_people_save_it(tmp_path, change):
 def test_what_a_browser_does_not_show_is_not_read(tmp_path):
     unseen = "Checkpoints were on NVMe."
     wrappers = ["<!-- {} -->", "<script>'{}'</script>", "<p hidden>{}</p>", "<nav>{}</nav>"]
-    page = pages.web_page() + "\n" * 70_000 + "".join(each.format(unseen) for each in wrappers)
+    page = (
+        pages.web_page() + "\n" * 70_000 + "".join(wrapper.format(unseen) for wrapper in wrappers)
+    )
     assert audited(tmp_path, page, "a.html").items.storage.status == "missing"
     (shown,) = audited(tmp_path, f"{page}<p>{unseen}", "b.html").items.storage.evidence
     assert shown.line == page.count("\n") + 1
@@ -84,7 +86,7 @@ def test_cells_that_span_rows_and_columns(tmp_path):
     <tr><td>800<td>100<td>4.0x</table>"""
     audit = audited(tmp_path, page, "page.html")
     assert verdicts(audit) == [("3.0x", "reproduces"), ("4.0x", "does_not_reproduce")]
-    assert [(each.model, each.time_s) for each in audit.rows] == [
+    assert [(row.model, row.time_s) for row in audit.rows] == [
         ("Qwen3-8B", 0.3),
         ("Qwen3-8B", 0.1),
     ]
@@ -94,14 +96,17 @@ def test_a_row_wider_than_its_header_is_not_read_in_silence(tmp_path):
     page = "| Model | Restore |\n|-|-|\n| a \\| b | 5 s |\n| Qwen3-8B | 16 GB | 4 s |"
     audit = audited(tmp_path, page.replace("16 GB", "0.5 s"))
     (note,) = audit.notes
-    assert [each.time_s for each in audit.rows] == [5]
+    assert [row.time_s for row in audit.rows] == [5]
     assert "line 4 has more cells than its header" in note
 
 
 def test_a_row_may_name_its_own_clock(tmp_path):
     page = "| Checkpoint | torch.save | Ours |\n|-|-|-|\n| Save | 9 s | 2 s |\n| Load | 3 s | 1 s |"
     rows = audited(tmp_path, page).rows
-    assert [(e.clock, e.time_s, e.baseline_s) for e in rows] == [("save", 2, 9), ("load", 1, 3)]
+    assert [(row.clock, row.time_s, row.baseline_s) for row in rows] == [
+        ("save", 2, 9),
+        ("load", 1, 3),
+    ]
 
 
 PRINTED = """\
@@ -124,9 +129,9 @@ PRINTED = """\
 
 
 def test_a_table_as_a_browser_prints_it(tmp_path):
-    """With padded rows, wrapped and empty cells, and its header again on the next page."""
+    """It has padded rows, wrapped and empty cells, and its header again on the next page."""
     audit = audited(tmp_path, PRINTED, "page.txt")
-    assert [(each.model, each.system, each.time_s, each.baseline_s) for each in audit.rows] == [
+    assert [(row.model, row.system, row.time_s, row.baseline_s) for row in audit.rows] == [
         ("Qwen3-32B", "Thaw with streams", 4, 48),
         ("Llama-3-8B", "Thaw", 3, 15),
     ]
@@ -183,7 +188,7 @@ def test_quoted_text_stays_text(tmp_path):
     for words in ([path, "--write-claim", claim], [claim], [path, claim]):
         result = CliRunner().invoke(app, ["audit", *map(str, words)], color=True)
         assert result.exit_code == 0
-        assert all(each.isprintable() for each in result.output.split("\n"))
+        assert all(line.isprintable() for line in result.output.split("\n"))
     shown = render(checkpace.audit(path))
     assert r"\x1b[2J [bold]$(id)[/]" in shown
     assert max(map(len, shown.split("\n"))) <= 80

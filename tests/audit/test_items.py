@@ -1,4 +1,4 @@
-"""The nine items, as pages word them."""
+"""Test the nine items and the findings, in the words that real pages use."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from benchmarks.audit import agreement
 from tests.audit.pages import audited, markdown, statuses
 from tests.support.logs import codes, message
 
-BARE = "# Thaw\n\nA restore is 12x faster.\n\n"
+HEADLINE = "# Thaw\n\nA restore is 12x faster.\n\n"
 
 STATED = {
     "model": [
@@ -126,16 +126,16 @@ MENTIONED = {
 }
 
 
-def cases(texts, status):
-    return [(key, text, status) for key, some in texts.items() for text in some]
+def cases(texts_by_item, status):
+    return [(key, text, status) for key, texts in texts_by_item.items() for text in texts]
 
 
 @pytest.mark.parametrize(
     ("key", "text", "status"),
     [*cases(STATED, "disclosed"), *cases(IN_PART, "partial"), *cases(MENTIONED, "missing")],
 )
-def test_status(tmp_path, key, text, status):
-    item = getattr(audited(tmp_path, BARE + text).items, key)
+def test_a_wording_gives_its_status(tmp_path, key, text, status):
+    item = getattr(audited(tmp_path, HEADLINE + text).items, key)
     assert item.status == status
     assert bool(item.evidence) == (status != "missing")
     assert bool(item.lacks) == (status == "partial")
@@ -252,9 +252,9 @@ TABLE = "| Model | Checkpoint | Restore |\n|-|-|-|\n| Qwen3-32B | 66 GB | 3.0 s 
         ),
     ],
 )
-def test_flags(tmp_path, code, flagged, sound, says):
-    assert says in message(audited(tmp_path, BARE + flagged), code)
-    assert code not in codes(audited(tmp_path, BARE + sound))
+def test_a_finding_is_raised_only_where_it_holds(tmp_path, code, flagged, sound, says):
+    assert says in message(audited(tmp_path, HEADLINE + flagged), code)
+    assert code not in codes(audited(tmp_path, HEADLINE + sound))
 
 
 def test_the_baselines_storage_is_not_the_vendors(tmp_path):

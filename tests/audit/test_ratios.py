@@ -1,4 +1,4 @@
-"""Multipliers and percentages, against the figures behind them."""
+"""Test that multiples and percentages are checked against the figures behind them."""
 
 import numpy as np
 import pytest
@@ -11,10 +11,14 @@ import checkpace
 from tests.audit.pages import audited, markdown, verdicts
 from tests.support.logs import codes
 
-YES, ROUNDING, NO, BARE = "reproduces", "within_rounding", "does_not_reproduce", "no_operands"
+YES = "reproduces"
+ROUNDING = "within_rounding"
+NO = "does_not_reproduce"
+UNCHECKED = "no_operands"
 
 
 def table(*rows):
+    """Write a Markdown table from rows of comma-separated cells."""
     return markdown([("table", [row.split(",") for row in rows])])
 
 
@@ -40,19 +44,19 @@ def table(*rows):
         ("Restore fell from 564 s to 57 s: over 11x faster.", NO),
         ("A cold start takes 564 s. A restore takes 57 s. That is 9.9x faster.", YES),
         ("A cold start takes 564 s. A restore takes 57 s. That is 20x faster.", NO),
-        ("On 8x H100, 5 times over, a restore is 30x faster at 95% confidence.", BARE),
-        ("Restores take 3 s to 9 s, and are 20x faster.", BARE),
+        ("On 8x H100, 5 times over, a restore is 30x faster at 95% confidence.", UNCHECKED),
+        ("Restores take 3 s to 9 s, and are 20x faster.", UNCHECKED),
         ("A cold start takes 60 s and a restore 6 s, which is 20x faster.", NO),
-        ("Restore takes 8 s on H100 and 11 s on A100, 9x faster than a cold start.", BARE),
-        ("Restore takes 3-5 s against 60 s cold, about 15x faster.", BARE),
-        ("Cold start fell from 60 s to 6 s, using 40% less memory.", BARE),
-        ("Cold start fell from 60 s to 6 s, with 3x higher throughput.", BARE),
-        ("Cold start fell from 60 s to 6 s at 2% overhead.", BARE),
+        ("Restore takes 8 s on H100 and 11 s on A100, 9x faster than a cold start.", UNCHECKED),
+        ("Restore takes 3-5 s against 60 s cold, about 15x faster.", UNCHECKED),
+        ("Cold start fell from 60 s to 6 s, using 40% less memory.", UNCHECKED),
+        ("Cold start fell from 60 s to 6 s, with 3x higher throughput.", UNCHECKED),
+        ("Cold start fell from 60 s to 6 s at 2% overhead.", UNCHECKED),
         ("```\ncold start:   90.0s   slow\nrestore:       9.0s   quick   (10x faster)\n```", YES),
     ],
 )
 def test_a_sentence(tmp_path, sentence, expected):
-    assert [each.verdict for each in audited(tmp_path, sentence).ratios] == [expected]
+    assert [ratio.verdict for ratio in audited(tmp_path, sentence).ratios] == [expected]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +74,7 @@ def test_a_sentence(tmp_path, sentence, expected):
         (["Model,Cold start (min),Restore (s),Speedup", "a,2.0,30,4.0", "b,3.0,30,9.0"], [YES, NO]),
         (["Model,Cold,Restore,Speedup", "a,10.0 s,40.0 s,4.0x"], [NO]),
         (["Model,Cold,Save,Restore,Speedup", "a,100 s,50 s,10.0 s,14.0x"], [NO]),
-        (["Model,Restore,Speedup", "a,10.0 s,4.0x", "b,12.0 s,5.0x"], [BARE, BARE]),
+        (["Model,Restore,Speedup", "a,10.0 s,4.0x", "b,12.0 s,5.0x"], [UNCHECKED, UNCHECKED]),
         (
             ["Loader,Load (s),Speedup", "mmap,12.0,1.0x", "ours,3.00,4.0x", "theirs,6.00,3.0x"],
             [YES, NO],
@@ -85,17 +89,17 @@ def test_a_sentence(tmp_path, sentence, expected):
             ["Stage,Restore time,Share", "read,7.5 s,75%", "copy,2.5 s,25%", "Total,10.0 s,"],
             [YES, YES],
         ),
-        (["Model,Save,Load,Speedup", "a,2.0 s,1.0 s,14x"], [BARE]),
-        (["Model,Cold,Restore,Runtime overhead", "a,200 s,20 s,2%"], [BARE]),
+        (["Model,Save,Load,Speedup", "a,2.0 s,1.0 s,14x"], [UNCHECKED]),
+        (["Model,Cold,Restore,Runtime overhead", "a,200 s,20 s,2%"], [UNCHECKED]),
         (["Model,Plain step,Our step,Overhead", "a,1.00 s,1.20 s,2%"], [NO]),
-        (["Model,Cold,Restore,Compression ratio", "a,200 s,20 s,2.1x"], [BARE]),
+        (["Model,Cold,Restore,Compression ratio", "a,200 s,20 s,2.1x"], [UNCHECKED]),
         (["Model,Cold,Restore,GPUs", "a,200 s,20 s,2x"], []),
         (["Model,GPUs,Restore,Accuracy", "a,8x H100,10 s,91%"], []),
     ],
-    ids=lambda each: each[0] if each and "," in each[0] else "",
+    ids=lambda value: value[0] if value and "," in value[0] else "",
 )
 def test_a_table(tmp_path, rows, expected):
-    assert [each.verdict for each in audited(tmp_path, table(*rows)).ratios] == expected
+    assert [ratio.verdict for ratio in audited(tmp_path, table(*rows)).ratios] == expected
 
 
 @pytest.mark.parametrize(
@@ -104,19 +108,19 @@ def test_a_table(tmp_path, rows, expected):
         ("Restores are up to 21.7x faster.", YES),
         ("Restores are 9.9-21.7x faster.", YES),
         ("Restores are 10-40x faster.", NO),
-        ("Restores are 2-40x faster.", BARE),
+        ("Restores are 2-40x faster.", UNCHECKED),
         ("Restores are 22x faster.", ROUNDING),
         ("Restores are up to 50x faster.", NO),
         ("Qwen3-8B restores 21.7x faster.", NO),
         ("Restores take 90% less time.", YES),
-        ("Restores are 15x faster.", BARE),
-        ("FLUX restores 41x faster.", BARE),
+        ("Restores are 15x faster.", UNCHECKED),
+        ("FLUX restores 41x faster.", UNCHECKED),
     ],
 )
 def test_a_headline_against_the_table(tmp_path, headline, expected):
     rows = table("Model,Cold start,Restore", "Qwen3-8B,564 s,57 s", "Qwen3-32B,1322 s,61 s")
     (ratio,) = audited(tmp_path, f"# Results\n\n{headline}\n\n{rows}").ratios
-    assert (ratio.verdict, ratio.searched) == (expected, expected != BARE)
+    assert (ratio.verdict, ratio.searched) == (expected, expected != UNCHECKED)
 
 
 @pytest.mark.parametrize(
@@ -124,9 +128,9 @@ def test_a_headline_against_the_table(tmp_path, headline, expected):
     [
         ("Saves are 10x faster.", YES),
         ("Thaw can cut the time to save by 90%.", YES),
-        ("Thaw can boost save speeds by up to 1000 times.", BARE),
-        ("Saves are over 2x faster.", BARE),
-        ("Saves need 90% less memory, and little time.", BARE),
+        ("Thaw can boost save speeds by up to 1000 times.", UNCHECKED),
+        ("Saves are over 2x faster.", UNCHECKED),
+        ("Saves need 90% less memory, and little time.", UNCHECKED),
     ],
 )
 def test_a_headline_against_a_later_sentence(tmp_path, headline, expected):
@@ -137,16 +141,16 @@ def test_a_headline_against_a_later_sentence(tmp_path, headline, expected):
 
 def test_a_sentence_in_which_ours_is_the_slower(tmp_path):
     audit = audited(tmp_path, "Restore takes 80 s against a 20 s cold start.")
-    assert [(each.time_s, each.baseline_s) for each in audit.rows] == [(80, 20)]
+    assert [(row.time_s, row.baseline_s) for row in audit.rows] == [(80, 20)]
     assert audit.worse
 
 
 def test_an_about_figure_is_marked(tmp_path):
     audit = audited(tmp_path, "A restore takes 73 s against about 50 minutes: 41x faster.")
-    assert [(each.verdict, each.rounded) for each in audit.ratios] == [(YES, True)]
+    assert [(ratio.verdict, ratio.rounded) for ratio in audit.ratios] == [(YES, True)]
     assert "ratio_from_rounded" in codes(audit)
     exact = audited(tmp_path, "A restore takes 73 s against 2,994 s: 41x faster.")
-    assert [(each.verdict, each.rounded) for each in exact.ratios] == [(YES, False)]
+    assert [(ratio.verdict, ratio.rounded) for ratio in exact.ratios] == [(YES, False)]
 
 
 @given(st.floats(50, 5000), st.floats(2, 40), st.integers(0, 2))
@@ -182,11 +186,11 @@ def test_what_restore_time_follows(tmp_path, sizes, times, follows):
 
 
 def test_the_labelled_pages_ratios(data):
-    def of(name):
+    def ratios_of(name):
         return verdicts(checkpace.audit(data / f"pages/{name}.md"))
 
-    assert of("fastsafetensors") == [("4.8x-7.5x", BARE), ("4.7x", YES), ("2.6x", YES)]
-    assert [each for _, each in of("serverlessllm-h100")] == [
+    assert ratios_of("fastsafetensors") == [("4.8x-7.5x", UNCHECKED), ("4.7x", YES), ("2.6x", YES)]
+    assert [verdict for _, verdict in ratios_of("serverlessllm-h100")] == [
         ROUNDING,
         YES,
         ROUNDING,
@@ -194,5 +198,5 @@ def test_the_labelled_pages_ratios(data):
         YES,
         YES,
     ]
-    assert {each for _, each in of("serverlessllm")} == {ROUNDING}
-    assert ("between 49 and 67 percent", YES) in of("dynamo-snapshot")
+    assert {verdict for _, verdict in ratios_of("serverlessllm")} == {ROUNDING}
+    assert ("between 49 and 67 percent", YES) in ratios_of("dynamo-snapshot")
