@@ -1,4 +1,4 @@
-"""What `audit`, `plan --costs`, `bench-serve` and `drill` read. Nothing here launches a command."""
+"""Fuzz what `audit`, `plan --costs`, `bench-serve` and `drill` read. No command is launched."""
 
 import json
 import tempfile
@@ -73,20 +73,20 @@ OUTPUTS = [
 
 
 def files(*paths):
-    return [each.read_bytes() for each in paths]
+    return [path.read_bytes() for path in paths]
 
 
 def encoded(*texts):
-    return [each.encode() for each in texts]
+    return [text.encode() for text in texts]
 
 
-def shown(*claims, **options):
-    found = checkpace.audit(*claims, **options)
-    found.to_json()
-    render(found)
+def audit_and_render(*claims, **options):
+    document = checkpace.audit(*claims, **options)
+    document.to_json()
+    render(document)
 
 
-def planned(path):
+def plan_with_costs(path):
     # A claim that is sound may still not be about training.
     for size in (None, "1TB"):
         with suppress(InputError):
@@ -99,28 +99,30 @@ def page_seeds():
 
 @target(page_seeds)
 def page(path):
-    """Its first byte picks the format, unless it is a PDF. Its claim file must be read too."""
+    """Audit a page, and then its claim file. The first byte picks the format, except a PDF's."""
     data = path.read_bytes()
     suffix = {b"#": "md", b"<": "html"}.get(data[:1], "txt")
-    (claim := path.with_name("written.toml")).unlink(missing_ok=True)
-    shown(saved := pages.saved(path.parent, data, f"page.{suffix}"), write_claim=claim)
+    saved = pages.saved(path.parent, data, f"page.{suffix}")
+    claim = path.with_name("written.toml")
+    claim.unlink(missing_ok=True)
+    audit_and_render(saved, write_claim=claim)
     try:
-        shown(saved, claim)
+        audit_and_render(saved, claim)
     except InputError as error:
         raise AssertionError("--write-claim wrote a file that is refused") from error
 
 
 @target(lambda: files(CLAIM, *shipped().values()), name="claim.toml")
 def claim(path):
-    shown(path)
-    shown(path, CLAIM)
-    planned(path)
+    audit_and_render(path)
+    audit_and_render(path, CLAIM)
+    plan_with_costs(path)
 
 
 @target(lambda: files(*SAMPLES.glob("bench-*v1.json")), name="bench.json")
 def measurement(path):
-    planned(path)
-    shown(path)
+    plan_with_costs(path)
+    audit_and_render(path)
 
 
 @target(lambda: files(*(EXAMPLES / "systems").iterdir()), name="system.toml")
@@ -134,7 +136,7 @@ def system(path):
 
 @target(lambda: [b'{"id": "a", "choices": [{"text": "b"}]}', b'data: {"n": 1.5}\n\ndata: [DONE]'])
 def answer(path):
-    """A server's, which is compared with the one that it gave before its restore."""
+    """Compare a server's answer with itself, as with the one that it gave before its restore."""
     assert not differing([fields(path.read_bytes(), ()) for _ in range(2)])
 
 
