@@ -8,10 +8,10 @@ from checkpace._core import patterns, units
 from checkpace._core.documents.drill import DrillInputs, Receipt
 from checkpace._core.errors import InputError
 from checkpace._core.vocabulary import Progress
-from checkpace._drill.chain import CLOUDS
-from checkpace._drill.conduct import conduct
+from checkpace._drill.drill import run_drill
+from checkpace._drill.grace import CLOUD_GRACE_S
 from checkpace._drill.jobs import slurm
-from checkpace._drill.scripts import text
+from checkpace._drill.scripts import expand_scripts
 from checkpace._drill.watching.readers import PRESETS
 from checkpace._pacing.signals import Signal, read_signals
 
@@ -59,11 +59,11 @@ def drill(
         notice=None if notice is None else _signal(notice),
         grace_s=None if grace is None else units.duration(grace, "--grace"),
         manifest=None if manifest is None else os.fspath(manifest),
-        cloud=None if cloud is None else choice(cloud, "--cloud", list(CLOUDS)),
+        cloud=None if cloud is None else choice(cloud, "--cloud", list(CLOUD_GRACE_S)),
         timeout_s=units.duration(timeout, "--timeout"),
     )
     _check(inputs)
-    return conduct(inputs, on_progress)
+    return run_drill(inputs, on_progress)
 
 
 def _words(command: str | Sequence[Path]) -> tuple[str, ...]:
@@ -108,9 +108,9 @@ def _check(inputs: DrillInputs) -> None:
         raise InputError(
             "--notice needs {signal} in --interrupt-command, for KILL or its own name."
         )
-    if slurm.launcher(inputs.command) == "sbatch":
-        lines = re.findall(r"(?m)^#SBATCH (.*)", text(inputs.command))
-        options = [*slurm.own_options(inputs.command), *" ".join(lines).split()]
+    if slurm.program(inputs.command) == "sbatch":
+        lines = re.findall(r"(?m)^#SBATCH (.*)", expand_scripts(inputs.command))
+        options = [*slurm.sbatch_options(inputs.command), *" ".join(lines).split()]
         if any(
             each.startswith(("--array", "-a", "--cluster=", "--clusters", "-M")) for each in options
         ):

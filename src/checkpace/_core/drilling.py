@@ -1,41 +1,49 @@
-"""What a drill tells the script that it launches, through the environment."""
+"""Pass a drill's settings to the script that it launches, through the environment.
+
+The drill calls `variables`. The other functions are called inside the script, by checkpace's own
+Pacer and writers.
+"""
 
 import os
 from pathlib import Path
 
 from checkpace._core.errors import InputError
 
-_ON = "CHECKPACE_DRILL"
-_FOLDER = "CHECKPACE_DRILL_FOLDER"
-_EVERY = "CHECKPACE_DRILL_EVERY"
 LEDGER = "ledger"
+"""The name of the ledger's folder within a launch's workspace."""
+_IN_DRILL = "CHECKPACE_DRILL"
+_WORKSPACE = "CHECKPACE_DRILL_FOLDER"
+_SAVE_EVERY = "CHECKPACE_DRILL_EVERY"
 
 
-def variables(folder: Path, every: int | None) -> dict[str, str]:
-    """`folder` is one trial's, directly inside the drill's scratch folder."""
-    return {_ON: "1", _FOLDER: str(folder), _EVERY: str(every or "")}
+def variables(workspace: Path, save_every: int | None) -> dict[str, str]:
+    """Give the environment for a launch, whose workspace lies directly in the scratch folder."""
+    return {_IN_DRILL: "1", _WORKSPACE: str(workspace), _SAVE_EVERY: str(save_every or "")}
 
 
 def in_drill() -> bool:
-    return os.environ.get(_ON) == "1"
+    return os.environ.get(_IN_DRILL) == "1"
 
 
 def ledger() -> Path | None:
-    """It replaces the script's own, which a drill's kills must not enter."""
-    folder = os.environ.get(_FOLDER)
-    return Path(folder, LEDGER) if folder else None
+    """Give the ledger to use instead of the script's own, which must not count a drill's kills."""
+    workspace = os.environ.get(_WORKSPACE)
+    return Path(workspace, LEDGER) if workspace else None
 
 
 def every_steps() -> int | None:
-    """For a script that would not save within a drill's short run."""
-    text = os.environ.get(_EVERY, "")
+    """Give the interval that the drill imposes on a script that seldom saves in a short run."""
+    text = os.environ.get(_SAVE_EVERY, "")
     return int(text) if text.isdecimal() else None
 
 
 def keep_to_scratch(url: str) -> None:
-    """Before anything is written to a checkpoint location."""
-    folder = os.environ.get(_FOLDER)
-    if folder and Path(folder).parent.name not in url:
+    """In a drill, refuse a location outside the scratch folder. Call it before any write."""
+    workspace = os.environ.get(_WORKSPACE)
+    if not workspace:
+        return
+    # The scratch folder's name is random, so finding it anywhere is enough, even in a bucket's key.
+    if Path(workspace).parent.name not in url:
         raise InputError(
             f"{url} is outside the drill's scratch folder, and may hold real checkpoints. Have "
             "the script build this location from the folder that {dir} gives it."

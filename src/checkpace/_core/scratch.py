@@ -1,4 +1,4 @@
-"""A folder of a command's own in a storage, and its removal."""
+"""Give a command a temporary folder of its own, on a disk or in a bucket, and remove it."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ RETRY_S = 10
 
 
 def new_name() -> str:
-    """Short, since a socket's path in the temporary folder can have only 107 bytes."""
+    """Make a random name. It is short, since the path of a socket in it may have only 107 bytes."""
     return f"checkpace-{os.urandom(5).hex()}"
 
 
@@ -24,16 +24,23 @@ def new_name() -> str:
 def scratch(
     storage: str, name: str, left: list[str], flag: str = "--storage", *, keep: bool = False
 ) -> Iterator[Location]:
-    """Removed afterwards, with any folders made to hold it. What could not be is put in `left`."""
+    """Make the folder `name` in `storage`, and afterwards remove it with any parents made for it.
+
+    If it cannot be removed, its address and the reason are added to `left`. If it cannot be
+    written, the error names `flag`.
+    """
     parent = open_location(storage, retry_s=RETRY_S)
     place = open_location(f"{parent.url}/{name}", retry_s=RETRY_S)
-    made = [p for p in place.path.parents if not p.exists()] if isinstance(place, Folder) else []
-    usable = False
+    new_parents = []
+    if isinstance(place, Folder):
+        new_parents = [folder for folder in place.path.parents if not folder.exists()]
+    # A bucket that refuses the first write holds nothing of ours, and would refuse a removal too.
+    may_exist = isinstance(place, Folder)
     try:
         try:
             place.make()
             place.put(f"writable-{os.urandom(6).hex()}", b"")
-            usable = True
+            may_exist = True
         except OSError as error:
             raise InputError(
                 f"{flag} {storage} cannot be written ({described(error)}). Check the place, "
@@ -43,36 +50,41 @@ def scratch(
     finally:
         with undisturbed():
             try:
-                if not keep and (usable or isinstance(place, Folder)):
+                if may_exist and not keep:
                     remove(place)
             except OSError as error:
                 left.append(f"{place.url} ({described(error)})")
-            for folder in made:
+            for folder in new_parents:
                 with suppress(OSError):
                     folder.rmdir()
 
 
 def inside(place: Location, name: str) -> Location:
+    """Open a folder within `place` as a location of its own."""
     return open_location(f"{place.url}/{name}", retry_s=place.retry_s)
 
 
 def files(place: Location, folder: str = "") -> dict[str, int]:
-    """Bytes, by each file's name in the whole tree."""
+    """Give the size of every file under `folder`, by its path in `place`. No link is followed."""
     found = place.entries(folder)
     sizes = {f"{folder}/{name}".lstrip("/"): size for name, size in found.files.items()}
     for name in found.folders:
-        if not place.is_link(below := f"{folder}/{name}".lstrip("/")):
+        below = f"{folder}/{name}".lstrip("/")
+        if not place.is_link(below):
             sizes |= files(place, below)
     return sizes
 
 
 def remove(place: Location, folder: str = "") -> None:
-    if not isinstance(place, Folder):
-        return place.delete(files(place, folder))
+    """Delete a folder of `place` with all that it holds, or by default `place` itself."""
+    if isinstance(place, Folder):
+        shutil.rmtree(place.path / folder, onerror=_raise_unless_gone)
+    else:
+        place.delete(files(place, folder))
 
-    def unless_gone(function: object, path: object, raised: object) -> None:
-        # Every rank removes it after an interruption, as none knows which is the last.
-        if not isinstance(error := sys.exception(), FileNotFoundError) and error:
-            raise error
 
-    return shutil.rmtree(place.path / folder, onerror=unless_gone)
+def _raise_unless_gone(*_: object) -> None:
+    # After an interruption every rank removes the same folder, as none knows which is the last.
+    error = sys.exception()
+    if error and not isinstance(error, FileNotFoundError):
+        raise error

@@ -1,4 +1,4 @@
-"""Ctrl-C and its kin, for commands that have processes to end and files to remove."""
+"""Handle Ctrl-C, SIGTERM and SIGHUP in commands that have processes to end and files to remove."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupted(KeyboardInterrupt):
-    """Carries the results so far."""
+    """A Ctrl-C that carries the document of the results so far."""
 
     def __init__(self, document: object) -> None:
         super().__init__()
@@ -19,38 +19,43 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def stoppable() -> Iterator[None]:
-    """The first signal raises KeyboardInterrupt, and no later one disturbs the clearing up."""
-    seen = []
+    """Raise KeyboardInterrupt on the first signal. Later ones would break off the clearing up."""
+    is_stopping = False
 
     def stop(number: int, frame: FrameType | None) -> None:
-        seen.append(number)
-        if len(seen) == 1:
+        nonlocal is_stopping
+        if not is_stopping:
+            is_stopping = True
             raise KeyboardInterrupt
 
-    with _handling(stop):
+    with _handling_signals(stop):
         yield
 
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """A signal takes effect after the block."""
-    seen: list[int] = []
+    """Hold a signal back until the block has ended."""
+    held: list[int] = []
     try:
-        with _handling(lambda number, frame: seen.append(number)):
+        with _handling_signals(lambda number, frame: held.append(number)):
             yield
     finally:
-        if seen:
-            signal.raise_signal(seen[0])
+        if held:
+            signal.raise_signal(held[0])
 
 
 @contextmanager
-def _handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    main = threading.current_thread() is threading.main_thread()
-    # Under nohup, SIGHUP stays ignored.
-    caught = [each for each in _SIGNALS if main and signal.getsignal(each) is not signal.SIG_IGN]
-    earlier = {each: signal.signal(each, handler) for each in caught}
+def _handling_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Install a handler for the block. Python allows that only on the main thread."""
+    earlier = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in _SIGNALS:
+            # A signal that is ignored stays so, as SIGHUP must under nohup.
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                earlier[number] = signal.signal(number, handler)
     try:
         yield
     finally:
-        for each, was in earlier.items():
-            signal.signal(each, was or signal.SIG_DFL)
+        for number, previous in earlier.items():
+            # A handler that was not installed from Python shows as None.
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)

@@ -1,33 +1,36 @@
-"""What the uninterrupted runs showed: what the steps, the saves and the losses should be."""
+"""Say which steps, saves and losses to expect of a script, from its uninterrupted runs."""
 
 from bisect import bisect
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from statistics import median
 
-from checkpace._drill.watching.trace import Save, Trace
+from checkpace._drill.watching.trace import SeenSave, SeenWrite, Trace
 
 _ENOUGH_SAVES = 4
 _FORCED_SAVES = 8
-_BUNCHED_S = 0.025
+_BUFFERED_GAP_S = 0.025
 
 
 @dataclass
 class Reference:
-    runs: list[Trace] = field(default_factory=list)
-    grid: list[int] = field(default_factory=list)
-    """The steps that the script shows."""
-    commands: list[list[str]] = field(default_factory=list)
-    """Of its processes on this machine."""
-    slurm: dict[str, str] = field(default_factory=dict)
-    ranks: int | None = None
-    chatter: set[str] = field(default_factory=set)
-    """Files that are rewritten all the time, and so are no sign of a save."""
-    only_copy: str | None = None
-    bytes: int | None = None
-    bulk_bytes: int = 0
-    """Of a checkpoint's largest file."""
+    """The uninterrupted runs. Every field after `runs` was taken from the first."""
+
+    runs: list[Trace]
+    steps: list[int]
+    """The steps that the script shows, in order, up to --steps."""
+    commands: list[list[str]]
+    """The command lines of its processes on this machine."""
+    slurm_job: dict[str, str]
+    """Slurm's record of the job. It is empty outside Slurm."""
+    ranks: int | None
+    status_files: set[str]
+    """The names of files that are rewritten all the time, and so are no sign of a save."""
+    overwritten_file: str | None
+    """The checkpoint, if the script has only one and overwrites it in place."""
+    checkpoint_bytes: int | None
+    largest_file_bytes: int
 
     @property
     def has_ledger(self) -> bool:
@@ -35,84 +38,117 @@ class Reference:
 
     @property
     def sees_saves(self) -> bool:
+        """Tell whether the script announces its saves. If not, only its files hint at them."""
         return self.has_ledger or bool(self.runs[0].saves)
 
-    @cached_property
-    def is_sampled(self) -> bool:
-        """Whether it shows steps by the clock, so that each run shows other ones."""
-        shown = {frozenset(s for s in run.steps.seen if s < self.grid[-1]) for run in self.runs}
-        return len(shown) > 1
+    @property
+    def last_step(self) -> int:
+        return self.steps[-1]
+
+    @property
+    def counts_from_zero(self) -> bool:
+        return self.steps[0] == 0
 
     @cached_property
-    def start(self) -> int:
-        """A run whose first step is no later than this has started afresh."""
-        return self.at(0.1) if self.is_sampled else self.grid[0]
+    def shows_steps_by_time(self) -> bool:
+        """Tell whether the script prints every few seconds, so that each run shows other steps."""
+        shown = [{step for step in run.steps.seen if step < self.last_step} for run in self.runs]
+        return any(steps != shown[0] for steps in shown)
 
     @cached_property
     def stride(self) -> int:
-        return int(median(later - step for step, later in pairwise(self.grid)))
+        """Give the usual number of steps from one that is shown to the next."""
+        return int(median(later - step for step, later in pairwise(self.steps)))
 
     @cached_property
     def step_s(self) -> float:
-        """The mean, without the slowest and the fastest tenth, which hold saves and pauses."""
-        paces = sorted(
+        """Give the mean step time, without the fastest tenth or the slowest, which holds saves."""
+        times = sorted(
             (run.steps.seen[later] - run.steps.seen[step]) / (later - step)
             for run in self.runs
             for step, later in pairwise(sorted(run.steps.seen))
         )
-        usual = paces[len(paces) // 10 : len(paces) - len(paces) // 10]
-        # Steps that are faster than the drill looks come in bunches.
-        return sum(usual) / len(usual) or sum(paces) / len(paces)
+        tenth = len(times) // 10
+        usual = times[tenth : len(times) - tenth]
+        if not any(usual):
+            # The steps are so much faster than the drill's polling that most seem to take no time.
+            usual = times
+        return sum(usual) / len(usual)
 
     @property
-    def every(self) -> int | None:
-        """How often a Pacer is made to save, if it would not by itself."""
-        rare = self.has_ledger and len(self.runs[0].saves) < _ENOUGH_SAVES
-        return max(self.grid[-1] // _FORCED_SAVES, 1) if rare else None
+    def forced_interval(self) -> int | None:
+        """Give the steps between saves to impose on a Pacer that saves too seldom for a drill."""
+        if not self.has_ledger or len(self.runs[0].saves) >= _ENOUGH_SAVES:
+            return None
+        return max(self.last_step // _FORCED_SAVES, 1)
 
     @cached_property
     def fixed_saves(self) -> list[int]:
-        """The steps at which it always saves, if it goes by steps."""
-        first, *others = ([self.saved_step(each) for each in run.saves] for run in self.runs)
-        return first if all(each[: len(first)] == first[: len(each)] for each in others) else []
-
-    def saved_step(self, save: Save) -> int:
-        """A script that counts from 0 may name a save by the count of finished steps."""
-        return save.step - (self.grid[0] == 0 and save.step > save.shown)
-
-    def last_saved(self, trace: Trace) -> tuple[int, int] | None:
-        """The lowest and the highest step that the last finished save can be of."""
-        if not (saves := sorted({each.step: each for each in trace.saves}.values())):
-            return None
-        last = saves[-1]
-        if last.named:
-            return self.saved_step(last), last.step
-        # Its line may come before the step's own, or after a write in the background.
-        marks = {each.shown for each in self.runs[0].saves}
-        lags = any(shown not in marks for shown, _ in self.writes(self.runs[0]))
-        before = saves[-2].step + 1 if len(saves) > 1 else 0
-        return before if lags else last.step, last.step + self.stride
+        """List the steps at which every run saved. It is empty if the script saves by time."""
+        first, *others = ([self.step_of(save) for save in run.saves] for run in self.runs)
+        runs_agree = all(other[: len(first)] == first[: len(other)] for other in others)
+        return first if runs_agree else []
 
     @property
-    def is_bunched(self) -> bool:
-        """Whether the steps arrive many at a time, though the drill looks more often."""
+    def output_is_buffered(self) -> bool:
+        """Tell whether steps arrive many at a time, though the drill polls more often than that."""
         run = self.runs[0]
-        times = sorted(set(run.steps.seen.values()))
-        pause_s = (run.ended - times[0]) / len(times) if len(times) > 2 else run.ended - run.began
-        return len(run.steps.seen) >= 10 * len(times) and pause_s > _BUNCHED_S
+        arrivals = sorted(set(run.steps.seen.values()))
+        if len(run.steps.seen) < 10 * len(arrivals):
+            return False
+        if len(arrivals) <= 2:
+            return run.ended - run.began > _BUFFERED_GAP_S
+        return (run.ended - arrivals[0]) / len(arrivals) > _BUFFERED_GAP_S
 
-    def after(self, step: int) -> int | None:
-        """The first step that a run shows when it goes on from there."""
-        index = bisect(self.grid, step)
-        return self.grid[index] if index < len(self.grid) else None
+    def is_fresh_start(self, first_step: int) -> bool:
+        """Tell whether a launch that showed this step first began with no checkpoint."""
+        return first_step <= (self.step_at(0.1) if self.shows_steps_by_time else self.steps[0])
 
-    def at(self, share: float) -> int:
-        return self.grid[min(int(share * len(self.grid)), len(self.grid) - 2)]
+    def step_after(self, step: int) -> int | None:
+        """Give the first step that a run shows when it goes on from `step`."""
+        index = bisect(self.steps, step)
+        return self.steps[index] if index < len(self.steps) else None
 
-    def writes(self, trace: Trace) -> list[tuple[int, float]]:
-        """When the script began a file of a save: the step shown, and the time."""
+    def step_at(self, share: float) -> int:
+        """Give the step that is shown at this share of the run. It is never the last."""
+        return self.steps[min(int(share * len(self.steps)), len(self.steps) - 2)]
+
+    def step_of(self, save: SeenSave) -> int:
+        """Give a save's step as the script shows it.
+
+        A script that counts from 0 may name a save by the number of finished steps, one higher.
+        """
+        if self.counts_from_zero and save.step > save.shown:
+            return save.step - 1
+        return save.step
+
+    def last_saved_range(self, trace: Trace) -> tuple[int, int] | None:
+        """Give the lowest and the highest step that a launch's last finished save can hold."""
+        saves = sorted({save.step: save for save in trace.saves}.values())
+        if not saves:
+            return None
+        last = saves[-1]
+        if last.has_own_step:
+            return self.step_of(last), last.step
+        # The save's line may come before that of its own step.
+        highest = last.step + self.stride
+        if not self._announces_saves_late():
+            return last.step, highest
+        return (saves[-2].step + 1 if len(saves) > 1 else 0), highest
+
+    def save_writes(self, trace: Trace) -> list[SeenWrite]:
+        """List the files that a launch began for its saves."""
         return [
-            (each.shown, each.at)
-            for each in trace.writes
-            if each.shown >= 0 and each.name not in self.chatter
+            write
+            for write in trace.writes
+            if write.shown >= 0 and write.name not in self.status_files
         ]
+
+    def write_steps(self, trace: Trace) -> set[int]:
+        """Give the steps at which a launch began a file for a save."""
+        return {write.shown for write in self.save_writes(trace)}
+
+    def _announces_saves_late(self) -> bool:
+        """Tell whether steps go by between a save's files and its line, as in a background save."""
+        run = self.runs[0]
+        return not self.write_steps(run) <= {save.shown for save in run.saves}

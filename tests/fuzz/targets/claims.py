@@ -12,13 +12,15 @@ from checkpace._bench.serving.answers import differing, fields
 from checkpace._bench.serving.systems import read_system
 from checkpace._core.documents.drill import DrillInputs, Grace
 from checkpace._core.wording import span
-from checkpace._drill import manifests, scripts
-from checkpace._drill.chain import Chain
-from checkpace._drill.launch import Launch, Setup
-from checkpace._drill.reference import Reference
+from checkpace._drill.grace import NoticeRoute
+from checkpace._drill.manifests import read_manifest
+from checkpace._drill.scripts import scancel_flags
+from checkpace._drill.watching.readers import Epochs
+from checkpace._drill.watching.watcher import Watcher
 from checkpace._report.audit import render
 from tests.audit import pages
 from tests.fuzz.campaign import ROOT, target
+from tests.support.drills import EMPTY_REFERENCE
 
 SAMPLES, EXAMPLES = ROOT / "tests/samples", ROOT / "examples"
 CLAIM = SAMPLES / "claim-v1.toml"
@@ -142,15 +144,15 @@ def answer(path):
 
 def chained(command, pod):
     """With no Slurm job in the reference, so that none of Slurm's programs is asked."""
-    chain = Chain(DRILL.model_copy(update={"command": command}), Reference(), pod)
-    list(chain.blocked())
-    for each in chain.links:
-        span(Grace(source=each.source, grace_s=each.grace_s, remedy=each.remedy(1)).grace_s)
+    route = NoticeRoute(DRILL.model_copy(update={"command": command}), EMPTY_REFERENCE, pod)
+    route.obstacles()
+    for period in route.grace_periods:
+        span(Grace(source=period.source, grace_s=period.grace_s, remedy=period.remedy(1)).grace_s)
 
 
 @target(lambda: files(EXAMPLES / "job.yaml") + encoded(POD))
 def manifest(path):
-    chained(("train",), manifests.read(str(path)))
+    chained(("train",), read_manifest(str(path)))
 
 
 @target(lambda: files(EXAMPLES / "requeue.sbatch", EXAMPLES / "launch.sh") + encoded(BATCH))
@@ -159,7 +161,7 @@ def script(path):
     path.with_name("job.sh").write_bytes(path.read_bytes().replace(b"/", b"_"))
     with chdir(path.parent):
         chained(command := ("sbatch", "job.sh"), None)
-        scripts.whom_slurm_signals(DRILL.model_copy(update={"command": command}))
+        scancel_flags(DRILL.model_copy(update={"command": command}))
 
 
 @target(lambda: encoded(*OUTPUTS))
@@ -168,8 +170,9 @@ def output(path):
     lines, _, state = path.read_bytes().partition(b"\f")
     inputs = DRILL.model_copy(update=dict.fromkeys(("progress", "saved", "log")))
     with tempfile.TemporaryDirectory(dir=path.parent) as place:
-        launch = Launch(Setup(inputs), Path(place), log := Path(place, "log"))
+        log = Path(place, "log")
+        watcher = Watcher(inputs, Path(place, "run"), log, None, Epochs())
         log.write_bytes(lines)
         (checkpoint := Path(place, "run/checkpoint-300")).mkdir(parents=True)
         (checkpoint / "trainer_state.json").write_bytes(state)
-        launch.poll(last=True)
+        watcher.poll(final=True)

@@ -1,4 +1,4 @@
-"""A command that runs on this machine, and one that the user's own command interrupts."""
+"""Run a command on this machine, and interrupt it directly or through the user's own command."""
 
 import shlex
 import signal
@@ -14,51 +14,58 @@ from checkpace._core.endings import ending, last_lines
 from checkpace._core.errors import InputError
 from checkpace._core.processes import ProcessTree
 
-_INTERRUPT_WITHIN_S = 120
-_EXIT_WITHIN_S = 30
+_INTERRUPT_TIMEOUT_S = 120
+_EXIT_TIMEOUT_S = 30
 
 
-class Job:
-    """Its output goes to the family's log."""
+class LocalJob:
+    """A command that starts at once. Its output goes to the log of its process tree."""
 
-    id: str | None = None
-
-    def __init__(self, family: ProcessTree, command: Sequence[str]) -> None:
-        self._family = family
+    def __init__(self, tree: ProcessTree, command: Sequence[str]) -> None:
+        self.id: str | None = None
+        """The scheduler's id for it."""
         self.began: float | None = time.monotonic()
-        """None while it waits in a queue."""
+        """It is None while the job waits in a queue."""
+        self.slurm_record: dict[str, str] = {}
+        self._tree = tree
+        self._process = self._start(command)
+
+    def _start(self, command: Sequence[str]) -> "subprocess.Popen[bytes]":
         try:
-            self._process = family.start(command)
+            return self._tree.start(command)
         except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
             raise InputError(
-                f"{command[0]} cannot be started ({getattr(error, 'strerror', error)}). Check the "
-                "command after --"
+                f"{command[0]} cannot be started ({reason}). Check the command after --"
             ) from None
 
     def status(self) -> int | None:
+        """Return the exit status, or None while the job runs."""
         return self._process.poll()
 
     def processes(self) -> list[psutil.Process]:
-        """Call it before `kill`, which can then stop them without a search."""
-        return self._family.members()
+        """Find the job's processes. A later `kill` stops these first, with no search."""
+        return self._tree.members()
 
     def loader_workers(self) -> list[psutil.Process]:
-        return list(filter(_loads_data, self.processes()))
+        """Find the data loaders' workers, which Slurm and torchrun signal along with the job."""
+        return [process for process in self.processes() if _is_loader_worker(process)]
 
     def notify(self, number: signal.Signals, workers: Sequence[psutil.Process]) -> None:
+        """Send a notice. A scheduler ignores `workers`, and reaches whom it really would."""
         self._process.send_signal(number)
-        for each in workers:
+        for worker in workers:
             with suppress(psutil.Error):
-                each.send_signal(number)
+                worker.send_signal(number)
 
     def kill(self) -> None:
-        """With no warning. Nothing of the job is left afterwards."""
-        self._family.freeze()
-        self._family.end()
+        """End the job with no warning, and return once nothing of it is left."""
+        self._tree.freeze()
+        self._tree.end()
 
 
-def _loads_data(process: psutil.Process) -> bool:
-    """Slurm and torchrun signal these along with the process that trains."""
+def _is_loader_worker(process: psutil.Process) -> bool:
+    """Recognise PyTorch's workers by name, and any other as a fork of a Python process."""
     with suppress(psutil.Error):
         if process.name() == "pt_data_worker":
             return True
@@ -68,56 +75,64 @@ def _loads_data(process: psutil.Process) -> bool:
     return False
 
 
-class Delegated(Job):
-    """Another scheduler's job, for which the command is only a client."""
+class DelegatedJob(LocalJob):
+    """Another scheduler's job, which only the user's --interrupt-command can reach.
+
+    If it `detaches`, the command only submits the job, and so its success is not the job's end.
+    """
 
     def __init__(
         self,
-        family: ProcessTree,
+        tree: ProcessTree,
         command: Sequence[str],
-        interrupt: str,
+        interrupt_command: str,
         folder: Path,
         *,
         detaches: bool,
     ) -> None:
-        super().__init__(family, command)
-        self._interrupt, self._folder, self._detaches = interrupt, folder, detaches
+        super().__init__(tree, command)
+        self._interrupt_command, self._folder, self._detaches = interrupt_command, folder, detaches
         self._killed = False
 
     def status(self) -> int | None:
         status = super().status()
-        return None if status == 0 and self._detaches and not self._killed else status
+        if status == 0 and self._detaches and not self._killed:
+            return None
+        return status
 
     def notify(self, number: signal.Signals, workers: Sequence[psutil.Process]) -> None:
-        self._send(number)
+        self._interrupt(number)
 
     def kill(self) -> None:
         try:
             if not self._killed and self.status() is None:
                 self._killed = True
-                self._send(signal.SIGKILL)
-                self._process.wait(_EXIT_WITHIN_S)
+                self._interrupt(signal.SIGKILL)
+                self._process.wait(_EXIT_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             raise InputError(
-                f"The command still ran {_EXIT_WITHIN_S}s after --interrupt-command. Make that end "
-                "the job, and check that none is left with your scheduler."
+                f"The command still ran {_EXIT_TIMEOUT_S}s after --interrupt-command. Make that "
+                "end the job, and check that none is left with your scheduler."
             ) from None
         finally:
             super().kill()
 
-    def _send(self, number: signal.Signals) -> None:
-        values = {"dir": self._folder, "pid": self._process.pid, "signal": number.name[3:]}
-        text = self._interrupt
-        for name, value in values.items():
-            text = text.replace(f"{{{name}}}", shlex.quote(str(value)))
-        log = self._family.log.with_name("interrupt.log")
+    def _interrupt(self, number: signal.Signals) -> None:
+        script = (
+            self._interrupt_command.replace("{dir}", shlex.quote(str(self._folder)))
+            .replace("{pid}", str(self._process.pid))
+            .replace("{signal}", number.name.removeprefix("SIG"))
+        )
+        log = self._tree.log.with_name("interrupt.log")
         try:
-            status = self._family.start(["sh", "-c", text], log=log).wait(_INTERRUPT_WITHIN_S)
+            status = self._tree.start(["sh", "-c", script], log=log).wait(_INTERRUPT_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             status = None
-        # The job may have ended by itself in the same moment.
-        if status != 0 and (self._detaches or self._process.poll() is None):
+        # A failure is excused if the job ended by itself in the same moment.
+        has_ended = not self._detaches and self._process.poll() is not None
+        if status != 0 and not has_ended:
+            how = "did not return" if status is None else ending(status)
             raise InputError(
-                f"--interrupt-command {'did not return' if status is None else ending(status)}. "
-                f"Mend it, and check that no job is left with your scheduler. {last_lines(log)}"
+                f"--interrupt-command {how}. Mend it, and check that no job is left with your "
+                f"scheduler. {last_lines(log)}"
             )

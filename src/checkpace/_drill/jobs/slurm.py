@@ -1,4 +1,4 @@
-"""A command that starts with sbatch or srun, followed and signalled by its own id alone."""
+"""Run a command that starts with sbatch or srun. Its job is signalled by its own id alone."""
 
 import os
 import re
@@ -15,31 +15,47 @@ import psutil
 from checkpace._core.errors import InputError
 from checkpace._core.processes import ProcessTree
 from checkpace._core.stopping import undisturbed
-from checkpace._drill.jobs.local import Job
-from checkpace._drill.scripts import is_script
+from checkpace._drill.jobs.local import LocalJob
+from checkpace._drill.scripts import has_shebang
 
-_ANSWER_WITHIN_S = 120
-_GONE_WITHIN_S = 600
-_WAITING = ("PENDING", "CONFIGURING")
-_ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
-_OURS = ("--output", "--error", "--open-mode", "-o", "-e")
-_OURS_JOINED = re.compile(r"--(output|error|open-mode)=|-[oe].")
-_DROPPED = ("--wait", "-W", "--requeue", "--quiet", "-Q")
+_ANSWER_TIMEOUT_S = 120
+_CANCEL_TIMEOUT_S = 600
+_WAITING_STATES = ("PENDING", "CONFIGURING")
+_ENDED_STATES = (
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+)
+# The drill must read the job's output and its id, and does the relaunching itself. So it takes
+# these options out of an sbatch command.
+_OUTPUT_OPTIONS = ("--output", "--error", "--open-mode", "-o", "-e")
+_OUTPUT_OPTION_WITH_VALUE = re.compile(r"--(output|error|open-mode)=|-[oe].")
+_UNWANTED_FLAGS = ("--wait", "-W", "--requeue", "--quiet", "-Q")
+
+_SRUN_QUEUED = re.compile(r"srun: (?:job |jobid )(?P<job>[0-9]+)(?: queued|:)")
+_SRUN_LAUNCHING = re.compile(r"srun: launching (?:StepId=)?(?P<step>(?P<job>[0-9]+)\.[0-9]+) ")
 
 
-def launcher(command: Sequence[str]) -> str | None:
+def program(command: Sequence[str]) -> str | None:
+    """Return "sbatch" or "srun" if the command starts with it."""
     name = Path(command[0]).name
     return name if name in ("sbatch", "srun") else None
 
 
-def ask(*command: str) -> str | None:
-    """What one of Slurm's programs prints, or None if it fails."""
+def run(*command: str) -> str | None:
+    """Run one of Slurm's programs, and return what it prints, or None if it fails."""
     try:
         done = subprocess.run(
             command,
             capture_output=True,
             stdin=subprocess.DEVNULL,
-            timeout=_ANSWER_WITHIN_S,
+            timeout=_ANSWER_TIMEOUT_S,
             start_new_session=True,
         )
     except (OSError, subprocess.SubprocessError):
@@ -47,139 +63,180 @@ def ask(*command: str) -> str | None:
     return None if done.returncode else done.stdout.decode(errors="replace")
 
 
-def settings(*what: str) -> dict[str, str]:
-    """From `scontrol show`. The first of a key counts, as a job's name may imitate a later one."""
-    text = re.sub(r"JobName=.*", "", ask("scontrol", "show", *what) or "", count=1)
-    return dict(reversed(re.findall(r"(?<!\S)(\w+) *= ?(\S*)", text)))
+def show(*what: str) -> dict[str, str]:
+    """Return the fields of `scontrol show`, or none if it fails."""
+    # Free text can imitate a field, so the job's name is cut out and the first of each key counts.
+    text = re.sub(r"JobName=.*", "", run("scontrol", "show", *what) or "", count=1)
+    fields: dict[str, str] = {}
+    for key, value in re.findall(r"(?<!\S)(\w+) *= ?(\S*)", text):
+        fields.setdefault(key, value)
+    return fields
 
 
-def _kill_steps(job: str) -> None:
-    """Slurm's own cancelling begins with SIGTERM, which would be a notice."""
-    ask("scancel", "--signal=STOP", "--full", job)
-    steps = (ask("squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%i") or "").split()
-    if numbered := [each for each in steps if re.fullmatch(rf"{job}\.[0-9]+", each)]:
-        ask("scancel", "--signal=KILL", *numbered)
-    ask("scancel", "--signal=KILL", "--batch", job)
+def sbatch_options(command: Sequence[str]) -> list[str]:
+    """Return sbatch's own options, which end at the batch script."""
+    return list(takewhile(lambda word: not has_shebang(word), command[1:]))
 
 
-class _Slurm(Job):
-    facts: dict[str, str]
-    """The job's last record."""
+class SbatchJob(LocalJob):
+    """A batch job, whose output goes to the log of the process tree."""
 
-    def _cancel(self, job: str) -> None:
-        # scancel retries a signal to a job that has not started for a minute and a half.
-        if settings("job", job).get("JobState") not in _WAITING:
-            _kill_steps(job)
-        deadline = time.monotonic() + _GONE_WITHIN_S
-        while ask("squeue", "--noheader", f"--jobs={job}", "--format=%i") != "":
-            # Slurm forgets a job some minutes after its end, and then calls its id invalid.
-            if not settings("job", job) and ask("squeue", "--noheader", "--me") is not None:
-                return
-            if time.monotonic() > deadline:
-                raise InputError(f"Slurm's job {job} did not end. Cancel it: scancel {job}")
-            ask("scancel", job)
-            time.sleep(0.25)
-
-
-class Batch(_Slurm):
     def __init__(
-        self, family: ProcessTree, command: Sequence[str], *, notify: Sequence[str]
+        self, tree: ProcessTree, command: Sequence[str], scancel_flags: Sequence[str]
     ) -> None:
-        self._notify, self.facts, self._next_look = notify, {}, 0.0
+        self._scancel_flags = scancel_flags
+        self._submitted_at = time.monotonic()
+        self._next_query_at = 0.0
         self._status: int | None = None
-        submitted = family.log.with_name(f"{family.log.stem}-sbatch.log")
-        ours = [f"--{each}={str(family.log).replace('%', '%%')}" for each in ("output", "error")]
-        words = [command[0], "--parsable", "--no-requeue", *ours, *_without_ours(command)]
-        self._family, self._submitted, self.began = family, time.monotonic(), None
+        self._sbatch_log = tree.log.with_name(f"{tree.log.stem}-sbatch.log")
+        super().__init__(tree, _rewrite_sbatch(command, tree.log))
+        self.began = None
+        self.id = self._read_job_id()
+
+    def _start(self, command: Sequence[str]) -> "subprocess.Popen[bytes]":
         try:
-            self._process = family.start(words, log=submitted)
-            self._process.wait(_ANSWER_WITHIN_S)
+            process = self._tree.start(command, log=self._sbatch_log)
+            process.wait(_ANSWER_TIMEOUT_S)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise InputError(f"sbatch did not answer ({error}). Check it, and squeue.") from None
-        text = submitted.read_text(errors="replace")
-        if not (found := re.search(r"(?m)^([0-9]+)(;\S+)?$", text)):
-            raise InputError(f"sbatch submitted no job. It said: {' | '.join(text.splitlines())}")
-        self.id = found[1]
+        return process
+
+    def _read_job_id(self) -> str:
+        text = self._sbatch_log.read_text(errors="replace")
+        if match := re.search(r"(?m)^([0-9]+)(;\S+)?$", text):
+            return match[1]
+        raise InputError(f"sbatch submitted no job. It said: {' | '.join(text.splitlines())}")
 
     def status(self) -> int | None:
         now = time.monotonic()
-        # The job opens its output as it starts, which no polling of the controller sees as soon.
-        if self.began is None and self._family.log.exists():
+        # The job opens its output as it starts, which shows sooner than the controller would tell.
+        if self.began is None and self._tree.log.exists():
             self.began = now
-        if self._status is None and now >= self._next_look:
-            self._next_look = now + min(max((now - self._submitted) / 30, 0.5), 10)
-            self.facts = settings("job", str(self.id)) or self.facts
-            state = self.facts.get("JobState", "PENDING")
-            self.began = self.began or (None if state in _WAITING else now)
-            if state in _ENDED.split():
-                code, _, number = self.facts.get("ExitCode", "1:0").partition(":")
-                self._status = int(code) or -int(number) or int(state != "COMPLETED")
+        if self._status is not None or now < self._next_query_at:
+            return self._status
+
+        # The controller is shared by the whole cluster, so a long job asks it less and less often.
+        self._next_query_at = now + min(max((now - self._submitted_at) / 30, 0.5), 10)
+        if record := show("job", str(self.id)):
+            self.slurm_record = record
+        state = self.slurm_record.get("JobState", "PENDING")
+        if self.began is None and state not in _WAITING_STATES:
+            self.began = now
+        if state in _ENDED_STATES:
+            self._status = _exit_status(self.slurm_record)
         return self._status
 
     def notify(self, number: signal.Signals, workers: Sequence[psutil.Process]) -> None:
-        ask("scancel", f"--signal={number.name[3:]}", *self._notify, str(self.id))
+        run("scancel", _signal_option(number), *self._scancel_flags, str(self.id))
 
     def kill(self) -> None:
         with undisturbed():
-            self._cancel(str(self.id))
+            _cancel(str(self.id))
 
 
-def own_options(command: Sequence[str]) -> Sequence[str]:
-    """sbatch's, which end at the script. Its own arguments follow that."""
-    return list(takewhile(lambda word: not is_script(word), command[1:]))
+class SrunJob(LocalJob):
+    """An srun command. Inside the user's own allocation, only its step is ever signalled."""
 
-
-def _without_ours(command: Sequence[str]) -> list[str]:
-    options, kept = own_options(command), []
-    words = iter(options)
-    for word in words:
-        if word in _OURS:
-            next(words, None)
-        elif word not in _DROPPED and not _OURS_JOINED.match(word):
-            kept.append(word)
-    return [*kept, *command[1 + len(options) :]]
-
-
-class Step(_Slurm):
-    """Inside the user's own allocation it is only a step, and the job is never touched."""
-
-    def __init__(self, family: ProcessTree, command: Sequence[str]) -> None:
-        inside = os.environ.keys() & {"SLURM_JOB_ID", "SLURM_JOBID"}
-        self._owns_job = not inside and not any(each.startswith("--jobid") for each in command)
-        self._step: str | None = None
-        self.facts = {}
-        super().__init__(family, [command[0], "--verbose", "--unbuffered", *command[1:]])
+    def __init__(self, tree: ProcessTree, command: Sequence[str]) -> None:
+        inside_a_job = "SLURM_JOB_ID" in os.environ or "SLURM_JOBID" in os.environ
+        names_a_job = any(word.startswith("--jobid") for word in command)
+        self._owns_job = not inside_a_job and not names_a_job
+        self._step_id: str | None = None
+        # With --verbose, srun prints the ids of its job and its step.
+        super().__init__(tree, [command[0], "--verbose", "--unbuffered", *command[1:]])
         self.began = None
 
     def status(self) -> int | None:
-        if self._step is None:
+        if self._step_id is None:
             self._read_ids()
         return super().status()
 
     def _read_ids(self) -> None:
-        """Up to its line of launching, all that the log holds is srun's own."""
-        with self._family.log.open(errors="replace") as log:
+        """Read the log up to the launch. After that the script writes there, and is not trusted."""
+        with self._tree.log.open(errors="replace") as log:
             for line in log:
-                if found := re.match(r"srun: (?:job |jobid )([0-9]+)(?: queued|:)", line):
-                    self.id = self.id or found[1]
-                if found := re.match(r"srun: launching (?:StepId=)?(([0-9]+)\.[0-9]+) ", line):
-                    self._step, self.id, self.began = found[1], found[2], time.monotonic()
-                    self.facts = settings("job", self.id)
+                if self.id is None and (match := _SRUN_QUEUED.match(line)):
+                    self.id = match["job"]
+                elif match := _SRUN_LAUNCHING.match(line):
+                    self.id, self._step_id = match["job"], match["step"]
+                    self.began = time.monotonic()
+                    self.slurm_record = show("job", match["job"])
                     return
 
     def notify(self, number: signal.Signals, workers: Sequence[psutil.Process]) -> None:
-        ask("scancel", f"--signal={number.name[3:]}", str(self._step))
+        run("scancel", _signal_option(number), str(self._step_id))
 
     def kill(self) -> None:
         with undisturbed():
             try:
-                if self.status() is None and self._step:
-                    ask("scancel", "--signal=KILL", self._step)
+                if self.status() is None and self._step_id:
+                    run("scancel", "--signal=KILL", self._step_id)
                     with suppress(subprocess.TimeoutExpired):
-                        self._process.wait(_ANSWER_WITHIN_S)
+                        self._process.wait(_ANSWER_TIMEOUT_S)
             finally:
-                # SIGTERM makes an srun that still waits give its request back.
-                self._family.end(grace_s=10)
-                self.status()
+                # SIGTERM makes an srun that is still in the queue withdraw its request.
+                self._tree.end(grace_s=10)
+                if self._step_id is None:
+                    self._read_ids()
                 if self.id and self._owns_job:
-                    self._cancel(self.id)
+                    _cancel(self.id)
+
+
+def _rewrite_sbatch(command: Sequence[str], log: Path) -> list[str]:
+    """Make sbatch print the job's id, send the output to `log`, and never requeue."""
+    options = sbatch_options(command)
+    script_and_arguments = command[1 + len(options) :]
+    kept = []
+    words = iter(options)
+    for word in words:
+        if word in _OUTPUT_OPTIONS:
+            next(words, None)  # The option's value goes with it.
+        elif word not in _UNWANTED_FLAGS and not _OUTPUT_OPTION_WITH_VALUE.match(word):
+            kept.append(word)
+    path = str(log).replace("%", "%%")
+    added = ["--parsable", "--no-requeue", f"--output={path}", f"--error={path}"]
+    return [command[0], *added, *kept, *script_and_arguments]
+
+
+def _signal_option(number: signal.Signals) -> str:
+    return f"--signal={number.name.removeprefix('SIG')}"
+
+
+def _exit_status(record: dict[str, str]) -> int:
+    """Turn an ended job's `ExitCode=CODE:SIGNAL` into a status as subprocess gives it."""
+    code, _, signal_number = record.get("ExitCode", "1:0").partition(":")
+    if int(code):
+        return int(code)
+    if int(signal_number):
+        return -int(signal_number)
+    return 0 if record["JobState"] == "COMPLETED" else 1
+
+
+def _cancel(job: str) -> None:
+    """End a job with no warning, and wait until it has left the queue."""
+    # scancel would spend a minute and a half trying to signal a job that has not started.
+    if show("job", job).get("JobState") not in _WAITING_STATES:
+        _kill_steps(job)
+    deadline = time.monotonic() + _CANCEL_TIMEOUT_S
+    while not _has_left_queue(job):
+        if time.monotonic() > deadline:
+            raise InputError(f"Slurm's job {job} did not end. Cancel it: scancel {job}")
+        run("scancel", job)
+        time.sleep(0.25)
+
+
+def _kill_steps(job: str) -> None:
+    """Send SIGKILL to each step, since a plain scancel begins with SIGTERM, which is a notice."""
+    run("scancel", "--signal=STOP", "--full", job)
+    listed = run("squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%i") or ""
+    if steps := [step for step in listed.split() if re.fullmatch(rf"{job}\.[0-9]+", step)]:
+        run("scancel", "--signal=KILL", *steps)
+    run("scancel", "--signal=KILL", "--batch", job)
+
+
+def _has_left_queue(job: str) -> bool:
+    if run("squeue", "--noheader", f"--jobs={job}", "--format=%i") == "":
+        return True
+    # Slurm forgets a job some minutes after its end, and then fails on its id. That is told from a
+    # controller that is down by whether it answers another question.
+    return not show("job", job) and run("squeue", "--noheader", "--me") is not None

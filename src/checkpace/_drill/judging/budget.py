@@ -1,39 +1,47 @@
-"""The notice budget: what a save on a notice needs, against the shortest grace period."""
+"""Set the time that a notice's save needs against the shortest grace period."""
 
 import math
 from collections.abc import Sequence
 
 from checkpace._core.documents.drill import Budget, Grace
 from checkpace._core.wording import seconds, span
-from checkpace._drill.chain import Link
-from checkpace._drill.judging.outcome import Outcome
+from checkpace._drill.grace import GracePeriod
+from checkpace._drill.judging.judgement import Judgement
 from checkpace._drill.reference import Reference
 from checkpace._pacing.voting import steps_between
 
 _MARGIN = 1.5
+"""A remedy asks for this many times what is needed."""
 
 
-def work_out(
-    links: Sequence[Link], reference: Reference, save_s: float | None, notices_s: Sequence[float]
+def notice_budget(
+    periods: Sequence[GracePeriod],
+    reference: Reference,
+    save_s: float | None,
+    notices_s: Sequence[float],
 ) -> Budget:
+    """Work out what a notice needs: a step, the ranks' agreement and a save.
+
+    If one of the `notices_s` that were really timed took longer than that sum, it counts instead.
+    """
     step_s = reference.step_s
-    agrees = reference.has_ledger and (reference.ranks or 1) > 1
-    agreement_s = steps_between(step_s) * step_s if agrees else 0
-    summed = [] if save_s is None else [step_s + agreement_s + save_s]
-    needed_s = max([*summed, *notices_s], default=None)
-    chain = tuple(
-        Grace(
-            source=each.source,
-            grace_s=each.grace_s,
-            remedy=each.remedy(math.ceil(_MARGIN * needed_s))
-            if needed_s and needed_s > each.grace_s
-            else None,
-        )
-        for each in links
-    )
+    agreement_s = 0.0
+    if reference.has_ledger and (reference.ranks or 1) > 1:
+        agreement_s = steps_between(step_s) * step_s
+    estimates = list(notices_s)
+    if save_s is not None:
+        estimates.append(step_s + agreement_s + save_s)
+    needed_s = max(estimates, default=None)
+
+    chain = []
+    for period in periods:
+        remedy = None
+        if needed_s is not None and needed_s > period.grace_s:
+            remedy = period.remedy(math.ceil(_MARGIN * needed_s))
+        chain.append(Grace(source=period.source, grace_s=period.grace_s, remedy=remedy))
     return Budget(
-        chain=chain,
-        grace_s=links[0].grace_s,
+        chain=tuple(chain),
+        grace_s=periods[0].grace_s,
         step_s=step_s,
         agreement_s=agreement_s,
         save_s=save_s,
@@ -41,15 +49,20 @@ def work_out(
     )
 
 
-def judge(budget: Budget) -> Outcome:
-    has = f"The shortest grace period is {span(budget.grace_s)}, from {budget.chain[0].source}."
+def judge_budget(budget: Budget) -> Judgement:
+    """Fail a budget in which any grace period is too short, and name each remedy."""
+    allowed = f"The shortest grace period is {span(budget.grace_s)}, from {budget.chain[0].source}."
     if budget.needed_s is None:
-        return Outcome("inconclusive", f"{has} No save was timed. Give --saved, or --notice TERM.")
+        return Judgement(
+            "inconclusive", f"{allowed} No save was timed. Give --saved, or --notice TERM."
+        )
     parts = {"a step": budget.step_s, "agreement": budget.agreement_s, "a save": budget.save_s}
-    summed = " + ".join(f"{name} {seconds(value)}" for name, value in parts.items() if value)
-    timed = budget.needed_s > sum(filter(None, parts.values())) * (1 + 1e-9)
-    needs = f"A notice needs {seconds(budget.needed_s)} ({'as timed; ' * timed}{summed})."
-    remedies = [each.remedy for each in budget.chain if each.remedy]
-    if remedies:
-        return Outcome("failed", f"{has} {needs} To fix it: {'; '.join(remedies)}")
-    return Outcome("passed", f"{has} {needs}")
+    known = {name: part_s for name, part_s in parts.items() if part_s}
+    breakdown = " + ".join(f"{name} {seconds(part_s)}" for name, part_s in known.items())
+    sum_s = sum(known.values())
+    if budget.needed_s > sum_s and not math.isclose(budget.needed_s, sum_s):
+        breakdown = f"as timed; {breakdown}"
+    needed = f"A notice needs {seconds(budget.needed_s)} ({breakdown})."
+    if remedies := [grace.remedy for grace in budget.chain if grace.remedy]:
+        return Judgement("failed", f"{allowed} {needed} To fix it: {'; '.join(remedies)}")
+    return Judgement("passed", f"{allowed} {needed}")

@@ -1,136 +1,126 @@
-"""Every check of a drill, and a row for each interruption."""
+"""Combine the judgements of all trials into the checks of a receipt."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from checkpace._core.documents.drill import Check, Curve, DrillInputs, Recovery
+from checkpace._core.documents.drill import Check, Kind
+from checkpace._core.documents.measured import NoticeShare
+from checkpace._core.samples import notice_share
 from checkpace._core.wording import counted, seconds, span
-from checkpace._drill.judging import fallback, losses, notice, parts, resume
-from checkpace._drill.judging.outcome import Outcome, check, worst
+from checkpace._drill.judging import losses, notice, resume, state
+from checkpace._drill.judging.damage import judge_damage
+from checkpace._drill.judging.judgement import Judgement, combine
 from checkpace._drill.reference import Reference
-from checkpace._drill.trials import Trial
-from checkpace._drill.watching.trace import Trace
-
-_MOST_POINTS = 2000
+from checkpace._drill.trial import DrillTrial
 
 
-class Judgement:
+class TrialJudge:
+    """Judges all the trials of one drill."""
+
     def __init__(
-        self, inputs: DrillInputs, reference: Reference, trials: Sequence[Trial], grace_s: float
+        self, reference: Reference, trials: Sequence[DrillTrial], signal_name: str, grace_s: float
     ) -> None:
-        self._reference, self._trials, self._grace_s = reference, trials, grace_s
-        self._signal = inputs.notice or ""
-        self._unresumed = [each.first for each in trials]
-        self.noise = losses.noise([*reference.runs, *self._unresumed], reference.grid)
-        self.notices = [
-            notice.judge(each, reference, self._signal, grace_s) for each in self._of("notice")
+        self._reference, self._trials = reference, trials
+        self._signal_name, self._grace_s = signal_name, grace_s
+        # An interrupted launch started afresh too, so it is further evidence of the noise.
+        fresh = [*reference.runs, *(trial.interrupted for trial in trials)]
+        self.noise = losses.measure_noise(fresh, reference.steps)
+        self._notices = [
+            notice.judge_notice(trial, reference, signal_name, grace_s)
+            for trial in self._of_kind("notice")
         ]
-        self.recoveries = [self._recovery(each) for each in trials if each.second]
 
     def checks(self) -> Iterator[Check]:
-        kills = [each for each in self._of("kill") if each.second] or self._of("kill")
-        if kills:
-            yield check("resume", self._resume(kills))
-        resumed = [each for each in (*kills, *self._of("notice")) if self._went_on(each)]
-        compared = list(map(self._losses, resumed))
-        if resumed or kills:
-            yield check("losses", self._all_losses(compared))
-        yield from self._parts(resumed, compared)
+        """Yield every check that the trials allow, in the order of the receipt."""
         reference = self._reference
-        if reference.only_copy and kills and not any(e.in_save for e in self.recoveries):
+        # A kill that came too late counts only if no other came in time.
+        kills = [trial for trial in self._of_kind("kill") if trial.relaunch]
+        kills = kills or self._of_kind("kill")
+        if kills:
+            yield self._judge_resumes(kills).as_check("resume")
+
+        trials = [*kills, *self._of_kind("notice")]
+        resumed = [trial for trial in trials if resume.has_resumed(trial, reference)]
+        of_losses = [self._judge_losses(trial) for trial in resumed]
+        if resumed or kills:
+            yield self._combine_losses(of_losses).as_check("losses")
+        yield from self._state_checks(resumed, of_losses)
+
+        if reference.overwritten_file and kills and not self._count_in_save(kills):
             detail = (
-                f"{reference.only_copy} is overwritten in place, too quickly for a kill to land in "
-                "it. One that did would leave no checkpoint. Write a new file, sync it, and "
-                "rename it."
+                f"{reference.overwritten_file} is overwritten in place, too quickly for a kill to "
+                "land in it. One that did would leave no checkpoint. Write a new file, sync it, "
+                "and rename it."
             )
-            yield check("mid_save", Outcome("inconclusive", detail))
-        for each in self._of("damage"):
-            followed = self._losses(each) if self._went_on(each) else None
-            yield check("damage", fallback.judge(each, reference, followed))
-        if self.notices:
-            yield check("notice", self._notice())
+            yield Judgement("inconclusive", detail).as_check("mid_save")
+        for trial in self._of_kind("damage"):
+            losses_failed = (
+                resume.has_resumed(trial, reference)
+                and self._judge_losses(trial).verdict == "failed"
+            )
+            yield judge_damage(trial, reference, losses_failed=losses_failed).as_check("damage")
+        if self._notices:
+            yield self._combine_notices().as_check("notice")
 
-    def _of(self, kind: str) -> list[Trial]:
-        return [each for each in self._trials if each.kind == kind]
+    def share_of_notices_saved(self) -> NoticeShare | None:
+        verdicts = [judgement.verdict for judgement in self._notices]
+        saved = verdicts.count("passed")
+        return notice_share(saved, saved + verdicts.count("failed"))
 
-    def _went_on(self, trial: Trial) -> bool:
-        first = trial.second.steps.first if trial.second else None
-        return first is not None and first > self._reference.start
+    def _of_kind(self, kind: Kind) -> list[DrillTrial]:
+        return [trial for trial in self._trials if trial.kind == kind]
 
-    def _resume(self, kills: Sequence[Trial]) -> Outcome:
-        rows = [each for each in self.recoveries if each.kind == "kill"]
-        where = (
-            "the last finished save"
-            if self._reference.sees_saves
-            else "a later step than the first"
+    def _count_in_save(self, kills: Sequence[DrillTrial]) -> int:
+        relaunched = [trial for trial in kills if trial.relaunch]
+        return sum(resume.was_killed_in_save(trial, self._reference) for trial in relaunched)
+
+    def _judge_resumes(self, kills: Sequence[DrillTrial]) -> Judgement:
+        reference = self._reference
+        origin = "the last finished save" if reference.sees_saves else "a later step than the first"
+        summary = (
+            f"After {counted(len(kills), 'kill')}, {self._count_in_save(kills)} in mid-save, it "
+            f"went on from {origin}."
         )
-        lost = [each.lost_steps for each in rows if each.lost_steps is not None]
-        most = f" At most {counted(max(lost), 'step')} had to be done again." if lost else ""
-        return worst(
-            [resume.judge(each, self._reference) for each in kills],
-            "kills",
-            f"After {counted(len(kills), 'kill')}, {sum(each.in_save for each in rows)} in "
-            f"mid-save, it went on from {where}.{most}",
+        lost = [resume.lost_steps(trial, reference) for trial in kills]
+        if known := [steps for steps in lost if steps is not None]:
+            summary += f" At most {counted(max(known), 'step')} had to be done again."
+        return combine([resume.judge_resume(trial, reference) for trial in kills], "kills", summary)
+
+    def _judge_losses(self, trial: DrillTrial) -> Judgement:
+        assert trial.relaunch
+        resumed_step = resume.resumed_step(trial, self._reference)
+        return losses.judge_losses(trial.relaunch, resumed_step, self._reference, self.noise)
+
+    def _combine_losses(self, judgements: Sequence[Judgement]) -> Judgement:
+        if not judgements:
+            return Judgement("inconclusive", "No relaunch resumed, so there is nothing to compare.")
+        # A relaunch near the end may have no loss to show, which must not outweigh the others.
+        compared = [judgement for judgement in judgements if judgement != losses.NO_LOSSES_FOLLOWED]
+        how = f"within the script's own noise of {self.noise:.2g}" if self.noise else "exactly"
+        summary = f"The losses that followed match the reference {how}."
+        return combine(compared or judgements, "relaunches", summary)
+
+    def _state_checks(
+        self, resumed: Sequence[DrillTrial], of_losses: Sequence[Judgement]
+    ) -> Iterator[Check]:
+        by_part: dict[str, list[Judgement]] = defaultdict(list)
+        for trial, its_losses in zip(resumed, of_losses, strict=True):
+            exact = its_losses.verdict == "passed" and not self.noise
+            parts = state.judge_state(trial, self._reference, losses_were_exact=exact)
+            for part, judgement in parts.items():
+                by_part[part].append(judgement)
+        for part in sorted(by_part, key=state.display_order):
+            summary = f"It came back bit for bit in {counted(len(by_part[part]), 'restore')}."
+            yield combine(by_part[part], "restores", summary).as_check(f"state.{part}")
+
+    def _combine_notices(self) -> Judgement:
+        sent = len(self._notices)
+        slowest_s = max(
+            notice.time_to_durable_s(trial, self._reference) or 0
+            for trial in self._of_kind("notice")
         )
-
-    def _losses(self, trial: Trial) -> Outcome:
-        assert trial.second
-        resumed = resume.resumed_step(trial, self._reference)
-        return losses.judge(trial.second, resumed, self._reference, self._unresumed)
-
-    def _all_losses(self, compared: Sequence[Outcome]) -> Outcome:
-        if not compared:
-            return Outcome("inconclusive", "No relaunch resumed, so there is nothing to compare.")
-        how = "exactly" if not self.noise else f"within the script's own noise of {self.noise:.2g}"
-        # A relaunch near the end may have no loss to show, where the others had.
-        told = [each for each in compared if each != losses.NONE_FOLLOWED] or compared
-        return worst(told, "relaunches", f"The losses that followed match the reference {how}.")
-
-    def _parts(self, resumed: Sequence[Trial], compared: Sequence[Outcome]) -> Iterator[Check]:
-        found: dict[str, list[Outcome]] = defaultdict(list)
-        for trial, followed in zip(resumed, compared, strict=True):
-            exact = followed.verdict == "passed" and not self.noise
-            for name, each in parts.judge(trial, self._reference, matched_exactly=exact).items():
-                found[name].append(each)
-        for name in sorted(found, key=parts.order):
-            came_back = f"It came back bit for bit in {counted(len(found[name]), 'restore')}."
-            yield check(f"state.{name}", worst(found[name], "restores", came_back))
-
-    def _notice(self) -> Outcome:
-        sent = len(self.notices)
-        slowest_s = max((each.notice_s or 0 for each in self.recoveries), default=0)
-        return worst(
-            self.notices,
-            "notices",
-            f"{sent} of {sent} notices by SIG{self._signal} led to a durable save, "
-            f"in at most {seconds(slowest_s)} of the {span(self._grace_s)} allowed.",
+        summary = (
+            f"{sent} of {sent} notices by SIG{self._signal_name} led to a durable save, "
+            f"in at most {seconds(slowest_s)} of the {span(self._grace_s)} allowed."
         )
-
-    def _recovery(self, trial: Trial) -> Recovery:
-        assert trial.second
-        reference, first = self._reference, trial.second.steps.first
-        resumed = resume.resumed_step(trial, reference)
-        # Where few steps are shown, this is what was seen to be done again.
-        if resumed is None and first is not None:
-            resumed = max((each for each in reference.grid if each < first), default=0)
-        lost = None if resumed is None else max(trial.first.steps.last - resumed, 0)
-        return Recovery(
-            kind=trial.kind,
-            in_save=trial.kind == "kill" and resume.was_in_save(trial, reference),
-            at_step=trial.at_step,
-            saved_step=resume.saved_step(trial, reference),
-            first_step=first,
-            lost_steps=lost,
-            lost_s=None if lost is None else lost * reference.step_s,
-            restore_s=resume.restore_s(trial, reference) if self._went_on(trial) else None,
-            notice_s=notice.durable_s(trial, reference) if trial.kind == "notice" else None,
-            job_ids=tuple(filter(None, (trial.first.job_id, trial.second.job_id))),
-            losses=curve(trial.second),
-        )
-
-
-def curve(trace: Trace) -> Curve:
-    means = ((step, sum(each) / len(each)) for step, each in sorted(trace.steps.losses.items()))
-    points = [each for each in means if math.isfinite(each[1])]
-    return tuple(points[:: len(points) // _MOST_POINTS + 1])
+        return combine(self._notices, "notices", summary)

@@ -1,111 +1,145 @@
-"""Did a notice lead to a save that was durable in time, and that the relaunch used?"""
+"""Judge whether a notice led to a save that was durable in time, and that the relaunch used."""
 
-from collections.abc import Sequence
+import signal
+from collections.abc import Collection
 
 from checkpace._core import ledger
-from checkpace._core.documents.measured import NoticeShare
 from checkpace._core.endings import ending
-from checkpace._core.samples import notice_share
 from checkpace._core.wording import seconds, span
-from checkpace._drill.judging import resume
-from checkpace._drill.judging.outcome import Outcome
+from checkpace._drill.judging.judgement import PASSED, Judgement
+from checkpace._drill.judging.resume import NOT_INTERRUPTED, find_relaunch_failure
 from checkpace._drill.reference import Reference
-from checkpace._drill.trials import Trial
+from checkpace._drill.trial import DrillTrial
 
+# Both count the steps that the script shows.
 _PROMPT_STEPS = 3
-_AGREED_STEPS = 40
-"""More than ranks need to agree on a notice."""
+"""A save that comes later than this after the notice is no answer to it, if training goes on."""
+_STOP_WITHIN_STEPS = 40
+"""Ranks agree on a notice in fewer steps than this, so a job that goes further is not stopping."""
 
 
-def durable_s(trial: Trial, reference: Reference) -> float | None:
-    """From the notice until its save was seen to finish. None if it led to none."""
-    trace = trial.first
-    if reference.has_ledger:
-        steps = [each.step for each in trace.all(ledger.Notice)]
-        ends = [each.at for each in trace.saves if steps and each.step >= steps[0]]
-    else:
-        ends = (_announced if reference.sees_saves else _written)(trial, reference)
-    first = trial.second.steps.first if trial.second else None
-    unused = first is not None and first <= trial.at_step - (reference.grid[0] == 0)
-    return trace.between(trial.notified_at, min(ends)) if ends and not unused else None
-
-
-def _announced(trial: Trial, reference: Reference) -> list[float]:
-    ends = [
-        each.at
-        for each in trial.first.saves
-        if each.at > trial.notified_at
-        and (step := reference.saved_step(each)) >= trial.at_step
-        and not _is_routine(trial, step, reference.fixed_saves, reference)
-    ]
-    # A regular save may have been under way, ahead of the one with which it stopped.
-    return ends if _trained_on(trial, reference) else ends[-1:]
-
-
-def _written(trial: Trial, reference: Reference) -> list[float]:
-    """All that shows the end of an unseen save is the script's exit, or its next step."""
-    trace, usual = trial.first, [shown for shown, _ in reference.writes(reference.runs[0])]
-    begun = [
-        at
-        for shown, at in reference.writes(trace)
-        if at > trial.notified_at and not _is_routine(trial, shown, usual, reference)
-    ]
-    # A note that says "preempted" is no checkpoint.
-    if not any(
-        at > trial.notified_at and 2 * size >= reference.bulk_bytes for at, size in trace.files
-    ):
-        return []
-    if begun and _trained_on(trial, reference):
-        return [at for at in trace.steps.seen.values() if at > begun[0]]
-    return [trace.ended] if begun and trace.status is not None and trace.status != -9 else []
-
-
-def _is_routine(trial: Trial, step: int, usual: Sequence[int], reference: Reference) -> bool:
-    """A script that trains on saves at its usual steps, notice or none."""
-    late = step > trial.at_step + _PROMPT_STEPS * reference.stride
-    return _trained_on(trial, reference) and (late or step in usual)
-
-
-def _trained_on(trial: Trial, reference: Reference) -> bool:
-    last = trial.first.steps.last
-    return last >= reference.grid[-1] or last > trial.at_step + _AGREED_STEPS * reference.stride
-
-
-def cut_off_s(trial: Trial, reference: Reference, grace_s: float) -> float | None:
-    """How long a save had, if it was still unfinished after the grace period."""
-    waited_s = trial.first.ended - trial.notified_at
-    stalled = trial.second and not _trained_on(trial, reference) and not trial.first.workers_died
-    unsaved = durable_s(trial, reference) is None
-    return waited_s if stalled and unsaved and waited_s > grace_s else None
-
-
-def judge(trial: Trial, reference: Reference, signal: str, grace_s: float) -> Outcome:
-    if not trial.second:
-        return resume.TOO_FAST
-    after = f"After SIG{signal} at step {trial.at_step:,},"
-    took_s = durable_s(trial, reference)
-    first = trial.second.steps.first
-    if took_s is None or trial.first.workers_died:
-        lines = trial.first.lines if (trial.first.status or 0) > 0 else ()
-        return Outcome("failed", f"{after} {_why_not(trial, reference, grace_s)}", lines)
+def judge_notice(
+    trial: DrillTrial, reference: Reference, signal_name: str, grace_s: float
+) -> Judgement:
+    """Pass the trial if its save fit the grace period, and the relaunch went on from it."""
+    trace, relaunch = trial.interrupted, trial.relaunch
+    if not relaunch:
+        return NOT_INTERRUPTED
+    opening = f"After SIG{signal_name} at step {trial.at_step:,},"
+    took_s = time_to_durable_s(trial, reference)
+    if took_s is None or trace.workers_died:
+        crashed = trace.status is not None and trace.status > 0
+        reason = _explain_missing_save(trial, reference, grace_s)
+        return Judgement("failed", f"{opening} {reason}", trace.last_lines if crashed else ())
     if took_s > grace_s:
-        return Outcome(
+        return Judgement(
             "failed",
-            f"{after} the save was durable in {seconds(took_s)}, which outlasts the grace period "
+            f"{opening} the save was durable in {seconds(took_s)}, which outlasts the grace period "
             f"of {span(grace_s)}.",
         )
-    at_the_end = (
-        first is None and not trial.second.status and trial.first.steps.last >= reference.grid[-1]
+    if trace.steps.last >= reference.last_step and not relaunch.steps.seen and not relaunch.status:
+        # The save was of the last step, so the relaunch had nothing left to do.
+        return PASSED
+    if failure := find_relaunch_failure(relaunch, reference):
+        return failure._replace(detail=f"{opening} it saved, but {failure.detail}")
+    return PASSED
+
+
+def time_to_durable_s(trial: DrillTrial, reference: Reference) -> float | None:
+    """Time a notice until its save was seen to finish. Return None if it led to no usable save."""
+    if reference.has_ledger:
+        finished_at = _finish_in_ledger(trial)
+    elif reference.sees_saves:
+        finished_at = _finish_in_output(trial, reference)
+    else:
+        finished_at = _finish_in_files(trial, reference)
+    if finished_at is None or _lost_work(trial, reference):
+        return None
+    return trial.interrupted.elapsed_s(trial.notified_at, finished_at)
+
+
+def time_to_cut_off_s(trial: DrillTrial, reference: Reference, grace_s: float) -> float | None:
+    """Give the time that a save had, if it was still unfinished after the grace period."""
+    trace = trial.interrupted
+    if not trial.relaunch or trace.workers_died or _kept_training(trial, reference):
+        return None
+    if time_to_durable_s(trial, reference) is not None:
+        return None
+    waited_s = trace.ended - trial.notified_at
+    return waited_s if waited_s > grace_s else None
+
+
+def _lost_work(trial: DrillTrial, reference: Reference) -> bool:
+    """Tell whether the relaunch repeated a step that was finished before the notice."""
+    if trial.first_step is None:
+        return False
+    if reference.counts_from_zero:
+        # Such a script's steps are known only to within one.
+        return trial.first_step < trial.at_step
+    return trial.first_step <= trial.at_step
+
+
+def _finish_in_ledger(trial: DrillTrial) -> float | None:
+    trace = trial.interrupted
+    notices = trace.records_of(ledger.Notice)
+    if not notices:
+        return None
+    return min((save.at for save in trace.saves if save.step >= notices[0].step), default=None)
+
+
+def _finish_in_output(trial: DrillTrial, reference: Reference) -> float | None:
+    times = []
+    for save in trial.interrupted.saves:
+        step = reference.step_of(save)
+        is_after_notice = save.at > trial.notified_at and step >= trial.at_step
+        if is_after_notice and not _is_routine(step, reference.fixed_saves, trial, reference):
+            times.append(save.at)
+    if not times:
+        return None
+    # If the job stopped, a regular save may have been under way before the one that it stopped on.
+    return min(times) if _kept_training(trial, reference) else times[-1]
+
+
+def _finish_in_files(trial: DrillTrial, reference: Reference) -> float | None:
+    """Take the script's exit, or its next step, as the end of a save that it does not announce."""
+    trace, usual_steps = trial.interrupted, reference.write_steps(reference.runs[0])
+    begun = [
+        write.at
+        for write in reference.save_writes(trace)
+        if write.at > trial.notified_at
+        and not _is_routine(write.shown, usual_steps, trial, reference)
+    ]
+    # A small file, such as a note that says "preempted", is no checkpoint.
+    left_a_checkpoint = any(
+        begun_at > trial.notified_at and 2 * size >= reference.largest_file_bytes
+        for begun_at, size in trace.final_files
     )
-    if not at_the_end and (problem := resume.went_wrong(trial.second, reference)):
-        return problem._replace(detail=f"{after} it saved, but {problem.detail}")
-    return Outcome("passed", "")
+    if not begun or not left_a_checkpoint:
+        return None
+    if _kept_training(trial, reference):
+        return min((at for at in trace.steps.seen.values() if at > begun[0]), default=None)
+    was_killed = trace.status is None or trace.status == -signal.SIGKILL
+    return None if was_killed else trace.ended
 
 
-def _why_not(trial: Trial, reference: Reference, grace_s: float) -> str:
-    trace = trial.first
-    waited = seconds(max(trace.ended - trial.notified_at, 0))
-    if trial.outlived:
+def _is_routine(
+    step: int, usual_steps: Collection[int], trial: DrillTrial, reference: Reference
+) -> bool:
+    """Tell whether a script that kept training would have saved at this step anyway."""
+    if not _kept_training(trial, reference):
+        return False
+    return step in usual_steps or step > trial.at_step + _PROMPT_STEPS * reference.stride
+
+
+def _kept_training(trial: DrillTrial, reference: Reference) -> bool:
+    last = trial.interrupted.steps.last
+    stop_by = trial.at_step + _STOP_WITHIN_STEPS * reference.stride
+    return last >= reference.last_step or last > stop_by
+
+
+def _explain_missing_save(trial: DrillTrial, reference: Reference, grace_s: float) -> str:
+    trace = trial.interrupted
+    if trial.orphaned_workers:
         return (
             "the launcher died and its workers ran on: the signal never reached them. Start them "
             "with exec, or pass the signal on."
@@ -115,15 +149,10 @@ def _why_not(trial: Trial, reference: Reference, grace_s: float) -> str:
             "the loader's workers died of the signal, which breaks off a save. Shield them: "
             "checkpace.protect(loader)"
         )
-    if _trained_on(trial, reference):
+    if _kept_training(trial, reference):
         return "training went on with no save. The signal is ignored, or never reaches the workers."
-    if cut_off_s(trial, reference, grace_s):
+    waited = seconds(max(trace.ended - trial.notified_at, 0))
+    if time_to_cut_off_s(trial, reference, grace_s):
         return f"no save had finished {waited} later, past the grace period of {span(grace_s)}."
     how = "still ran" if trace.status is None else ending(trace.status)
     return f"the command {how} {waited} later, with no save that the relaunch could use."
-
-
-def share(outcomes: Sequence[Outcome]) -> NoticeShare | None:
-    sent = sum(each.verdict != "inconclusive" for each in outcomes)
-    saved = sum(each.verdict == "passed" for each in outcomes)
-    return notice_share(saved, sent)

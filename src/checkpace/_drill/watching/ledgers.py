@@ -1,55 +1,63 @@
-"""Follow the ledger that a script writes for a drill."""
+"""Follow the ledger that a script writes during a drill."""
 
 from pathlib import Path
 
 from checkpace._core import ledger
-from checkpace._drill.watching.trace import Save, Steps, Trace
+from checkpace._drill.watching.trace import SeenDigests, SeenSave, ShownSteps, Trace
 
 
-class Ledgers:
-    """The files that are there already are an earlier launch's."""
+class LedgerWatcher:
+    """Copies new records into a trace. Files that are there already are an earlier launch's."""
 
     def __init__(self, folder: Path, trace: Trace) -> None:
-        self.steps = Steps()
+        self.steps = ShownSteps()
         self._folder, self._trace = folder, trace
-        self._earlier = set(self._files())
-        self._read: dict[str, tuple[int, int]] = {}
-        self._metrics: ledger.Metrics = {}
+        self._earlier_files = self._list_files()
+        self._read_so_far: dict[str, tuple[int, int]] = {}
+        """The bytes and the lines that have been read of each file."""
+        self._last_metrics: ledger.Metrics = {}
 
     def poll(self, now: float) -> None:
-        for name in sorted(set(self._files()) - self._earlier):
-            if not (match := ledger.FILE.fullmatch(name)):
-                continue
-            offset, number = self._read.get(name, (0, 0))
-            with (self._folder / name).open("rb") as file:
-                file.seek(offset)
-                lines = file.read().split(b"\n")[:-1]
-            self._read[name] = (offset + sum(map(len, lines)) + len(lines), number + len(lines))
-            for each, line in enumerate(lines, number + 1):
-                if record := ledger.decode(line, str(self._folder / name), each):
-                    self._take(record, int(match[2]), now)
+        for name in sorted(self._list_files() - self._earlier_files):
+            if match := ledger.FILE.fullmatch(name):
+                self._read_file(name, int(match[2]), now)
 
-    def _files(self) -> list[str]:
-        return [each.name for each in self._folder.iterdir()] if self._folder.is_dir() else []
+    def _list_files(self) -> set[str]:
+        if not self._folder.is_dir():
+            return set()
+        return {path.name for path in self._folder.iterdir()}
 
-    def _take(self, record: ledger.Record, rank: int, now: float) -> None:
-        trace = self._trace
+    def _read_file(self, name: str, rank: int, now: float) -> None:
+        path = self._folder / name
+        offset, lines_read = self._read_so_far.get(name, (0, 0))
+        with path.open("rb") as file:
+            file.seek(offset)
+            *lines, unfinished = file.read().split(b"\n")
+            self._read_so_far[name] = (file.tell() - len(unfinished), lines_read + len(lines))
+        for number, line in enumerate(lines, lines_read + 1):
+            if record := ledger.decode(line, str(path), number):
+                self._add(record, rank, now)
+
+    def _add(self, record: ledger.Record, rank: int, now: float) -> None:
         if isinstance(record, ledger.Digests):
-            trace.digests.setdefault((record.at, record.step, rank), {}).update(record.parts)
-            trace.hashing += [(now, record.took_s)] * (rank == 0)
+            self._trace.digests.append(SeenDigests(rank, now, record))
         elif isinstance(record, ledger.Step):
-            # A trainer's logged values stand until its next log, and belong to one step only.
-            fresh, self._metrics = record.metrics != self._metrics, record.metrics
-            self.steps.add(record.step, now, _loss(record.metrics) if fresh else None)
+            # A trainer's metrics are repeated until it logs again, but belong to one step only.
+            is_new = record.metrics != self._last_metrics
+            self._last_metrics = record.metrics
+            self.steps.add(record.step, now, _find_loss(record.metrics) if is_new else None)
         elif rank == 0:
-            trace.records.append(record)
+            self._trace.records.append(record)
             if isinstance(record, ledger.Saved):
-                trace.saves.append(Save(record.step, now, self.steps.last))
+                self._trace.saves.append(SeenSave(record.step, now, self.steps.last))
 
 
-def _loss(metrics: ledger.Metrics) -> float | None:
-    names = sorted((name for name in metrics if "loss" in name.lower()), key=lambda n: (len(n), n))
+def _find_loss(metrics: ledger.Metrics) -> float | None:
+    """Pick the metric with the shortest name that has "loss" in it."""
+    names = sorted(name for name in metrics if "loss" in name.lower())
+    if not names:
+        return None
     try:
-        return float(metrics[names[0]]) if names else None
+        return float(metrics[min(names, key=len)])
     except ValueError:
         return None

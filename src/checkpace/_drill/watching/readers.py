@@ -11,7 +11,7 @@ from pathlib import Path
 
 from checkpace._core.errors import InputError
 from checkpace._core.patterns import loss_of, step_of
-from checkpace._drill.watching.trace import Steps
+from checkpace._drill.watching.trace import ShownSteps
 from checkpace._runlogs import frameworks
 from checkpace._runlogs.frameworks import lightning, plain, transformers
 
@@ -46,7 +46,7 @@ class StepReader:
     """Matches the path of the file that a save writes last."""
 
     def __init__(self) -> None:
-        self.steps = Steps()
+        self.steps = ShownSteps()
 
     def read_line(self, line: str, at: float) -> None:
         """Take in a line that appeared at the time `at`."""
@@ -152,7 +152,7 @@ class LightningReader(StepReader):
             self._add(self._guessed_epoch, bar, at)
             return
         if self._without_epoch:
-            self.steps = Steps()
+            self.steps = ShownSteps()
             for earlier_bar, earlier_at in self._without_epoch:
                 self._add(bar.epoch - 1, earlier_bar, earlier_at)
             self._without_epoch.clear()

@@ -1,4 +1,4 @@
-"""The new lines of a file that another process is writing."""
+"""Read the new lines of a file that another process is writing."""
 
 import os
 import re
@@ -9,50 +9,57 @@ from checkpace._core.endings import without_colours
 from checkpace._core.errors import InputError
 
 _BLOCK_BYTES = 2**20
-_LONGEST_BYTES = 2**13
+_MAX_LINE_BYTES = 2**13
 # A progress bar redraws its line after a carriage return.
-_BREAK = re.compile(rb"[\r\n]")
+_LINE_END = re.compile(rb"[\r\n]")
 
 
 class Tail:
-    """What the file holds now is skipped, unless it is emptied or replaced later."""
+    """Follows a file from its present end, or from its start once it is emptied or replaced."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self._path = path
         self._inode = self._offset = 0
-        self._partial, self._partial_at = b"", 0.0
+        self._unfinished, self._unfinished_at = b"", 0.0
         if path.is_file():
-            self._inode, self._offset = path.stat().st_ino, path.stat().st_size
+            stat = path.stat()
+            self._inode, self._offset = stat.st_ino, stat.st_size
 
-    def lines(self, now: float, *, last: bool = False) -> Iterator[tuple[str, float]]:
-        """Each with the time when it began. A line is cut at 8 KiB."""
-        for block in self._blocks():
-            began = self._partial_at if self._partial else now
-            *whole, rest = _BREAK.split(self._partial + block)
-            self._partial, self._partial_at = rest[:_LONGEST_BYTES], now if whole else began
-            yield from ((_text(each), now if n else began) for n, each in enumerate(whole) if each)
-        if last and self._partial:
-            yield _text(self._partial), self._partial_at
-            self._partial = b""
+    def lines(self, now: float, *, final: bool = False) -> Iterator[tuple[str, float]]:
+        """Yield each new line, cut at 8 KiB, with the time at which its start was seen.
 
-    def _blocks(self) -> Iterator[bytes]:
+        A last line with no line end is held back, unless this is the `final` call.
+        """
+        for block in self._new_blocks():
+            at = self._unfinished_at if self._unfinished else now
+            *lines, rest = _LINE_END.split(self._unfinished + block)
+            for line in lines:
+                if line:
+                    yield _decode(line), at
+                at = now
+            self._unfinished, self._unfinished_at = rest[:_MAX_LINE_BYTES], at
+        if final and self._unfinished:
+            yield _decode(self._unfinished), self._unfinished_at
+            self._unfinished = b""
+
+    def _new_blocks(self) -> Iterator[bytes]:
         try:
-            # Opened anew each time, which is when NFS looks for another machine's writes.
-            with self.path.open("rb") as file:
-                seen = os.fstat(file.fileno())
-                if seen.st_ino != self._inode or seen.st_size < self._offset:
-                    self._inode, self._offset, self._partial = seen.st_ino, 0, b""
+            # NFS looks for another machine's writes when a file is opened, so it is not kept open.
+            with self._path.open("rb") as file:
+                stat = os.fstat(file.fileno())
+                if stat.st_ino != self._inode or stat.st_size < self._offset:
+                    self._inode, self._offset, self._unfinished = stat.st_ino, 0, b""
                 file.seek(self._offset)
-                while self._offset < seen.st_size and (block := file.read(_BLOCK_BYTES)):
+                while self._offset < stat.st_size and (block := file.read(_BLOCK_BYTES)):
                     self._offset += len(block)
                     yield block
         except FileNotFoundError:
             return
         except OSError as error:
             raise InputError(
-                f"{self.path}: cannot be read: {error.strerror}. Check --log."
+                f"{self._path}: cannot be read: {error.strerror}. Check --log."
             ) from None
 
 
-def _text(line: bytes) -> str:
-    return without_colours(line[:_LONGEST_BYTES].decode(errors="replace"))
+def _decode(line: bytes) -> str:
+    return without_colours(line[:_MAX_LINE_BYTES].decode(errors="replace"))
