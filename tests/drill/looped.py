@@ -29,19 +29,22 @@ def train(batch):
 
 
 def with_a_run():
-    """A part can be left out of the state, or be skipped in the restore."""
-    given = {name: each for name, each in state.items() if f"no_{name}" not in faults}
+    """Train with a Run. A part can be left out of its state, or be skipped in the restore."""
+    given = {name: part for name, part in state.items() if f"no_{name}" not in faults}
     skip = [name for name in (*given, "rng") if name in faults]
     # An order that depends on what is in the folder is another one after a resume.
-    rows = data.roll(int(Path(folder, "checkpoints").exists() and "data" in faults), 0)
-    place = "elsewhere" if "elsewhere" in faults else folder
-    with checkpace.Run(place, given, every="1h", skip=skip) as run:
-        for _, batch in run.batches(DataLoader(rows, 4, shuffle=True), steps=48):
+    rows = data
+    if "data" in faults and Path(folder, "checkpoints").exists():
+        rows = data.roll(1, 0)
+    with checkpace.Run(folder, given, every="1h", skip=skip) as run:
+        for step, batch in run.batches(DataLoader(rows, 4, shuffle=True), steps=48):
             run.record(loss=train(batch))
+            if "diverges" in faults and step == 30:
+                model[0].weight.data.fill_(float("nan"))
 
 
 def with_a_pacer():
-    """It saves for itself, and has to shield its own workers."""
+    """Train with a bare Pacer, so that the script saves for itself and shields its own workers."""
     path = Path(folder, "last.pt")
     saved = torch.load(path) if path.exists() else {"step": 0, "rng": torch.get_rng_state()}
     for name in state.keys() & saved.keys() - set(faults):
@@ -57,11 +60,14 @@ def with_a_pacer():
             if pacer.should_save(step):
                 with pacer.saving(step):
                     time.sleep(0.1)
-                    parts = {name: each.state_dict() for name, each in state.items()}
+                    parts = {name: part.state_dict() for name, part in state.items()}
                     torch.save({**parts, "step": step, "rng": torch.get_rng_state()}, f"{path}.new")
                     Path(f"{path}.new").rename(path)
             if pacer.should_stop:
                 break
 
 
-with_a_pacer() if "pacer" in faults else with_a_run()
+if "pacer" in faults:
+    with_a_pacer()
+else:
+    with_a_run()

@@ -28,12 +28,13 @@ def with_transformers():
         disable_tqdm="no_bar" in choices,
         use_cpu=True,
     )
-    data = [{"input_ids": each, "labels": each} for each in tiny.sentences()]
+    data = [{"input_ids": tokens, "labels": tokens} for tokens in tiny.sentences()]
     trainer, latest = Trainer(model, arguments, train_dataset=data), get_last_checkpoint(folder)
     if "callback" in choices:
         from checkpace.integrations.transformers import CheckpaceCallback
 
-        trainer.add_callback(callback := CheckpaceCallback(folder, every="15 steps"))
+        callback = CheckpaceCallback(folder, every="15 steps")
+        trainer.add_callback(callback)
         latest = callback.latest()
     trainer.train(latest)
 
@@ -55,14 +56,16 @@ def with_lightning():
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), 0.1)
 
-    callbacks = [
-        ModelCheckpoint(folder, save_last=True),
-        *[TQDMProgressBar()] * ("tqdm" in choices),
-    ]
+    callbacks = [ModelCheckpoint(folder, save_last=True)]
+    if "tqdm" in choices:
+        callbacks.append(TQDMProgressBar())
     trainer = lightning.Trainer(max_epochs=8, callbacks=callbacks, logger=False)
     last = Path(folder, "last.ckpt")
     loader = torch.utils.data.DataLoader(torch.rand(20, 1))
     trainer.fit(Module(), loader, ckpt_path=last if last.exists() else None)
 
 
-with_lightning() if "lightning" in choices else with_transformers()
+if "lightning" in choices:
+    with_lightning()
+else:
+    with_transformers()

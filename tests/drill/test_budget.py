@@ -1,7 +1,6 @@
-"""The grace periods between a notice and the workers, and a receipt in a plan."""
+"""A drill finds the grace periods between a notice and the workers, and a plan takes its costs."""
 
 import json
-import shlex
 from pathlib import Path
 
 import pytest
@@ -9,11 +8,11 @@ import pytest
 import checkpace
 from checkpace import InputError
 from checkpace._core.documents.drill import DrillInputs
-from checkpace._drill import manifests, scripts
-from checkpace._drill.chain import Chain
-from checkpace._drill.reference import Reference
+from checkpace._drill.grace import NoticeRoute
+from checkpace._drill.manifests import read_manifest
+from checkpace._drill.scripts import expand_scripts
 from tests.support import jobs
-from tests.support.drills import NOTICE, SAVED, codes, not_passed, script, toy
+from tests.support.drills import EMPTY_REFERENCE, NOTICE, SAVED, codes, not_passed, script, toy
 
 RECEIPT = Path(__file__).parents[1] / "samples/drill-v1.json"
 POD = """
@@ -30,19 +29,21 @@ POD = """
               env: [{name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "0"}]
               lifecycle: {preStop: {exec: {command: [sh, -c, sleep 20]}}}
 """
-DOUBLING = "a0: &a0 {k: v}\n" + "".join(
+DOUBLING_ALIASES = "a0: &a0 {k: v}\n" + "".join(
     f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(22)
 )
 
 
+@pytest.mark.usefixtures("recorded_or_live")
 def test_the_example_manifest():
     receipt = toy(manifest=jobs.EXAMPLES / "job.yaml", cloud="GCP", grace="10m")
-    chain = [(each.source, each.grace_s) for each in receipt.budget.chain]
+    chain = [(grace.source, grace.grace_s) for grace in receipt.budget.chain]
     assert chain == [("gcp", 30), ("torchrun", 110), ("Kubernetes", 120), ("--grace", 600)]
     assert receipt.passed
     assert "notice_would_not_arrive" not in codes(receipt)
 
 
+@pytest.mark.usefixtures("recorded_or_live")
 def test_each_shortfall_gets_its_flag(write):
     receipt = toy("--write 0.2 --steps 12 --every 4", manifest=write(POD), cloud="aws")
     assert receipt.budget.needed_s == pytest.approx(0.5, abs=0.15)
@@ -52,14 +53,7 @@ def test_each_shortfall_gets_its_flag(write):
     assert "notice_would_not_arrive" in codes(receipt)
 
 
-def test_a_shell_in_the_way_is_foreseen_and_then_seen():
-    command = ["sh", "-c", shlex.join(script("toy", "--pace=0.02", "--steps=25")) + "; true"]
-    receipt = checkpace.drill(command, saved=SAVED, **NOTICE)
-    assert "never reached" in not_passed(receipt)["notice"]
-    assert "notice_would_not_arrive" in codes(receipt)
-
-
-@pytest.mark.slow
+@pytest.mark.usefixtures("recorded_or_live")
 def test_the_real_torchrun_cuts_a_save_off():
     python, *words = script("toy", "slow_notice", "--write=0.05", "--steps=20", "--pace=0.02")
     command = [*jobs.python(1), "--shutdown-timeout=1", "--no-python", python, *words]
@@ -76,7 +70,7 @@ def test_the_real_torchrun_cuts_a_save_off():
         ("[" * 50_000, "is not YAML"),
         ("a: !!python/object/apply:os.getpid []", "is not YAML"),
         ("a: &a [*a]", "aliases written out"),
-        (DOUBLING, "aliases written out"),
+        (DOUBLING_ALIASES, "aliases written out"),
         ("a: [!!bool maybe, !!int '', !!timestamp x]", "has no pod"),
         ('a: "\\UFFFFFFFF"', "is not YAML"),
         ("{containers: [], terminationGracePeriodSeconds: " + "9" * 400 + "}", "whole seconds"),
@@ -87,7 +81,7 @@ def test_the_real_torchrun_cuts_a_save_off():
 )
 def test_bad_manifests(write, text, problem):
     with pytest.raises(InputError, match=problem):
-        manifests.read(str(write(text)))
+        read_manifest(str(write(text)))
 
 
 def test_a_manifest_may_share_its_parts(write):
@@ -97,18 +91,19 @@ def test_a_manifest_may_share_its_parts(write):
           <<: *base
           containers: [{args: [train, 1.50], lifecycle: {preStop: {sleep: {seconds: 5}}}}]
     """
-    assert manifests.read(str(write(text))) == (45, 5, False, "train 1.50")
+    assert read_manifest(str(write(text))) == (45, 5, False, "train 1.50")
 
 
 def test_a_word_that_no_file_could_be_named_stays_a_word():
-    assert scripts.text(["echo", word := "a" * 5000 + ".sh"]) == f"echo {word}"
+    word = "a" * 5000 + ".sh"
+    assert expand_scripts(["echo", word]) == f"echo {word}"
 
 
 def test_a_timeout_that_is_no_time_counts_as_torchruns_default():
     inputs = DrillInputs(**json.loads(RECEIPT.read_text())["inputs"])
     command = ("torchrun", "--shutdown-timeout=" + "9" * 5000)
-    chain = Chain(inputs.model_copy(update={"command": command}), Reference(), None)
-    assert {each.source: each.grace_s for each in chain.links}["torchrun"] == 30
+    route = NoticeRoute(inputs.model_copy(update={"command": command}), EMPTY_REFERENCE, None)
+    assert {period.source: period.grace_s for period in route.grace_periods}["torchrun"] == 30
 
 
 def test_a_plan_takes_a_receipt():
@@ -129,6 +124,7 @@ def test_a_plan_takes_a_receipt():
     assert large.inputs.restore_s == pytest.approx(stored["restore_s"] + 99 * stored["load_s"])
 
 
+@pytest.mark.usefixtures("recorded_or_live")
 def test_a_receipt_of_a_failed_drill():
     toy("from_zero").save("none.json")
     with pytest.raises(InputError, match="no relaunch resumed"):

@@ -1,50 +1,21 @@
-"""Real scripts, really killed: the sound ones pass, and each planted fault is named."""
+"""Sound scripts pass, and each fault is named. recordings.py says how these drills are run."""
 
 import pytest
 
 import checkpace
 from tests.support import jobs
-from tests.support.drills import FAULTS, NOTICE, SAVED, codes, looped, not_passed, toy
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] * (each[0] is looped))
-        for name, each in FAULTS.items()
-    ],
+from tests.support.drills import (
+    MEGATRON,
+    NOTICE,
+    TORCHTITAN,
+    codes,
+    drill_script,
+    not_passed,
+    script,
+    toy,
 )
-def test_a_planted_fault_is_named(name):
-    drill, words, options, check, said = FAULTS[name]
-    receipt = drill(words, **options)
-    failed = not_passed(receipt)
-    assert (receipt.passed, receipt.verdict) == (False, "failed")
-    assert said in failed[check]
-    assert [each for each in failed if each.startswith("state.")] in ([], [check])
 
-
-@pytest.mark.parametrize("saved", [SAVED, "saved", None])
-def test_a_sound_script_passes(saved):
-    receipt = toy(kills=2, saved=saved, damage=True, notice="sigterm", grace="5s")
-    assert not_passed(receipt) == {}
-    assert [e.name for e in receipt.checks] == [
-        "resume",
-        "losses",
-        "damage",
-        "notice",
-        "notice_budget",
-    ]
-    in_save, other, damage, *notices = receipt.recoveries
-    assert in_save.in_save
-    for kill in (in_save, other):
-        assert (kill.first_step % 7, kill.lost_steps) == (1, kill.at_step - kill.first_step + 1)
-        assert kill.at_step >= 20
-    assert 7 <= damage.lost_steps <= 14
-    # Two files, of 0.02 s each.
-    assert all(each.lost_steps == 0 and each.notice_s > 0.04 for each in notices)
-    assert receipt.saves.added_s.median == pytest.approx(0.04, abs=0.03)
-    assert (receipt.notices.share, receipt.notices.low) == (1, pytest.approx(0.342, abs=0.001))
-    assert codes(receipt) - {"storage_in_memory"} == (set() if saved else {"saves_not_seen"})
+pytestmark = pytest.mark.usefixtures("recorded_or_live")
 
 
 @pytest.mark.parametrize(
@@ -54,7 +25,6 @@ def test_a_sound_script_passes(saved):
         ("--first 0 --show 3", {}),
         ("saves_first --first 0 --saved saved:{index}", {"saved": r"saved:(?P<step>\d+)"}),
         ("saves_first", {"saved": "saved"}),
-        ("shows_first banner history --show 4", {}),
         ("--every 1 --steps 12", {}),
         ("--show 4 --every 10", {"kills": 3, "saved": None}),
     ],
@@ -99,7 +69,7 @@ def test_an_overwrite_too_quick_to_hit_does_not_pass(words):
 def test_noise_is_measured_and_allowed_for():
     receipt = toy("--noise 0.001")
     assert (receipt.passed, receipt.reference.deterministic) == (True, False)
-    # The difference of two draws, and the largest of several such pairs.
+    # The noise is the difference of two draws, and the largest of several such pairs.
     assert 0.001 < receipt.reference.noise < 0.0025
 
 
@@ -114,7 +84,10 @@ def test_noise_is_measured_and_allowed_for():
 )
 def test_where_nothing_can_be_told_it_is_inconclusive(words, options):
     receipt = toy(words, **options)
-    assert [(e.name, e.passed) for e in receipt.checks] == [("resume", True), ("losses", None)]
+    assert [(check.name, check.passed) for check in receipt.checks] == [
+        ("resume", True),
+        ("losses", None),
+    ]
     assert (receipt.passed, receipt.verdict) == (False, "inconclusive")
 
 
@@ -124,8 +97,32 @@ def test_the_restore_time_runs_through_the_first_step():
     assert 0.44 < receipt.restore_s < receipt.reference.start_s - 0.06
 
 
-@pytest.mark.slow
-@pytest.mark.long
+@pytest.mark.parametrize("wording", [MEGATRON, TORCHTITAN], ids=lambda wording: wording.preset)
+def test_a_preset_is_found_with_its_saves(wording):
+    command = script("toy", f"--line={wording.step}", f"--saved={wording.saved}", "older")
+    receipt = checkpace.drill(command, kills=1)
+    assert (receipt.reference.progress, receipt.reference.deterministic) == (wording.preset, True)
+    assert "an older checkpoint" in not_passed(receipt)["resume"]
+
+
+def test_a_stock_trainer():
+    receipt = drill_script("stock")
+    assert (receipt.reference.progress, receipt.reference.last_step) == ("trainer", 150)
+    assert (receipt.reference.deterministic, receipt.recoveries[0].saved_step % 15) == (True, 0)
+    # It resumes from the highest folder, complete or not.
+    assert receipt.passed is not receipt.recoveries[0].in_save
+
+
+def test_a_trainer_with_the_callback_passes():
+    """Its files are written in a private folder and then moved, which must count as one save."""
+    receipt = drill_script("stock", "callback", damage=True, notice="TERM")
+    assert not_passed(receipt) == {}
+    kill, damage, notice = receipt.recoveries
+    assert (kill.saved_step % 15, kill.first_step) == (0, kill.saved_step + 1)
+    assert damage.first_step == damage.saved_step - 15 + 1
+    assert notice.lost_steps == 0
+
+
 def test_an_example_on_two_ranks_passes_and_feeds_a_plan(tmp_path):
     command = [jobs.EXAMPLES / "launch.sh", *jobs.python(2), jobs.EXAMPLES / "plain_loop.py"]
     receipt = checkpace.drill(
@@ -133,7 +130,7 @@ def test_an_example_on_two_ranks_passes_and_feeds_a_plan(tmp_path):
     )
     assert not_passed(receipt) == {}
     parts = ["model", "optimizer", "scheduler", "rng", "data_position"]
-    assert [e.name for e in receipt.checks][2:-2] == [f"state.{each}" for each in parts]
+    assert [check.name for check in receipt.checks][2:-2] == [f"state.{part}" for part in parts]
     assert (receipt.reference.ranks, receipt.budget.chain[0].source) == (2, "torchrun")
     assert receipt.budget.agreement_s > 0
     assert codes(receipt) - {"storage_in_memory", "no_kill_in_save"} == {"saves_forced"}

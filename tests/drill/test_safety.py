@@ -1,4 +1,4 @@
-"""What a drill refuses, and what it leaves behind: nothing."""
+"""A drill refuses what it cannot do safely, and leaves nothing behind."""
 
 import json
 import os
@@ -22,9 +22,14 @@ TOY = shlex.join(script("toy")).replace("'{dir}'", "{dir}")
 
 
 def running_in(folder):
-    found = psutil.process_iter(["cwd", "status"])
-    here = [e for e in found if e.info["cwd"] == str(folder) and e.info["status"] != "zombie"]
-    return [each for each in here if each.pid != os.getpid()]
+    """List the ids of the other processes whose working directory is `folder`."""
+    return [
+        process.pid
+        for process in psutil.process_iter(["cwd", "status"])
+        if process.info["cwd"] == str(folder)
+        and process.info["status"] != "zombie"
+        and process.pid != os.getpid()
+    ]
 
 
 @pytest.mark.parametrize(
@@ -59,14 +64,15 @@ def test_refusals(tmp_path, command, options, problem):
 
 
 def test_the_users_own_files_are_neither_damaged_nor_deleted(tmp_path):
-    (own := tmp_path / "own").mkdir()
-    (own / "weights").write_bytes(before := os.urandom(200_000))
+    own, before = tmp_path / "own", os.urandom(200_000)
+    own.mkdir()
+    (own / "weights").write_bytes(before)
     links = f"ln -sfn {own} {{dir}}/linked; ln -f {own}/weights {{dir}}/hard"
     receipt = checkpace.drill(
         ["sh", "-c", f"{links}; exec {TOY}"], kills=0, damage=True, scratch=own, saved=SAVED
     )
     assert not_passed(receipt) == {}
-    assert [each.read_bytes() for each in own.iterdir()] == [before]
+    assert [path.read_bytes() for path in own.iterdir()] == [before]
 
 
 def test_a_store_outside_the_scratch_folder_is_refused(tmp_path, monkeypatch):
@@ -90,10 +96,11 @@ def test_ctrl_c_leaves_no_process_and_no_folder(tmp_path, number):
             time.sleep(0.01)
         drill.send_signal(number)
         assert drill.wait(30) == 130
-        assert [each.pid for each in running_in(tmp_path)] == [bystander.pid]
+        assert running_in(tmp_path) == [bystander.pid]
         bystander.kill()
 
 
+@pytest.mark.slow
 def test_the_command_line(tmp_path):
     def run(*words):
         return subprocess.run([*DRILL, "--kills=1", *words], capture_output=True, text=True)
@@ -111,6 +118,7 @@ def test_the_command_line(tmp_path):
     assert "Traceback" in next(tmp_path.glob("kept/*/kill-1/relaunch.log")).read_text()
 
 
+@pytest.mark.slow
 def test_another_scheduler_with_a_job_that_detaches(tmp_path):
     submit = f"{TOY} --steps 9999 --log {{dir}}/out & echo $! > {{dir}}/pid"
     receipt = checkpace.drill(

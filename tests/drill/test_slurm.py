@@ -1,4 +1,4 @@
-"""Drills through a real Slurm, beside a job that is not theirs."""
+"""Drills run through a real Slurm, and leave alone a job that is not theirs."""
 
 import json
 import shlex
@@ -27,18 +27,20 @@ def slurm():
 
 
 def drilled(slurm, *words, **env):
+    """Run a drill inside the cluster, and return its receipt."""
     done = slurm.run(*DRILL, *words, check=False, **env)
     assert done.returncode < 2, done.stderr.decode()
-    left_alone(slurm)
+    check_nothing_is_left(slurm)
     return json.loads(done.stdout)
 
 
-def left_alone(slurm):
+def check_nothing_is_left(slurm):
     assert slurm.text("squeue", "-h", "-o", "%i %T") == f"{slurm.bystander} RUNNING"
     assert not list(slurm.folder.glob("checkpace-*"))
 
 
 def batch(tmp_path, *lines):
+    """Write a batch script in which TOY is the toy's command, and return sbatch's last words."""
     python, toy, _ = script("toy")
     text = "\n".join(["#!/bin/sh", *lines]).replace(
         "TOY", f'{shlex.join([python, toy, *SLOW])} "$1"'
@@ -48,17 +50,18 @@ def batch(tmp_path, *lines):
 
 
 def test_sbatch(slurm, tmp_path):
-    (own := tmp_path / "own.log").write_text("mine")
+    own = tmp_path / "own.log"
+    own.write_text("mine")
     job = batch(tmp_path, f"#SBATCH -o {own}", "#SBATCH --signal=TERM@90", "srun TOY")
     found = drilled(
         slurm, "--notice=TERM", "--", "sbatch", "-p", "spot", "-o", own, "-J", "toy", *job
     )
-    assert [each for each in found["checks"] if not each["passed"]] == []
+    assert [check for check in found["checks"] if not check["passed"]] == []
     kill, notice = found["recoveries"]
     # The script saves on SIGTERM, so a kill that began with one would not land on a multiple.
     assert (kill["saved_step"] % 6, kill["first_step"] % 6, notice["lost_steps"]) == (0, 1, 0)
     assert slurm.states(kill["job_ids"][1]) == ["COMPLETED"]
-    chain = [(each["source"], each["grace_s"]) for each in found["budget"]["chain"]]
+    chain = [(grace["source"], grace["grace_s"]) for grace in found["budget"]["chain"]]
     assert chain == [("Slurm's preemption", 2), ("Slurm's time limit", 92)]
     assert (found["reference"]["hosts"], own.read_text()) == (slurm.node, "mine")
 
@@ -67,7 +70,7 @@ def test_sbatch_with_no_step_and_a_signal_that_stops_at_its_shell(slurm, tmp_pat
     job = batch(tmp_path, "#SBATCH --signal=B:USR1@5", "TOY half_written", "exit $?")
     found = drilled(slurm, "--", "sbatch", *job)
     assert "half-written" in found["checks"][0]["detail"]
-    assert any("only the batch shell" in each["message"] for each in found["findings"])
+    assert any("only the batch shell" in finding["message"] for finding in found["findings"])
 
 
 @pytest.mark.parametrize("inside", [False, True])
@@ -89,7 +92,7 @@ def test_srun(slurm, inside):
 def test_a_job_that_fails_by_itself(slurm, command, said):
     done = slurm.run(*DRILL, "--", *command, check=False)
     assert (done.returncode, said in done.stderr.decode()) == (2, True), done.stderr
-    left_alone(slurm)
+    check_nothing_is_left(slurm)
 
 
 @pytest.mark.parametrize(
@@ -106,4 +109,4 @@ def test_ctrl_c_leaves_no_job(slurm, command, state):
         cluster.wait(lambda: sorted(slurm.text("squeue", "-ho", "%T").split()) == wanted, "a job")
         drill.send_signal(signal.SIGINT)
         assert drill.wait(60) == 130
-    left_alone(slurm)
+    check_nothing_is_left(slurm)

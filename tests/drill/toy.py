@@ -40,6 +40,7 @@ if "deaf" not in faults:
 
 
 def write(path, value):
+    """Write a checksum and the value, slowly enough for a kill to land halfway."""
     body = json.dumps(value)
     text = hashlib.sha256(body.encode()).hexdigest() + body
     with path.open("w") as file:
@@ -58,12 +59,14 @@ def read(path):
 
 def save():
     whole = {**state, "rng": rng.getstate(), "padding": "0" * 50_000}
-    whole["history"] = [0.5] * state["step"] * 50 * ("grows" in faults)
+    if "grows" in faults:
+        whole["history"] = [0.5] * (50 * state["step"])
     if "in_place" in faults:
         write(folder / "last", whole)
     else:
         final = folder / f"{state['step']:06d}"
-        (draft := final if "half_written" in faults else folder / "draft").mkdir(exist_ok=True)
+        draft = final if "half_written" in faults else folder / "draft"
+        draft.mkdir(exist_ok=True)
         write(draft / "notes", "")
         write(draft / "state", whole)
         if final != draft and final.exists():
@@ -73,12 +76,15 @@ def save():
 
 
 def newest():
+    """Read the checkpoint to resume from, if there is one."""
     if "in_place" in faults:
         return read(folder / "last") if (folder / "last").exists() else None
     found = sorted(folder.glob("[0-9]*"), reverse=True)
-    for each in found["older" in faults :]:
+    if "older" in faults:
+        found = found[1:]
+    for checkpoint in found:
         try:
-            return read(each / "state")
+            return read(checkpoint / "state")
         except ValueError:
             if faults & {"half_written", "no_fallback"}:
                 raise
@@ -90,15 +96,19 @@ if "from_zero" not in faults and (saved := newest()):
     if "rng" not in faults:
         rng.setstate((version, tuple(number % 2**32 for number in numbers), spare))
     state |= {name: value for name, value in saved.items() if name not in faults}
-    state["step"] += ("skips" in faults) - ("repeats" in faults)
-    flags.steps = state["step"] + 3 if "quits" in faults else flags.steps
+    if "skips" in faults:
+        state["step"] += 1
+    if "repeats" in faults:
+        state["step"] -= 1
+    if "quits" in faults:
+        flags.steps = state["step"] + 3
     if "banner" in faults:
         print(f"Resumed from step {state['step']}, loss 1.5")
     if "hangs" in faults:
         time.sleep(600)
 
 time.sleep(flags.start)
-is_first = None
+started_from = state["step"]
 while state["step"] < flags.steps:
     time.sleep(flags.pace)
     x = DATA[state["data"] % len(DATA)]
@@ -112,14 +122,17 @@ while state["step"] < flags.steps:
         save()
     if "history" in faults:
         (folder / "history").write_text("0" * (200_000 - state["step"]))
-    step, is_first = state["step"] - 1 + flags.first, is_first is None
+    step = state["step"] - 1 + flags.first
+    is_first = state["step"] == started_from + 1
     if step % flags.show == 0 or (is_first and "shows_first" in faults):
         loss = error**2 + random.SystemRandom().gauss(0, flags.noise)
         print(flags.line.format(step=step, loss=loss), file=out)
     if notices and "only_a_note" in faults:
-        sys.exit((folder / "note").write_text("preempted"))
+        (folder / "note").write_text("preempted")
+        sys.exit(9)
     if notices and "ignores" not in faults:
-        flags.write *= 30 if "slow_notice" in faults else 1
+        if "slow_notice" in faults:
+            flags.write *= 30
         save()
         os._exit(75)
     if "saves_first" not in faults and state["step"] % flags.every == 0:
