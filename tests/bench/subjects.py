@@ -57,6 +57,20 @@ def varied():
     return state, step
 
 
+def blows_up():
+    """A learning rate that is raised by hand, and weights that are NaN after one step."""
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step():
+        optimizer.param_groups[0]["lr"] += 0.1
+        (model(torch.ones(4)).sum() * torch.nan).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return {"model": model, "optimizer": optimizer}, step
+
+
 def not_a_pair():
     return nn.Linear(2, 2)
 

@@ -149,6 +149,12 @@ def test_faulty_engines_are_named_and_the_others_go_on(warm, storage, tmp_path):
             checkpace.plan(mtbf="8h", costs=tmp_path / "costs.json", engine=result.engine)
 
 
+def test_the_store_is_timed_on_a_workload_that_diverges_and_changes_its_settings(warm, storage):
+    (result,) = bench(*own("blows_up"), "checkpace", storage=storage, runs=2).results
+    assert (result.error, result.identical) == (None, True)
+    assert len(result.durable_s.samples) == len(result.load_s.samples) == 2
+
+
 def test_a_full_disk(storage):
     unshare = ["unshare", "--mount", "--map-root-user"]
     require(subprocess.run([*unshare, "true"]).returncode == 0, "no mount namespace is allowed")
