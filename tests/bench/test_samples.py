@@ -75,4 +75,6 @@ def test_a_cpu_quota_and_a_busy_neighbour():
 
     assert codes(calm) == []
     assert codes(calm._replace(throttled=30)) == ["cpu_throttled"]
+    (quota,) = findings.cpu_findings(before, calm._replace(throttled=30), alone=True)
+    assert quota.message.startswith("A CPU quota withheld the CPU for 30% of the time")
     assert codes(calm._replace(busy=1e6)) == ["busy_machine"]

@@ -92,7 +92,7 @@ def cpu_findings(before: CpuUsage, after: CpuUsage, *, alone: bool) -> Iterator[
     by_quota, by_hypervisor = used.throttled / used.wall, used.stolen / capacity_s
     withheld = max(by_quota, by_hypervisor)
     if withheld > _WITHHELD_SHARE:
-        cause = "A cpu quota" if by_quota >= by_hypervisor else "The hypervisor"
+        cause = "A CPU quota" if by_quota >= by_hypervisor else "The hypervisor"
         yield Finding(
             code="cpu_throttled",
             message=f"{cause} withheld the CPU for {min(withheld, 1):.0%} of the time, "
