@@ -37,7 +37,7 @@ class JobReports:
     """Holds what the workers of one job reported."""
 
     by_rank: list[list[WorkerReport]]
-    own_digests: dict[str, int]
+    own_digests: dict[str, str]
     """The digests of the state that this rank's worker saved, if it saved."""
 
     def first_failure(self) -> FailureReport | None:
@@ -93,7 +93,7 @@ class WorkerLauncher:
         if self.world_size > 1:
             job.rendezvous = f"{benchmark_name}/{self._launches}"
         job.import_path = [os.fspath(folder) for folder in sys.path]
-        own_digests: dict[str, int] = {}
+        own_digests: dict[str, str] = {}
 
         def run_here() -> list[WorkerReport]:
             reports = self._run_worker(job, temporary / f"rank-{self.rank}.log")

@@ -21,7 +21,7 @@ class WorkerJob(Struct, kw_only=True):
     staging: str = ""
     """A folder on the node, through which an engine that writes only files reaches a bucket."""
     run: int = 0
-    expected_digests: dict[str, int] | None = None
+    expected_digests: dict[str, str] | None = None
     """Those of the state that the run before saved. With None there is nothing to restore."""
     saves: bool = False
 
@@ -94,7 +94,7 @@ class SaveReport(Struct, tag=True):
     timed: SaveTimes
     quiet_step_s: float
     """The mean time of the steps just before and after the timed save."""
-    digests: dict[str, int]
+    digests: dict[str, str]
     """Those of the state that was saved. They stay on their own rank."""
     configuration: str | None
 

@@ -44,7 +44,7 @@ class EngineCase:
     location: Location
     saves: list[list[SaveReport]] = field(default_factory=list)
     restores: list[list[RestoreReport]] = field(default_factory=list)
-    digests: dict[str, int] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
     """Those of this rank's last save, which the next restore must match."""
     bytes: int | None = None
     error: str | None = None

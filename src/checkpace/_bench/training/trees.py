@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
-from xxhash import xxh3_64
 
+from checkpace._core.digests import Piece, digest_pieces, tensor_memory
 from checkpace._store.per_rank import PerRank
 from checkpace._store.state import tensors
 
@@ -111,28 +111,23 @@ def broadcast_buffers(state: Mapping[str, Any]) -> None:
                 torch.distributed.broadcast(buffer, group=part.process_group, group_src=0)
 
 
-def digests(state: Mapping[str, Any]) -> dict[str, int]:
+def digests(state: Mapping[str, Any]) -> dict[str, str]:
     """Return a digest of each tensor and value on this rank, by its path.
 
     This checks the Store among other engines, and so shares no code with its way of saving.
     """
-    by_path = {}
-    for name, part in state.items():
-        for path, leaf in leaves(to_tree(part)):
-            digest = xxh3_64()
-            for piece in _content(leaf, _MAX_OBJECT_DEPTH):
-                digest.update(piece)
-            by_path[f"{name}{path}"] = digest.intdigest()
-    return by_path
+    return {
+        f"{name}{path}": digest_pieces(_content(leaf, _MAX_OBJECT_DEPTH))
+        for name, part in state.items()
+        for path, leaf in leaves(to_tree(part))
+    }
 
 
-def _content(leaf: Any, depth: int) -> Iterator[Any]:
+def _content(leaf: Any, depth: int) -> Iterator[Piece]:
     """Yield bytes that are the same in any process for a leaf that holds the same."""
     if isinstance(leaf, Tensor):
-        shard = tensors.local(leaf).detach().to_dense().contiguous().cpu()
         yield f"{leaf.dtype}{tuple(leaf.shape)}{isinstance(leaf, DTensor)}".encode()
-        if shard.nbytes:
-            yield _as_bytes(shard)
+        yield from tensor_memory(tensors.local(leaf).detach().to_dense())
     elif isinstance(leaf, np.ndarray):
         yield leaf.tobytes()
     elif isinstance(leaf, set | frozenset):

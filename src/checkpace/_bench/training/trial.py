@@ -60,7 +60,7 @@ class EngineTrial:
         if self._job.saves:
             yield self._save_twice()
 
-    def _restore(self, expected: dict[str, int]) -> RestoreReport:
+    def _restore(self, expected: dict[str, str]) -> RestoreReport:
         self._barrier.wait()
         began, read_before = perf_counter(), _bytes_read()
         self._storage.download()
