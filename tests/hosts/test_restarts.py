@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import checkpace
-from checkpace._core import gloo
+from checkpace._distributed import gloo
 from tests.support import jobs
 from tests.support.object_stores import free_ports
 from tests.support.processes import call

@@ -18,7 +18,7 @@ from checkpace._checkpoints.markers import COMPLETE, DAMAGED, INCOMPLETE, Marker
 from checkpace._checkpoints.order import NO_GENERATION, ORDER_PATTERN, Generation, Name, Order
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder
-from checkpace._core.parallel import in_parallel
+from checkpace._core.threads import in_parallel
 
 TRAINER_PREFIX = "checkpoint-"
 _PRIVATE = re.compile(rf"\.checkpace-{ORDER_PATTERN}")

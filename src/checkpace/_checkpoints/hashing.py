@@ -9,7 +9,7 @@ from checkpace._checkpoints.layout import Absent, ByteProgress, Damaged
 from checkpace._checkpoints.order import Name
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder
-from checkpace._core.parallel import in_parallel
+from checkpace._core.threads import in_parallel
 
 _FOLDER_PART_BYTES = 2**20
 """A part this small is hashed while it is still in the processor's cache."""

@@ -12,7 +12,7 @@ from checkpace._checkpoints import marks
 from checkpace._checkpoints.marks import Marks
 from checkpace._checkpoints.order import Name
 from checkpace._core.locations.base import Location
-from checkpace._core.parallel import in_parallel
+from checkpace._core.threads import in_parallel
 from checkpace._core.vocabulary import CheckpointStatus
 
 ByteProgress = Callable[[int, int], None]
@@ -22,9 +22,14 @@ ByteProgress = Callable[[int, int], None]
 class Damaged(Exception):
     """The stored bytes are wrong or gone. Only this makes a restore fall back."""
 
+    mildness = 1
+    """If several ranks fail, the least mild error is raised, so that a fall back hides none."""
+
 
 class Absent(Damaged):
     """A file is not there."""
+
+    mildness = 2
 
 
 class Provenance(Struct, frozen=True, omit_defaults=True):

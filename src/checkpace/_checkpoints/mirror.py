@@ -16,7 +16,7 @@ from checkpace._checkpoints.writer import Writer, is_full
 from checkpace._core.files import replacing
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder
-from checkpace._core.parallel import in_parallel
+from checkpace._core.threads import in_parallel
 
 
 def share_decisions(*locations: Location) -> None:

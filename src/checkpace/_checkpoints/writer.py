@@ -17,7 +17,7 @@ from checkpace._core.errors import InputError, SaveError
 from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder
-from checkpace._core.parallel import in_parallel
+from checkpace._core.threads import in_parallel
 
 _SMALL_BYTES = 32 * 2**20
 """A checkpoint under this size is deleted at once. A larger one waits for `sweep`."""

@@ -1,4 +1,3 @@
-import os
 from typing import Any
 
 import typer
@@ -7,6 +6,7 @@ import checkpace
 from checkpace._cli import flags, progress
 from checkpace._cli.flags import Flag
 from checkpace._cli.output import answer, in_silence
+from checkpace._distributed.environment import torchrun_rank
 
 _FLAGS = [
     Flag(
@@ -40,7 +40,7 @@ def bench(**given: Any) -> None:
     """
     from checkpace._report.bench import render
 
-    if os.environ.get("RANK", "0") != "0" and os.environ.get("WORLD_SIZE"):
+    if torchrun_rank() != 0:
         return in_silence(checkpace.bench, given)
     document = answer(checkpace.bench, render, None, given, progress.stages)
     if any(each.error or each.identical is False for each in document.results):

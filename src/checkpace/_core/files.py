@@ -1,10 +1,10 @@
-"""Write files that are whole or absent, whenever the power fails."""
+"""Write files that are whole or absent whenever the power fails, and drop them from the cache."""
 
 import ctypes
 import errno
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -80,3 +80,15 @@ def sync_folder(folder: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def real_files(path: Path) -> list[Path]:
+    """List a tree's files with links followed, since a model hub's cache is made of links."""
+    return [entry.resolve() for entry in (path, *path.rglob("*")) if entry.is_file()]
+
+
+def evict_from_page_cache(path: Path) -> None:
+    """Drop a tree from this node's page cache. Pages that are dirty or mapped would stay."""
+    for real in real_files(path):
+        with suppress(OSError, AttributeError), real.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

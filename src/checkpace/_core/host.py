@@ -13,7 +13,7 @@ import psutil
 from checkpace._core.documents.measured import Machine, Storage
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder
-from checkpace._core.parallel import cores
+from checkpace._core.threads import cores
 
 IN_MEMORY = ("tmpfs", "ramfs")
 _PRIVATE_OPTION = re.compile(r"\w*(dir|addr|user\w*|id)=")

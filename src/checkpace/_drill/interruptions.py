@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from checkpace._core import ledger, page_cache
+from checkpace._core import ledger
+from checkpace._core.files import evict_from_page_cache
 from checkpace._core.documents.drill import DrillInputs
 from checkpace._core.endings import ending
 from checkpace._core.errors import InputError
@@ -289,7 +290,7 @@ class _TrialRunner:
 
     def _relaunch(self, workspace: Path, save_every: int | None) -> Trace:
         # A real relaunch is on another machine, or long after, so it finds nothing in the cache.
-        page_cache.evict(workspace / DIR)
+        evict_from_page_cache(workspace / DIR)
         slowest_s = max(run.ended - run.began for run in self._reference.runs)
         with self._launcher.launch(workspace, "relaunch", save_every) as launch:
             launch.run_to_end(within_s=5 * slowest_s + 60)

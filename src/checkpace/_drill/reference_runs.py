@@ -10,6 +10,7 @@ from checkpace._core.documents.drill import DrillInputs
 from checkpace._core.endings import ending
 from checkpace._core.errors import InputError, quote
 from checkpace._core.wording import counted, span
+from checkpace._distributed.environment import world_size_of
 from checkpace._drill.judging.losses import measure_noise
 from checkpace._drill.launch import Launcher, WatchedLaunch
 from checkpace._drill.reference import Reference
@@ -87,7 +88,7 @@ def _inspect(processes: list[psutil.Process]) -> tuple[list[list[str]], int | No
     for process in sorted(processes, key=lambda process: process.pid):
         with suppress(psutil.Error, ValueError):
             commands.append(process.cmdline())
-            if size := int(process.environ().get("WORLD_SIZE", 0)):
+            if size := world_size_of(process.environ()):
                 world_size = size
     return commands, world_size
 

@@ -6,7 +6,7 @@ from the `settings` and closes them at the end. One save goes through them like 
 1. After each step the loop calls `decider.Decider.should_save`. Most calls return at once, and
    `Decider._decide` holds the whole decision. Now and then each rank casts a vote: whether the
    `interval` is over, whether one of the `notices` has come, and whether a save has failed.
-   `voting` gives every rank the votes' maxima a step later.
+   `voting` gives every rank the votes' maxima a step later, through `_distributed.agreement`.
 2. The loop saves inside `Attempt.saving`. `saves` times how long that blocks, waits on another
    thread until it is durable, and adds the slowdown of the steps that `progress` has timed.
 3. The interval follows that cost, and the `ledger` records it. If storage failed the save, `outage`

@@ -10,9 +10,9 @@ from time import perf_counter
 from typing import Any, Literal, NoReturn
 
 from checkpace._core import ledger
-from checkpace._core.background import patience_s
 from checkpace._core.findings import Finding, FindingLog
-from checkpace._pacing.agreement import connect
+from checkpace._core.threads import patience_s
+from checkpace._distributed.agreement import connect
 from checkpace._pacing.decider import Decider
 from checkpace._pacing.interval import REMEMBERED_SAVES, Interval
 from checkpace._pacing.ledger import LedgerWriter, earlier_costs, failure_record, launch_record

@@ -6,7 +6,7 @@ from time import perf_counter, time
 from checkpace._core.errors import InputError, SaveError
 from checkpace._core.findings import LOG, FindingLog
 from checkpace._core.ledger import Reason
-from checkpace._pacing.agreement import Agreement
+from checkpace._distributed.agreement import Agreement
 from checkpace._pacing.interval import Interval
 from checkpace._pacing.notices import SOURCES, NoticeWatcher
 from checkpace._pacing.outage import Outage

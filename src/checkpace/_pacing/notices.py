@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from checkpace._core.findings import Finding, FindingLog
-from checkpace._core.parallel import leads_a_machine
+from checkpace._distributed.environment import leads_a_machine
 from checkpace._pacing import signals, workers
 from checkpace._pacing.clouds import CLOUDS, MetadataClient
 from checkpace._pacing.settings import Settings

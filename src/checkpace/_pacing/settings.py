@@ -20,7 +20,7 @@ from checkpace._core.ledger import Pacing
 from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location
 from checkpace._core.units import Duration
-from checkpace._pacing.agreement import Reduce
+from checkpace._distributed.agreement import Reduce
 from checkpace._pacing.clouds import CLOUDS
 from checkpace._pacing.signals import SIGNALS, Signal, read_signals
 from checkpace._planning.constraints import Constraints

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from checkpace._core.errors import InputError
-from checkpace._pacing.agreement import Agreement, Pending
+from checkpace._distributed.agreement import Agreement, Pending
 
 _ROUND_S = 0.25
 _MOST_STEPS = 16

@@ -135,7 +135,7 @@ class Run:
         per_step = 1 if accumulate is None else units.count(accumulate, "accumulate")
         last = self._start_loop(math.inf if steps is None else read_step(steps))
         ranks, lineage = self._store._ranks, self._store._continuity.lineage
-        ranks.on_first(lambda: lineage.ask(data_settings(loader, ranks.size)))
+        ranks.run_on_rank_0(lambda: lineage.ask(data_settings(loader, ranks.size)))
         protect(loader, signals=self._signals)
         self._loader = resumable = ResumableLoader(loader, epochs, ranks.size)
         if self._position and self._step < last:

@@ -10,7 +10,7 @@ from checkpace._checkpoints.lineage import Lineage, Settings, SettingsFrom, chan
 from checkpace._checkpoints.order import Name, Order
 from checkpace._checkpoints.writer import Writer
 from checkpace._core.findings import Finding, FindingLog
-from checkpace._store.ranks import Ranks
+from checkpace._distributed.ranks import Ranks
 from checkpace._store.restoring import Restored
 from checkpace._store.settings import ScriptSettings, shape_settings
 from checkpace._store.state import tensors
@@ -86,7 +86,7 @@ class Continuity:
     ) -> None:
         memory, trained = _memory_of(state), self._memory and self._memory()
         is_another = trained is not None and memory is not None and memory is not trained
-        if self._ranks.on_first(lambda: is_another and not self._asked):
+        if self._ranks.run_on_rank_0(lambda: is_another and not self._asked):
             # It fills a teacher, or a model to evaluate, and training goes on as it was.
             return
         self._memory = None if memory is None else weakref.ref(memory)
@@ -97,13 +97,15 @@ class Continuity:
         assert script
         if restored:
             lineage.resume(restored.name.step, restored.provenance)
-        if overruled := self._ranks.on_first(lambda: lineage.ask(self._asked)):
-            self._ranks.each(lambda: script.reapply(overruled))
+        if overruled := self._ranks.run_on_rank_0(lambda: lineage.ask(self._asked)):
+            self._ranks.run_on_all(lambda: script.reapply(overruled))
         skipped = script.asked.keys() - self._asked.keys() if self._asked else ()
         lineage.record({name: script.asked[name] for name in skipped})
         lineage.record(shape_settings(state, self._ranks.size))
         if not lineage.knows_masks:
-            found = self._ranks.decide(lambda: scan_live(state, at_launch=True), divergence.worst)
+            found = self._ranks.gather_and_broadcast(
+                lambda: scan_live(state, at_launch=True), divergence.worst
+            )
             # To look at a diverged checkpoint is what a restore by name is for.
             lineage.begin_with(found, restored.name.step if restored and not by_name else None)
 

@@ -7,9 +7,9 @@ from typing import Any
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, listing
+from checkpace._distributed.ranks import Lost, Ranks
 from checkpace._store.loading import TensorLoader
 from checkpace._store.manifest import RankRecord
-from checkpace._store.ranks import Lost, Ranks
 from checkpace._store.reader import CheckpointReader
 from checkpace._store.resizing import ResizeCheck, gather_inventory
 from checkpace._store.state.matching import Resized, StateMatch
@@ -38,21 +38,21 @@ class Filling:
         """Match the state, read its tensors and apply the rest. Return the findings."""
         # Reading is a stage of its own. A state_dict may hold a collective, so no rank may start
         # matching unless all of them will.
-        self.ranks.each(self._read_record)
+        self.ranks.run_on_all(self._read_record)
         if self._resized:
             self._match_resized()
         else:
-            self.ranks.each(self._match_own_record)
+            self.ranks.run_on_all(self._match_own_record)
         self.modified = True
         try:
-            self.ranks.each(lambda: self._loader.load(others_read=self.ranks.size > 1))
+            self.ranks.run_on_all(lambda: self._loader.load(others_read=self.ranks.size > 1))
         except Lost:
             raise
         except Exception:
-            self.modified = self.ranks.decide(lambda: self._loader.touched, any)
+            self.modified = self.ranks.gather_and_broadcast(lambda: self._loader.touched, any)
             raise
-        self.ranks.each(self._match.apply)
-        return self.ranks.decide(lambda: list(self._findings()), _one_for_each_code)
+        self.ranks.run_on_all(self._match.apply)
+        return self.ranks.gather_and_broadcast(lambda: list(self._findings()), _one_for_each_code)
 
     @property
     def _resized(self) -> bool:
@@ -71,14 +71,14 @@ class Filling:
         ranks = self.ranks
         inventory = gather_inventory(ranks, self.reader, self._record)
         record = inventory.record_for(self._record, self.state)
-        ranks.each(lambda: self._make_match(record, Resized(ranks.rank, inventory)))
+        ranks.run_on_all(lambda: self._make_match(record, Resized(ranks.rank, inventory)))
         check = ResizeCheck(ranks, self.reader, inventory, self._match, self.state, self.skip)
         # This comes before other mismatches, as their remedy would not help with this one.
         check.refuse_weights_that_differed()
         # A name to skip may be one that only another rank has.
         saved = [*inventory.parts, *(tensor.name for tensor in inventory.tensors.values())]
         known = {path for path in self.skip if any(is_under(name, path) for name in saved)}
-        ranks.each(lambda: self._prepare(self._match.skipped | known))
+        ranks.run_on_all(lambda: self._prepare(self._match.skipped | known))
         check.refuse_weights_left_over()
         wanted = {*record.state, *check.parts_held, *self.skip}
         self._unused = self._match.unused + [part for part in inventory.parts if part not in wanted]

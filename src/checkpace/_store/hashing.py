@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_128, xxh3_128_digest
 
-from checkpace._core.parallel import cores, in_parallel
+from checkpace._core.threads import cores, in_parallel
 from checkpace._store.state import tensors
 
 _THREADED_BYTES = 2**20

@@ -17,10 +17,10 @@ from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder
-from checkpace._core.parallel import leads_a_machine
+from checkpace._distributed.environment import leads_a_machine
+from checkpace._distributed.ranks import Ranks, explained
 from checkpace._store import names
 from checkpace._store.catalog import Catalog
-from checkpace._store.ranks import Ranks, explained
 
 
 @dataclass
@@ -46,8 +46,8 @@ def open_for_writing(ranks: Ranks, shared: Layout, *more: Layout) -> Generation:
 
     taken: list[Generation] = []
     try:
-        taken.append(ranks.on_first(lambda: take_generation(shared, *more)))
-        ranks.each(lambda: check(taken[0]) if ranks.rank else None)
+        taken.append(ranks.run_on_rank_0(lambda: take_generation(shared, *more)))
+        ranks.run_on_all(lambda: check(taken[0]) if ranks.rank else None)
     except Exception as error:
         for layout in (shared, *more) if taken and ranks.rank == 0 else ():
             with suppress(OSError):
@@ -83,7 +83,7 @@ def open_local(
         return [(identity, firsts[place] == rank) for rank, place in enumerate(places)]
 
     try:
-        identity, leads = ranks.deal(lambda: (socket.gethostname(), folder), choose)
+        identity, leads = ranks.gather_and_scatter(lambda: (socket.gethostname(), folder), choose)
     except OSError as error:
         raise InputError(f"Cannot open the store: {explained(error)}. Check it.") from error
     if not (folder and identity):

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem
 
+from checkpace._distributed.ranks import Ranks
 from checkpace._store import replicas, shards
 from checkpace._store.manifest import Chunk, StoredTensor
-from checkpace._store.ranks import Ranks
 from checkpace._store.shards import Shard, ShardEntry
 from checkpace._store.state.capture import Capture
 from checkpace._store.state.leaves import dtype_name
@@ -55,9 +55,9 @@ class Planner:
             (key, tensor.dtype, tensor.shape, getattr(tensor, "_spec", None))
             for key, tensor in tensors.items()
         ]
-        if ranks.decide(lambda: outline != self._planned_for, any):
+        if ranks.gather_and_broadcast(lambda: outline != self._planned_for, any):
             self._planned_for = None
-            self._shards = ranks.deal(lambda: _local_plan(tensors), self._global_plan)
+            self._shards = ranks.gather_and_scatter(lambda: _local_plan(tensors), self._global_plan)
             self._planned_for = outline
         return Share(self._shards, tensors, renamed, {capture.parts[key] for key in differing})
 
@@ -75,9 +75,9 @@ class Planner:
             fingerprints.update(replicas.fingerprint_all(shared, ranks.rank, ranks.size))
             return replicas.summarize(fingerprints)
 
-        if ranks.decide(summarize, replicas.all_alike):
+        if ranks.gather_and_broadcast(summarize, replicas.all_alike):
             return {}
-        return ranks.deal(lambda: fingerprints, replicas.renames)
+        return ranks.gather_and_scatter(lambda: fingerprints, replicas.renames)
 
     def _global_plan(self, plans: list[SavePlan]) -> list[list[Shard]]:
         """Give each replica to one rank, and return every rank's files. Rank 0 runs this."""

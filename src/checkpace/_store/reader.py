@@ -9,7 +9,7 @@ from xxhash import xxh3_64_hexdigest
 from checkpace._checkpoints.layout import Absent, Damaged, check_size
 from checkpace._checkpoints.order import Name
 from checkpace._core.locations.base import Location
-from checkpace._core.parallel import in_parallel
+from checkpace._core.threads import in_parallel
 from checkpace._store import manifest
 from checkpace._store.manifest import BLOCK_BYTES, Manifest, RankRecord
 from checkpace._store.memory import Buffer

@@ -13,10 +13,10 @@ import torch
 
 from checkpace._core.errors import InputError
 from checkpace._core.wording import counted, listing
+from checkpace._distributed.ranks import Ranks
 from checkpace._store.hashing import hash_on_host
 from checkpace._store.loading import TensorLoader
 from checkpace._store.manifest import RankRecord
-from checkpace._store.ranks import Ranks
 from checkpace._store.reader import CheckpointReader
 from checkpace._store.state import weights
 from checkpace._store.state.inventory import Inventory, SavedTensor
@@ -46,7 +46,7 @@ def gather_inventory(ranks: Ranks, reader: CheckpointReader, first: RankRecord) 
             shares[0].merge(share)
         return shares[0]
 
-    return ranks.decide(read_share, join)
+    return ranks.gather_and_broadcast(read_share, join)
 
 
 def really_differ(reader: CheckpointReader, keys: Collection[str]) -> bool:
@@ -89,7 +89,7 @@ class ResizeCheck:
         """The parts that some rank restores."""
         self._keys_read = self._on_any_rank(target.key for target in self.match.destinations.all)
         # A weight may be dropped only if every rank skips it.
-        self._skipped: set[str] = self.ranks.decide(
+        self._skipped: set[str] = self.ranks.gather_and_broadcast(
             lambda: set(self.skip), lambda skips: skips[0].intersection(*skips)
         )
         self._wanted = [
@@ -104,7 +104,7 @@ class ResizeCheck:
         suspects = self._weights([tensor for tensor in self._wanted if len(tensor.keys) > 1])
         mine = suspects[self.ranks.rank :: self.ranks.size]
         # One difference settles it, and reading every version of every weight would take long.
-        differ = self.ranks.decide(
+        differ = self.ranks.gather_and_broadcast(
             lambda: any(really_differ(self.reader, tensor.keys) for tensor in mine), any
         )
         if differ:
@@ -145,7 +145,7 @@ class ResizeCheck:
             for target in self.match.destinations.all
             if target.current is not None
         }
-        roles = self.ranks.decide(
+        roles = self.ranks.gather_and_broadcast(
             lambda: weights.roles_of(current),
             lambda found: {key: role for mine in found for key, role in mine.items()},
         )
@@ -159,7 +159,9 @@ class ResizeCheck:
 
     def _on_any_rank(self, names: Iterable[str]) -> set[str]:
         """Return the union of every rank's names."""
-        return self.ranks.decide(lambda: set(names), lambda sets: set[str]().union(*sets))
+        return self.ranks.gather_and_broadcast(
+            lambda: set(names), lambda sets: set[str]().union(*sets)
+        )
 
     def _refusal(self, names: list[str], problem: str) -> InputError:
         then = counted(self.reader.manifest.world_size, "rank")

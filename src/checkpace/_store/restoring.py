@@ -13,10 +13,10 @@ from checkpace._checkpoints.search import Search
 from checkpace._core.errors import RestoreError
 from checkpace._core.findings import Finding
 from checkpace._core.wording import listing
+from checkpace._distributed.ranks import Ranks, explained
 from checkpace._store.catalog import Catalog
 from checkpace._store.filling import Filling
 from checkpace._store.opening import Tier
-from checkpace._store.ranks import Ranks, explained
 from checkpace._store.reader import CheckpointReader
 
 _MOST_LISTINGS = 20
@@ -76,7 +76,7 @@ class Restoring:
     def _newest(self, step: int | None) -> Restored | None:
         location = self.durable.location
         found, unfinished = self._names(), []
-        known = self.ranks.on_first(lambda: Marks.read(location))
+        known = self.ranks.run_on_rank_0(lambda: Marks.read(location))
         self._search = search = Search(location.url, known, step)
         lost = False
         for name in search.candidates(found):
@@ -107,13 +107,13 @@ class Restoring:
         return None
 
     def _names(self) -> list[Name]:
-        return self.ranks.decide(
+        return self.ranks.gather_and_broadcast(
             lambda: [name for names in self._ask(Catalog.names) for name in names or ()],
             lambda lists: sorted(set().union(*lists), reverse=True),
         )
 
     def _held(self, name: Name) -> _Held:
-        return self.ranks.decide(
+        return self.ranks.gather_and_broadcast(
             lambda: self._ask(lambda catalog: catalog.was_committed(name)),
             lambda answers: _Held(*map(any, zip(*answers, strict=True))),
         )
@@ -130,10 +130,10 @@ class Restoring:
         """Fill the state from one checkpoint, or return None if it is passed over as diverged."""
         tiers = (self.local if held.locally else None, self.durable if held.durably else None)
         source = CheckpointReader([tier.location for tier in tiers if tier], name)
-        provenance = self.ranks.on_first(lambda: source.manifest.provenance)
+        provenance = self.ranks.run_on_rank_0(lambda: source.manifest.provenance)
         if self._search.passes_over(name, provenance.diverged):
             return None
-        self.ranks.on_first(lambda: self.check(provenance))
+        self.ranks.run_on_rank_0(lambda: self.check(provenance))
         filling = Filling(self.ranks, source, self.state, self.skip)
         try:
             findings = filling.fill()

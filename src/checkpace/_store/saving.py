@@ -6,17 +6,18 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from checkpace._checkpoints import divergence
-from checkpace._checkpoints.layout import Provenance, check_size
+from checkpace._checkpoints.layout import Damaged, Provenance, check_size
 from checkpace._checkpoints.lineage import Settings
 from checkpace._checkpoints.order import Name
 from checkpace._checkpoints.writer import Superseded, is_full, not_pruned
+from checkpace._core.errors import SaveError, storage_trouble
 from checkpace._core.findings import Finding
-from checkpace._core.parallel import in_parallel
+from checkpace._core.threads import in_parallel
+from checkpace._distributed.ranks import Lost, Ranks, explained
 from checkpace._store import manifest
 from checkpace._store.continuity import Continuity
 from checkpace._store.manifest import Manifest, StoredTensor
 from checkpace._store.opening import Tier
-from checkpace._store.ranks import Lost, Ranks, explained
 from checkpace._store.snapshot import RankReport, Snapshot, summarize
 
 
@@ -40,7 +41,7 @@ class Saving:
     def commit(self) -> int:
         """Returns the checkpoint's bytes, once it is durable."""
         files: dict[str, memoryview] = {}
-        self.ranks.each(lambda: files.update(self.snapshot.files()))
+        self.ranks.run_on_all(lambda: files.update(self.snapshot.files()))
         if self.local:
             try:
                 self._publish(self.local, files)
@@ -86,7 +87,7 @@ class Saving:
                 self.durable.writer.prune(self.name)
 
         try:
-            self.ranks.each(remove)
+            self.ranks.run_on_all(remove)
         except Exception as error:
             self.find(not_pruned(self.name.step, explained(error)))
 
@@ -108,29 +109,29 @@ class Saving:
             assert self.durable.writer
             return self.durable.writer.make_room(self.continuity.lineage.run)
 
-        self.ranks.on_first(prepare)
+        self.ranks.run_on_rank_0(prepare)
         while True:
             try:
                 return self._publish(self.durable, files)
             except OSError as error:
-                if not (is_full(error) and self.ranks.on_first(make_room)):
+                if not (is_full(error) and self.ranks.run_on_rank_0(make_room)):
                     raise
 
     def _publish(self, tier: Tier, files: dict[str, memoryview]) -> int:
         writer, name = tier.writer, self.name
         try:
-            self.ranks.each(
+            self.ranks.run_on_all(
                 lambda: writer.begin(name, self.continuity.lineage.run) if writer else None
             )
-            size, self._provenance, shared = self.ranks.decide(
+            size, self._provenance, shared = self.ranks.gather_and_broadcast(
                 lambda: self._write(tier, files), lambda reports: self._summarize(tier, reports)
             )
-            self.ranks.each(lambda: self._commit(tier, shared))
+            self.ranks.run_on_all(lambda: self._commit(tier, shared))
         except Lost:
             # It may be committed, and acknowledged on some rank. The next writer tidies up.
             raise
         except Exception as error:
-            self.ranks.each(partial(writer.abandon, name, error) if writer else lambda: None)
+            self.ranks.run_on_all(partial(writer.abandon, name, error) if writer else lambda: None)
             raise
         return size
 
@@ -176,3 +177,16 @@ class Saving:
             shared = manifest.encode(self._manifest)
         seal = partial(tier.catalog.seal, self.name, shared)
         tier.writer.commit(self.name, self._provenance, seal)
+
+
+def not_saved(step: int, error: BaseException) -> SaveError:
+    """Make the error that a user sees when a save has failed, keeping whether it may pass."""
+    message = (
+        f"Step {step} was not saved: {explained(error)}. Earlier checkpoints are as they were."
+    )
+    # A file that is short just after it was written is the storage's fault too.
+    failure = (
+        storage_trouble(message) if isinstance(error, OSError | Damaged) else SaveError(message)
+    )
+    failure.__cause__ = error
+    return failure

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from checkpace._core.locations.folder import PAGE
-from checkpace._core.parallel import cores, in_parallel
+from checkpace._core.threads import cores, in_parallel
 from checkpace._store.memory import Buffer
 from checkpace._store.planning import Share
 from checkpace._store.state import tensors

@@ -17,11 +17,12 @@ from checkpace._checkpoints.order import Generation, Order, read_step
 from checkpace._checkpoints.retention import Retention
 from checkpace._checkpoints.writer import Writer
 from checkpace._core import drilling, units
-from checkpace._core.background import Background
 from checkpace._core.errors import DivergedError, InputError
 from checkpace._core.findings import LOG, Finding, FindingLog
 from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location
+from checkpace._core.threads import Background
+from checkpace._distributed.ranks import Ranks
 from checkpace._store import names, opening
 from checkpace._store.catalog import Catalog, find_store, is_checkpoint
 from checkpace._store.continuity import Continuity, remember_restore
@@ -29,9 +30,8 @@ from checkpace._store.handle import Save, Saved
 from checkpace._store.memory import uncollected
 from checkpace._store.opening import Tier
 from checkpace._store.planning import Planner
-from checkpace._store.ranks import Ranks, not_saved
 from checkpace._store.restoring import Restoring
-from checkpace._store.saving import Saving
+from checkpace._store.saving import Saving, not_saved
 from checkpace._store.snapshot import Snapshot
 from checkpace._store.staging import Stager
 from checkpace._store.state.capture import Capture, check_state
@@ -221,12 +221,12 @@ class Store:
                 return find_store(place, self._storage_options).url.removeprefix(place.url)
             return ""
 
-        if inside := self._ranks.on_first(look):
+        if inside := self._ranks.run_on_rank_0(look):
             inner = open_location(place.url + inside, self._storage_options, place.retry_s)
             self._durable.catalog = Catalog(inner)
 
     def _open_for_writing(self) -> Generation:
-        self._ranks.on_first(lambda: _refuse_one_checkpoint(self._durable.location))
+        self._ranks.run_on_rank_0(lambda: _refuse_one_checkpoint(self._durable.location))
         return opening.open_for_writing(self._ranks, self._durable.catalog)
 
     def _retain(self, retention: Retention) -> None:
@@ -239,7 +239,9 @@ class Store:
         writer = self._durable.writer
         # If storage fails here, the first save tries again.
         with suppress(OSError):
-            self._ranks.each(lambda: writer.claim_for(self._continuity.lineage) if writer else None)
+            self._ranks.run_on_all(
+                lambda: writer.claim_for(self._continuity.lineage) if writer else None
+            )
 
     @contextmanager
     def _in_use(self, doing: str) -> Iterator[None]:
@@ -275,7 +277,7 @@ class Store:
 
     def _any(self, unseen: bool, error: BaseException) -> bool:
         try:
-            return self._ranks.decide(lambda: unseen, any)
+            return self._ranks.gather_and_broadcast(lambda: unseen, any)
         except Exception:
             raise error from None
 
@@ -293,9 +295,9 @@ class Store:
             made.append(Snapshot.of(self._ranks.rank, made[0], share, files, self._watch))
 
         with torch.inference_mode(False), torch.no_grad():
-            step = self._ranks.decide(capture, _one_step)
+            step = self._ranks.gather_and_broadcast(capture, _one_step)
             share = self._planner.share(made[0])
-            self._ranks.each(stage)
+            self._ranks.run_on_all(stage)
         return step, made[1]
 
     def _finish(self, saving: Saving, save: Save, began: float, blocked_s: float) -> None:

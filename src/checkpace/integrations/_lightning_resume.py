@@ -6,7 +6,7 @@ from typing import Any
 from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 from lightning.pytorch import Trainer
 
-from checkpace._store.ranks import Ranks
+from checkpace._distributed.ranks import Ranks
 from checkpace._store.state import rng
 
 KEY = "checkpace"
@@ -21,7 +21,7 @@ def capture(ranks: Ranks, *, between_epochs: bool) -> dict[str, Any]:
         return json.dumps({name: rng.encode(each) for name, each in rng.of_the_process().items()})
 
     generators: list[str] = []
-    ranks.decide(mine, generators.extend)
+    ranks.gather_and_broadcast(mine, generators.extend)
     return {"generators": generators, "between_epochs": between_epochs}
 
 

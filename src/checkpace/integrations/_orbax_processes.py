@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import orbax.checkpoint as ocp
 
-from checkpace._core.background import patience_s
 from checkpace._core.errors import SaveError
 from checkpace._core.locations.base import described
+from checkpace._core.threads import patience_s
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -55,11 +55,11 @@ class Processes:
         self._rounds, self._barriers = itertools.count(), itertools.count()
         self._has_left = False
 
-    def on_first(self, work: Callable[[], R]) -> R:
+    def run_on_leader(self, work: Callable[[], R]) -> R:
         """The leader alone works, and every process gets its result."""
-        return self.decide(lambda: None, lambda _: work())
+        return self.gather_and_broadcast(lambda: None, lambda _: work())
 
-    def decide(self, work: Callable[[], T], choose: Callable[[list[T]], R]) -> R:
+    def gather_and_broadcast(self, work: Callable[[], T], choose: Callable[[list[T]], R]) -> R:
         """Every process works, the leader chooses from all the results, and all get its choice."""
         if self.size == 1:
             return choose([work()])

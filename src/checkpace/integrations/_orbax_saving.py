@@ -63,7 +63,7 @@ class OrbaxSave:
                 self.writer.check_newest()
             return name, self._is_short_of_space()
 
-        self.name, self.may_not_fit = self.processes.on_first(begin)
+        self.name, self.may_not_fit = self.processes.run_on_leader(begin)
 
     def write(self, save_to: Callable[[str], None]) -> None:
         """Return once Orbax has copied the state."""
@@ -83,7 +83,7 @@ class OrbaxSave:
                 raise
             return without_masks(self._scan.result())
 
-        marker = self.processes.decide(written, self._seal)
+        marker = self.processes.gather_and_broadcast(written, self._seal)
         self.name = self.layout.committed_name(self.name)
         return marker
 
@@ -99,7 +99,7 @@ class OrbaxSave:
                 # Orbax has many ways to report a folder that a newer writer has cleared away.
                 self.writer.check_newest()
 
-        self.processes.on_first(abandon)
+        self.processes.run_on_leader(abandon)
         if cause is None:
             return error
         failure = storage_trouble(
@@ -118,7 +118,7 @@ class OrbaxSave:
             except OSError:
                 return False
 
-        return met_a_full_disk(failure) and self.processes.on_first(make_room)
+        return met_a_full_disk(failure) and self.processes.run_on_leader(make_room)
 
     def _seal(self, scans: list[dict[str, int]]) -> Marker:
         location, name = self.layout.location, self.name

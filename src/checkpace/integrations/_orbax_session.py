@@ -14,10 +14,10 @@ from checkpace._checkpoints.markers import Marker
 from checkpace._checkpoints.order import NO_GENERATION, Generation, Name, Order
 from checkpace._checkpoints.retention import Retention
 from checkpace._checkpoints.writer import Writer, check_shared, not_pruned, probe, take_generation
-from checkpace._core.background import Background
 from checkpace._core.errors import InputError, RestoreError, SaveError, is_storage_trouble
 from checkpace._core.locations.base import Location, described
 from checkpace._core.locations.folder import Folder
+from checkpace._core.threads import Background
 from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.settings import Settings
 from checkpace.integrations import _orbax_resuming as resuming
@@ -72,7 +72,7 @@ class Session:
         self._listing: object = None
         self._latest: Name | RestoreError | None
         self.good: dict[int, Name]
-        self._latest, self.good = self.processes.on_first(self._search)
+        self._latest, self.good = self.processes.run_on_leader(self._search)
         self._opened_at = self._latest.step if isinstance(self._latest, Name) else None
         self.attempt.restored(self._opened_at)
         self._stops_at_once = not self.read_only and self.attempt.decider.has_standing_notice(
@@ -119,7 +119,7 @@ class Session:
 
         self._background.wait()
         with self._withdrawn_if_refused():
-            name, recorded = self.processes.on_first(find)
+            name, recorded = self.processes.run_on_leader(find)
         if isinstance(self.layout.location, Folder):
             self.layout.location.refresh(name.folder)
         yield name
@@ -199,7 +199,7 @@ class Session:
 
         self._background.wait()
         if not self.read_only:
-            self.good = self.processes.on_first(delete)
+            self.good = self.processes.run_on_leader(delete)
             self._latest = max(self.good.values(), default=None)
 
     def release(self) -> None:
@@ -229,9 +229,9 @@ class Session:
                 probe(location)
 
         try:
-            taken = self.processes.on_first(lambda: take_generation(self.layout))
-            self.processes.on_first(self.layout.probe_rename)
-            self.processes.decide(partial(check, taken), lambda _: None)
+            taken = self.processes.run_on_leader(lambda: take_generation(self.layout))
+            self.processes.run_on_leader(self.layout.probe_rename)
+            self.processes.gather_and_broadcast(partial(check, taken), lambda _: None)
         except (OSError, InputError) as error:
             if taken and self.processes.leads:
                 with suppress(OSError):
@@ -295,7 +295,7 @@ class Session:
             return found[0] if found else None, self.good
 
         self._background.wait()
-        name, self.good = self.processes.on_first(join)
+        name, self.good = self.processes.run_on_leader(join)
         self._restored, self._latest = {}, name
         self._base_step = name.step if name else None
         if not is_first or self._base_step != self._opened_at:
@@ -319,7 +319,7 @@ class Session:
                 lineage.begin_with(masks, None)
 
         self._background.wait()
-        self.processes.decide(lambda: Scan(weights).result(), begin_with)
+        self.processes.gather_and_broadcast(lambda: Scan(weights).result(), begin_with)
         self._has_looked = True
 
     def _try(
@@ -367,7 +367,7 @@ class Session:
         else:
             self._latest, self.good = save.name, self.good | {save.name.step: save.name}
             ended.set_result(None)
-        self.good = self.processes.on_first(partial(self._prune, save.name))
+        self.good = self.processes.run_on_leader(partial(self._prune, save.name))
 
     def _commit(self, save: OrbaxSave, orbax: Orbax) -> Marker:
         try:

@@ -24,8 +24,9 @@ from checkpace._checkpoints.writer import Writer, is_full, not_pruned
 from checkpace._core.errors import RestoreError, SaveError, is_storage_trouble, storage_trouble
 from checkpace._core.files import sync_tree
 from checkpace._core.findings import FindingLog
-from checkpace._core.parallel import leads_a_machine
-from checkpace._store.ranks import Lost, Ranks, explained, not_saved
+from checkpace._distributed.environment import leads_a_machine
+from checkpace._distributed.ranks import Lost, Ranks, explained
+from checkpace._store.saving import not_saved
 from checkpace._store.watching import scan_live
 from checkpace.integrations._write_errors import storage_error_in
 
@@ -58,7 +59,7 @@ class TrainerSave:
 
         wanted = self.layout.name_for(self.name.order, self.name.step)
         with self._abandoned_on_error():
-            self.name = self.ranks.on_first(begin)
+            self.name = self.ranks.run_on_rank_0(begin)
 
     def write(self, save_to: Callable[[Path], object], *, sharded: bool = False) -> None:
         """Call `save_to` with a folder that is named as the step's is, and that no other job has.
@@ -80,11 +81,11 @@ class TrainerSave:
                 ):
                     raise
             with self._abandoned_on_error():
-                self.ranks.each(partial(self._written, folder, failure))
-                self.ranks.on_first(partial(self._move_up, folder))
+                self.ranks.run_on_all(partial(self._written, folder, failure))
+                self.ranks.run_on_rank_0(partial(self._move_up, folder))
                 return
             assert self.error
-            if self.ranks.on_first(partial(self._make_room, self.error.__cause__)):
+            if self.ranks.run_on_rank_0(partial(self._make_room, self.error.__cause__)):
                 self.error = None
                 self.begin()
 
@@ -128,7 +129,7 @@ class TrainerSave:
 
         if not self.error:
             with self._abandoned_on_error():
-                return self.ranks.decide(sync_and_scan, seal)
+                return self.ranks.gather_and_broadcast(sync_and_scan, seal)
         return None
 
     def finish(self, marker: Marker, mirrored: Future[None], log: FindingLog) -> None:
@@ -181,7 +182,7 @@ class TrainerSave:
             try:
                 yield
             except (OSError, Damaged, SaveError) as error:
-                self.ranks.on_first(partial(self._abandon, error))
+                self.ranks.run_on_rank_0(partial(self._abandon, error))
                 raise
         except (OSError, Damaged, SaveError, Lost) as error:
             self.error = not_saved(self.name.step, error)

@@ -10,13 +10,13 @@ from checkpace._checkpoints import divergence, mirror
 from checkpace._checkpoints.lineage import Lineage, OtherRun, Settings
 from checkpace._checkpoints.order import Order
 from checkpace._checkpoints.writer import Writer
-from checkpace._core import gloo
-from checkpace._core.background import Background
+from checkpace._core.threads import Background
+from checkpace._distributed import gloo
+from checkpace._distributed.ranks import Ranks
 from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.process_state import ProcessState, batch_digest
 from checkpace._pacing.settings import read_retention, read_settings
 from checkpace._store.opening import open_for_writing
-from checkpace._store.ranks import Ranks
 from checkpace._store.watching import scan_live
 from checkpace.integrations._options import Options
 from checkpace.integrations._resuming import Start, join_run
@@ -44,10 +44,12 @@ class Session:
         self._local, self._mirror = options.layouts()
         layouts = [self._local, self._mirror] if self._mirror else [self._local]
         self._lineage = lineage = Lineage(self._local.location.url, options.settings_from)
-        self._resumed = ranks.on_first(lambda: join_run(lineage, start, layouts))
-        if not ranks.on_first(lambda: lineage.knows_masks):
-            found = ranks.decide(lambda: scan_live(state, at_launch=True), divergence.worst)
-            ranks.on_first(lambda: lineage.begin_with(found, start.step or None))
+        self._resumed = ranks.run_on_rank_0(lambda: join_run(lineage, start, layouts))
+        if not ranks.run_on_rank_0(lambda: lineage.knows_masks):
+            found = ranks.gather_and_broadcast(
+                lambda: scan_live(state, at_launch=True), divergence.worst
+            )
+            ranks.run_on_rank_0(lambda: lineage.begin_with(found, start.step or None))
         self._generation = open_for_writing(ranks, *layouts)
         self.attempt = Attempt(pacing, format_, retried=True)
         retention = read_retention(pacing, options.keep or keep, options.keep_every)
@@ -85,7 +87,7 @@ class Session:
             self.stop()
             return False
         try:
-            self.ranks.on_first(self._claim)
+            self.ranks.run_on_rank_0(self._claim)
         except OtherRun as error:
             self._release()
             self.attempt.withdraw(error)
@@ -129,8 +131,8 @@ class Session:
                 if self._mirror:
                     timed.durable_when(ended)
             if marker.provenance.diverged:
-                ranks.each(self._background.wait)
-            ranks.on_first(lambda: self._lineage.committed(step, marker.provenance))
+                ranks.run_on_all(self._background.wait)
+            ranks.run_on_rank_0(lambda: self._lineage.committed(step, marker.provenance))
 
     def stop(self) -> None:
         """After a notice's save. It returns only if the user has turned the exit off."""
@@ -174,4 +176,4 @@ class Session:
             self.attempt.saves.wait()
             self._background.wait()
 
-        self.ranks.each(wait)
+        self.ranks.run_on_all(wait)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from checkpace._core.errors import InputError, quote
-from checkpace._core.parallel import in_parallel
+from checkpace._core.threads import in_parallel
 
 _MAX_BODY_BYTES = 64 * 2**20
 _RETRY_STATUSES = (202, 429, 500, 502, 503, 504)

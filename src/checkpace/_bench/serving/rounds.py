@@ -14,10 +14,11 @@ from checkpace._bench.serving import answers
 from checkpace._bench.serving.client import Client, RequestTimes, ServingError
 from checkpace._bench.serving.server import Server
 from checkpace._bench.serving.systems import System
-from checkpace._core import host, page_cache, processes, scratch
+from checkpace._core import host, processes, scratch
 from checkpace._core.documents.measured import Storage
 from checkpace._core.documents.serve import COLD_START, ServeInputs
 from checkpace._core.errors import InputError
+from checkpace._core.files import evict_from_page_cache, real_files
 from checkpace._core.locations.base import described
 from checkpace._core.locations.folder import Folder
 from checkpace._core.vocabulary import Progress
@@ -181,12 +182,12 @@ class ServingRounds:
         return times, [answers.fields(answer, inputs.ignore) for answer in kept]
 
     def _mapped_but_not_evicted(self, server: Server) -> dict[Path, int]:
-        evicted = {file for path in self.inputs.evict for file in page_cache.real_files(Path(path))}
+        evicted = {file for path in self.inputs.evict for file in real_files(Path(path))}
         return {path: size for path, size in server.mapped_files().items() if path not in evicted}
 
     def _evict_from_page_cache(self, *more: Path) -> None:
         for path in (*map(Path, self.inputs.evict), *more):
-            page_cache.evict(path)
+            evict_from_page_cache(path)
 
 
 def _system_version(system: System, server: Server) -> str | None:

@@ -25,6 +25,11 @@ from checkpace._core.endings import ending, last_lines
 from checkpace._core.files import sync_tree
 from checkpace._core.locations.base import described
 from checkpace._core.wording import span
+from checkpace._distributed.environment import (
+    leads_a_machine,
+    local_world_size,
+    torchrun_world_size,
+)
 
 T = TypeVar("T")
 _POLL_S = 0.2
@@ -57,9 +62,9 @@ class WorkerLauncher:
     """Starts this rank's workers. Every rank has one, and makes the same calls. It holds no GPU."""
 
     def __init__(self, timeout_s: float) -> None:
-        self.rank, self.world_size = 0, int(os.environ.get("WORLD_SIZE") or 1)
-        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-        self.leads_node = os.environ.get("LOCAL_RANK", "0") == "0"
+        self.rank, self.world_size = 0, torchrun_world_size()
+        self.local_size = local_world_size()
+        self.leads_node = leads_a_machine()
         self._timeout_s, self._launches = timeout_s, 0
         self._ranks: Any = None
         self._torchrun_store: Any = None
@@ -67,7 +72,7 @@ class WorkerLauncher:
             # A launcher that is alone has no need of PyTorch, which is slow to import.
             import torch.distributed as dist
 
-            from checkpace._store.ranks import Ranks
+            from checkpace._distributed.ranks import Ranks
 
             if not dist.is_initialized():
                 dist.init_process_group("gloo")
@@ -79,10 +84,10 @@ class WorkerLauncher:
         """Call `work` on every rank, and give every rank all of the results, or any one's error."""
         if self._ranks is None:
             return [work()]
-        from checkpace._store.ranks import Lost
+        from checkpace._distributed.ranks import Lost
 
         try:
-            return list(self._ranks.decide(work, list))
+            return list(self._ranks.gather_and_broadcast(work, list))
         except Lost:
             # torchrun is ending the job, and its signal has yet to arrive here.
             raise KeyboardInterrupt from None

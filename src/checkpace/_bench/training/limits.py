@@ -14,12 +14,12 @@ import torch
 from checkpace._bench.training.lockstep import RankBarrier
 from checkpace._bench.training.messages import LimitsReport
 from checkpace._bench.training.storage import PART_BYTES
-from checkpace._core import page_cache, scratch
-from checkpace._core.files import reserve
+from checkpace._core import scratch
+from checkpace._core.files import evict_from_page_cache, reserve
 from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import PAGE, Folder
-from checkpace._core.parallel import in_parallel
+from checkpace._core.threads import in_parallel
 from checkpace._store.memory import Buffer
 
 _MAX_BLOCK_BYTES = 2**31
@@ -88,7 +88,7 @@ class LimitTimer:
         write_s = self._time_blocks(write)
         if isinstance(location, Folder):
             for name in self._file_names:
-                page_cache.evict(location.path / name)
+                evict_from_page_cache(location.path / name)
         read_s = self._time_blocks(read)
         location.delete(self._file_names)
         location.sync("")

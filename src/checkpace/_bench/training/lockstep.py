@@ -1,23 +1,17 @@
 """Keep the ranks of a job in step, so that each clock starts and stops on all of them together."""
 
-import os
 from collections.abc import Callable
 from time import perf_counter
 
 import torch
 
-from checkpace._core import gloo
 from checkpace._core.errors import InputError
+from checkpace._distributed import gloo
 
 STEPS_AFTER_A_START = 3
 """The fewest steps from which the step time is taken, after a restore and after a fresh start."""
 _FEWEST_QUIET_S = 0.3
 _WEEK_S = 7 * 86400
-
-
-def leads_node() -> bool:
-    """Tell whether this is the one rank of its node that does the node's shared work."""
-    return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def wait_for_gpu() -> None:

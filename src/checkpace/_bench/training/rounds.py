@@ -24,10 +24,11 @@ from checkpace._bench.training.messages import (
     WorkerJob,
     WorkloadFacts,
 )
-from checkpace._core import host, page_cache, scratch
+from checkpace._core import host, scratch
 from checkpace._core.documents.bench import BenchInputs
 from checkpace._core.documents.measured import Storage
 from checkpace._core.errors import InputError
+from checkpace._core.files import evict_from_page_cache
 from checkpace._core.locations.base import Location, described
 from checkpace._core.locations.folder import Folder
 from checkpace._core.vocabulary import Progress
@@ -198,7 +199,7 @@ class TrainingRounds:
 
     def _run_trial(self, case: EngineCase, run: int) -> None:
         if self.launcher.leads_node and isinstance(case.location, Folder):
-            page_cache.evict(case.location.path)
+            evict_from_page_cache(case.location.path)
         restores, saves = run > 0, run < self.inputs.runs
         reports = self._launch(
             WorkerJob(

@@ -5,13 +5,14 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from checkpace._bench.training.lockstep import RankBarrier, leads_node
+from checkpace._bench.training.lockstep import RankBarrier
 from checkpace._core import scratch
 from checkpace._core.files import sync_folder
 from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder
-from checkpace._core.parallel import in_parallel
+from checkpace._core.threads import in_parallel
+from checkpace._distributed.environment import leads_a_machine
 
 PART_BYTES = 16 * 2**20
 
@@ -43,7 +44,7 @@ class EngineStorage:
         if self._rank == 0:
             for earlier in self.location.entries().folders:
                 scratch.remove(self.location, earlier)
-        if self._is_staged and leads_node():
+        if self._is_staged and leads_a_machine():
             shutil.rmtree(self._root, ignore_errors=True)
         self._barrier.wait()
         if self._writes_files:
@@ -65,7 +66,7 @@ class EngineStorage:
 
     def _once_per_node(self, work: Callable[[], None]) -> None:
         self._barrier.wait()
-        if leads_node():
+        if leads_a_machine():
             work()
         self._barrier.wait()
 

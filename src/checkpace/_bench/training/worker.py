@@ -21,6 +21,12 @@ from checkpace._bench.training.messages import FailureReport, SyncRequest, Worke
 from checkpace._core.endings import without_colours
 from checkpace._core.errors import InputError
 from checkpace._core.locations.base import described
+from checkpace._distributed.environment import (
+    local_rank,
+    master_address,
+    torchrun_rank,
+    torchrun_world_size,
+)
 
 
 class _LauncherChannel:
@@ -94,10 +100,10 @@ def _join_ranks(rendezvous: str) -> tuple[int, int]:
     import torch
 
     dist: Any = torch.distributed
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    rank, world_size = torchrun_rank(), torchrun_world_size()
+    host, port = master_address()
     if gpus := torch.cuda.device_count():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+        torch.cuda.set_device(local_rank() % gpus)
     store = dist.TCPStore(host, port, timeout=timedelta(minutes=30))
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if gpus else "gloo",

@@ -17,7 +17,7 @@ from google.auth.exceptions import GoogleAuthError
 
 from checkpace._core.errors import InputError
 from checkpace._core.locations.base import Entries, Location, UploadLost, described, retried
-from checkpace._core.parallel import in_parallel
+from checkpace._core.threads import in_parallel
 
 _PART_BYTES = 16 * 2**20
 _CANCEL_WITHIN_S = 10

@@ -15,7 +15,7 @@ from checkpace._core.errors import InputError
 from checkpace._core.locations import s3_errors
 from checkpace._core.locations.base import Entries, Location, UploadLost, retried
 from checkpace._core.locations.s3_upload import Connection, Unsupported, Upload
-from checkpace._core.parallel import in_parallel
+from checkpace._core.threads import in_parallel
 
 _PART_BYTES = 8 * 2**20
 _MOST_PARTS = 10_000

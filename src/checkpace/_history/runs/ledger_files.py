@@ -14,7 +14,7 @@ from checkpace._core.errors import InputError
 from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location, described
 from checkpace._core.locations.folder import Folder
-from checkpace._core.parallel import in_parallel
+from checkpace._core.threads import in_parallel
 from checkpace._core.wording import listing
 
 _OPENING = b'{"type":"ledger"'

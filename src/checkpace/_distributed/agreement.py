@@ -1,9 +1,7 @@
 """Find the maxima of a few numbers over all ranks, without making training wait for them."""
 
-import ctypes
 import itertools
 import json
-import os
 import sys
 import threading
 from array import array
@@ -12,8 +10,8 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, Protocol
 
-from checkpace._core import gloo
 from checkpace._core.errors import InputError
+from checkpace._distributed import environment, gloo
 
 Reduce = Callable[[list[float]], Sequence[float] | Future[Sequence[float]]]
 Pending = Callable[[], Sequence[float]]
@@ -21,8 +19,6 @@ Pending = Callable[[], Sequence[float]]
 
 _TIMEOUT = timedelta(hours=2)
 """A rank may evaluate for long while the others wait. The launcher sees one that has died."""
-_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
-_SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 class Agreement(Protocol):
@@ -50,23 +46,20 @@ def connect(reduce: Reduce | None, rank: int | None) -> Agreement | None:
     jax: Any = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     if jax and jax.client:
         return _JaxAgreement(jax) if jax.num_processes > 1 else None
-    gloo.refuse_lone_rank("Start torch.distributed or jax.distributed first, give reduce")
+    environment.refuse_lone_rank("Start torch.distributed or jax.distributed first, give reduce")
     return None
-
-
-def _number_in(variables: Sequence[str]) -> int | None:
-    texts = (os.environ.get(name, "") for name in variables)
-    return next((int(text) for text in texts if text.isdecimal()), None)
 
 
 class _UserAgreement:
     """Agrees through the user's `reduce` function."""
 
     def __init__(self, reduce: Reduce, rank: int | None) -> None:
-        rank = _number_in(_RANK_VARIABLES) if rank is None else rank
+        if rank is None:
+            rank = environment.any_launchers_rank()
         if rank is None:
             raise InputError("With reduce, give rank too: rank 0 keeps the time and the ledger.")
-        self.rank, self.size, self._reduce = rank, _number_in(_SIZE_VARIABLES), reduce
+        self.rank, self.size = rank, environment.any_launchers_world_size()
+        self._reduce = reduce
 
     def start(self, values: list[float]) -> Pending:
         # It runs on the caller's thread, to keep its place among training's collectives.
@@ -110,8 +103,8 @@ class _TorchAgreement:
             if self._work:
                 self._work.wait(timedelta(seconds=5))
         except RuntimeError:
-            # A rank has left the loop early. Freeing the group, even at exit, would wait for it.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+            # Another rank has left the loop early, so this exchange will never end.
+            gloo.abandon(self._group)
         self._group = self._work = None
 
 

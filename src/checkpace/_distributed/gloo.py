@@ -1,12 +1,11 @@
 """Open a private channel between the ranks of a PyTorch job, if the program has loaded PyTorch."""
 
+import ctypes
 import os
 import sys
 import time
 from datetime import timedelta
 from typing import Any
-
-from checkpace._core.errors import InputError
 
 
 def _distributed() -> Any:
@@ -35,15 +34,6 @@ def job_timeout_s() -> float | None:
     return max(timeouts, default=None)
 
 
-def refuse_lone_rank(remedy: str) -> None:
-    """Refuse a process that has found no other ranks, though its launcher started several."""
-    if os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
-        raise InputError(
-            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but this process has not joined the other "
-            f"ranks. {remedy}, or pass distributed=False if it acts alone."
-        )
-
-
 def new_group(timeout_s: float) -> Any:
     """Make a gloo group of all the ranks. Every rank calls this, in the same order.
 
@@ -58,6 +48,11 @@ def new_group(timeout_s: float) -> Any:
     # restarts. The job's own group is no help either, as it may work only on GPUs.
     prefix = _hand_out_prefix(store, size, timeout) if rank == 0 else _ask_prefix(store, timeout)
     return dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, timeout)
+
+
+def abandon(group: Any) -> None:
+    """Never free a group in which work is stuck. Freeing it, even at exit, would wait for that."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
 
 
 def _ask_prefix(store: Any, timeout: timedelta) -> str:

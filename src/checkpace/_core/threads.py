@@ -1,15 +1,42 @@
-"""Work that runs in order on other threads, and is finished before the program exits."""
+"""Run work on other threads: several pieces at once, or one after another behind the program."""
 
 import concurrent.futures.thread  # noqa: F401 (it registers the hook that ours must follow)
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Collection
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _PATIENCE_S = 15
 _UNFINISHED: set["Background"] = set()
+
+
+def cores() -> int:
+    """Count the cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def in_parallel(work: Callable[[T], R], items: Collection[T], threads: int) -> list[R]:
+    """Map `work` over `items` on some threads. This helps work that releases the GIL.
+
+    An error drops the work that has not begun. Nothing still runs when this returns or raises.
+    """
+    if min(len(items), threads) <= 1:
+        return list(map(work, items))
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="checkpace")
+    try:
+        futures = [pool.submit(work, item) for item in items]
+        wait(futures, return_when=FIRST_EXCEPTION)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return [future.result() for future in futures]
 
 
 def patience_s(error: BaseException | None) -> float | None:
@@ -25,7 +52,10 @@ def patience_s(error: BaseException | None) -> float | None:
 
 
 class Background:
-    """Runs pieces of work in order. `needs_peers` says that they may wait for other ranks."""
+    """Runs pieces of work in order, and finishes them before the program exits.
+
+    `needs_peers` says that they may wait for other ranks.
+    """
 
     def __init__(self, *, needs_peers: bool = False) -> None:
         self._needs_peers = needs_peers
