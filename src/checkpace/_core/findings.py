@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from checkpace._core.severity import Severity, severity_of
 
 LOG = logging.getLogger("checkpace")
 _MOST = 1000
@@ -15,6 +17,12 @@ class Finding:
 
     code: str
     message: str
+    severity: Severity = field(default="warning", repr=False)
+    """The code decides it: info, warning or error."""
+
+    def __post_init__(self) -> None:
+        # A stored document may be older than the table, so the table always has the last word.
+        object.__setattr__(self, "severity", severity_of(self.code))
 
 
 class FindingLog:

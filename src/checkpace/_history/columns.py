@@ -48,6 +48,7 @@ _FAULT_NAMES = {
     "fixedat upat repair resolved recovered restored fixed timeend end endtime endedat",
     "duration": "repairduration downtime duration",
     "kind": "kind state level faulttype failuretype type category class cause event status",
+    "reason": "reason drainreason comment description message",
     "cluster": "cluster clustername",
 }
 JOB_FIELDS = {field: names.split() for field, names in _JOB_NAMES.items()}

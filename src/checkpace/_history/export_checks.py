@@ -4,19 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import polars as pl
 
-from checkpace._core.documents.logs import LogInputs
 from checkpace._core.findings import Finding
-from checkpace._core.vocabulary import DAY
-from checkpace._core.wording import clock_time, counted, span
+from checkpace._core.wording import counted
 from checkpace._history import merge
 from checkpace._history.states import End
 from checkpace._history.table import Table
 from checkpace._history.times import are_dates_only
 
-_RUNAWAY_S = 180 * DAY
 
-
-def check_file(table: Table, attempts: pl.DataFrame, inputs: LogInputs) -> Iterator[Finding]:
+def check_file(table: Table, attempts: pl.DataFrame) -> Iterator[Finding]:
     if table.from_slurm and not table.shows_requeues and not _shows_a_requeue(attempts):
         yield Finding(
             code="no_duplicates",
@@ -43,22 +39,6 @@ def check_file(table: Table, attempts: pl.DataFrame, inputs: LogInputs) -> Itera
             code="dates_only",
             message=f"The times in {table.name} are dates only, so a job's runs on one day count "
             "as one, and the hours at which jobs fail are unknown. Export the times too.",
-        )
-    window = table.window_start_s
-    if window and inputs.since_s is None and (early := int((attempts["start"] < window).sum())):
-        yield Finding(
-            code="export_window",
-            message=f"{table.name} was exported from {clock_time(window)}, and has "
-            f"{counted(early, 'attempt')} that began earlier. Only survivors of that earlier time "
-            f"are listed, which lowers the rate. To leave it out: --since {clock_time(window)}",
-        )
-    running = attempts["duration"].filter(attempts["ended"] == End.RUNNING)
-    if len(runaway := running.filter(running > _RUNAWAY_S)):
-        yield Finding(
-            code="runaway_jobs",
-            message=f"{table.name} has {counted(len(runaway), 'attempt')} still running after "
-            f"{span(_RUNAWAY_S)}. A record that the scheduler never closed adds exposure that is "
-            "not real. Check with sacctmgr show runawayjobs, and export again.",
         )
 
 

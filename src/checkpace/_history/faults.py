@@ -9,6 +9,7 @@ from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._history import columns, quantities
 from checkpace._history.cells import Cells
+from checkpace._history.drains import judge_drain
 from checkpace._history.selection import Selection
 from checkpace._history.states import End, States
 from checkpace._history.table import Table
@@ -17,6 +18,7 @@ from checkpace._history.times import Clock
 _SLURM_FAULT = re.compile(r"down|fail|no_?respond|\*")
 _SLURM_PLANNED = re.compile(r"dr(ai)?n|maint|power|boot|future|idle|alloc|mix|resv|plan|cloud|[$~]")
 _SLURM_NO_JOBS = re.compile(r"maint|power|[$~]")
+_DRAIN = r"dr(ai)?n"
 _NOT_FAULTS = frozenset(
     {"up", "ok", "online", "healthy", "idle", "resume", "resumed", "recovered", "recovery"}
     | {"maint", "maintenance", "planned", "scheduled", "plannedmaintenance", "drain", "drained"}
@@ -64,7 +66,7 @@ class FaultReader:
             )
 
     def read(self) -> pl.DataFrame:
-        """A row for each fault: `nodelist`, `time`, `repair`, `ended` and `selected`."""
+        """A row for each fault: `nodelist`, `time`, `repair`, `ended`, `drain` and `selected`."""
         parts = [self._faults(batch) for batch in self.selection.batches()]
         self.states.refuse_unknown(f"{self.table.name}, {self.table.place}")
         return pl.concat(parts) if parts else pl.DataFrame()
@@ -98,6 +100,8 @@ class FaultReader:
             cells[field].values.cast(pl.String) if field in cells else node.clear(len(node))
             for field in ("cluster", "kind")
         )
+        ended = self._ends(cells.get("kind"), len(batch))
+        drain = self._drains_by_reason(kind, ended, cells.get("reason"))
         return pl.DataFrame(
             {
                 "nodelist": node,
@@ -105,19 +109,35 @@ class FaultReader:
                 "kind": kind,
                 "time": time,
                 "repair": repair,
-                "ended": self._ends(cells.get("kind"), len(batch)),
+                "ended": ended.set(drain == "fault", End.HARDWARE),
+                "drain": drain,
                 "selected": self.selection.matches(batch),
                 "continues": pl.repeat(self._from_sacctmgr, len(batch), eager=True),
             }
         ).with_columns(self.selection.labels(batch))
 
+    def _drains_by_reason(
+        self, kind: pl.Series, ended: pl.Series, reasons: Cells | None
+    ) -> pl.Series:
+        """Judge each drain whose meaning `--treat` has not given. Other rows are "settled"."""
+        state = kind.fill_null("").str.to_lowercase()
+        is_open = (ended == End.CENSORED).fill_null(False) & state.str.contains(_DRAIN)
+        is_open &= ~state.str.contains(_SLURM_NO_JOBS.pattern)
+        is_open &= ~state.is_in([s for s in state.unique() if self.states.is_treated(s)])
+        if self._drains or not is_open.any():
+            return pl.repeat("settled", len(kind), eager=True)
+        text = reasons.values.cast(pl.String) if reasons else kind.clear(len(kind))
+        text = text.fill_null("")
+        verdicts = {reason: judge_drain(reason) for reason in text.unique()}
+        return text.replace_strict(verdicts, return_dtype=pl.String).set(~is_open, "settled")
+
     def _slurm_end(self, state: str) -> End | None:
-        """A drained node finishes its jobs first, so only a node that went down is a fault."""
+        """By its state alone, only a node that went down has failed. A drain has its reason."""
         state = state.lower()
         if _SLURM_FAULT.search(state) and not _SLURM_NO_JOBS.search(state):
             return End.HARDWARE
         # --treat DRAIN also covers the likes of IDLE+DRAIN and DRNG.
-        if self._drains and re.search(r"dr(ai)?n", state):
+        if self._drains and re.search(_DRAIN, state):
             self.states.seen.add("drain")
             return End.of(self._drains)
         return End.CENSORED if _SLURM_PLANNED.search(state) else None
@@ -126,9 +146,9 @@ class FaultReader:
         if kinds is None:
             return pl.repeat(End.HARDWARE, count, dtype=pl.UInt8, eager=True)
         if self._from_sacctmgr:
-            return self.states.read(kinds, self._slurm_end)
+            return self.states.read(kinds, self._slurm_end)["ended"]
         filled = Cells(self.table, kinds.values.cast(pl.String).fill_null(""), kinds.lines)
-        return self.states.read(filled, _kind_end)
+        return self.states.read(filled, _kind_end)["ended"]
 
 
 def _kind_end(kind: str) -> End:

@@ -1,7 +1,7 @@
 """The one table of attempts that every log becomes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -11,7 +11,7 @@ from checkpace._core.documents.logs import Rows
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._history.selection import label_column
-from checkpace._history.states import End
+from checkpace._history.states import End, Stop
 
 MOST_SEGMENTS = 10_000
 _GATHERED_ROWS = 250_000
@@ -29,10 +29,9 @@ class Fleet:
 @dataclass(frozen=True)
 class History:
     attempts: pl.DataFrame
-    """Always `ended` (an `End`), `start`, `end`, `duration`, `gpus` and `nodes`, of which only
-    `ended` and `duration` are never null. Where the log has them: `job`, `cluster`, `nodelist`,
-    and hashes of `user` and `name`. After `--since`,
-    `entry` is the age at which an attempt came under observation.
+    """Always `ended` (an `End`), `stop` (a `Stop`) and `duration`, which are never null, and
+    `start`, `end`, `gpus` and `nodes`. Where the log has them: `job`, `cluster`, `nodelist`, and
+    hashes of `user` and `name`. After `--since` or an export's window, `entry` is the age at which an attempt came under observation.
 
     For a fault log, an attempt is one node's time in service.
     """
@@ -41,6 +40,15 @@ class History:
     fleet: Fleet | None = None
     names: Sequence[pl.DataFrame] = ()
     """The `text` behind each hashed `key` that occurs in a crash."""
+
+    def since(self, time_s: float) -> "History":
+        """Keep only what happened from this time on."""
+        attempts = self.attempts.filter(pl.col("end") > time_s)
+        entry = (time_s - pl.col("start")).clip(0, pl.col("duration")).fill_null(0)
+        if "entry" in attempts:
+            entry = pl.max_horizontal(entry, "entry")
+        fleet = replace(self.fleet, since_s=time_s) if self.fleet else None
+        return replace(self, attempts=attempts.with_columns(entry=entry), fleet=fleet)
 
     def name(self, key: int) -> str | None:
         for part in self.names:
@@ -88,7 +96,9 @@ class History:
         # Every node is exposed to every kind of fault, so segments share the whole exposure.
         ended = self.attempts["ended"]
         only = pl.repeat(End.CENSORED, len(ended), dtype=pl.UInt8, eager=True)
-        return self.attempts.with_columns(ended=only.scatter(rows, ended.gather(rows)))
+        return self.attempts.with_columns(
+            ended=only.scatter(rows, ended.gather(rows)), stop=pl.lit(Stop.PLAIN, pl.UInt8)
+        )
 
 
 def _one_spelling(labels: pl.Series) -> pl.Series:

@@ -76,10 +76,11 @@ class JobReader:
         batch = batch.with_columns(size.alias(derived(size.name)) for size in self._sizes(batch))
         if self._inputs.where:
             batch = self.table.without(batch, ~self.selection.matches(batch), NOT_SELECTED)
-        ended = self.states.read(self._cells(batch, "state"))
+        ended, stop = self.states.read(self._cells(batch, "state"))
         frame = pl.DataFrame(
             [
-                ended.alias("ended"),
+                ended,
+                stop,
                 *self._times(batch),
                 batch[derived("gpus")].alias("gpus"),
                 batch[derived("nodes")].alias("nodes"),

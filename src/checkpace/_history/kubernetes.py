@@ -199,8 +199,9 @@ def _findings(name: str, unseen: int, vanished: int) -> list[Finding]:
             Finding(
                 code="pods_vanished",
                 message=f"{counted(vanished, 'pod')} ran in one listing and had gone by the next. "
-                "Nothing says why or just when, so the downtime after them is understated, and "
-                "they count as interruptions only with the like of --treat Vanished=preemption.",
+                "Nothing says why or just when, so the downtime after them is understated. A plan "
+                "allows for their being interruptions or not, unless --treat Vanished=preemption "
+                "or --treat Vanished=censored says which.",
             )
         )
     if unseen:

@@ -183,9 +183,10 @@ def _combine(
 ) -> pl.DataFrame:
     chosen = chosen.fill_null(False)
     records = frame.filter(chosen).sort("start", "part")
-    taken = ["ended", "end", "duration", "gpus", "nodes", *(g for g in group if isinstance(g, str))]
+    taken = ["ended", "stop", "end", "duration", "gpus", "nodes"]
+    taken += [name for name in group if isinstance(name, str)]
     combined = records.group_by(group, maintain_order=True).agg(
-        pl.min("ended"), pl.max("end"), *sums, pl.exclude(taken).drop_nulls().first()
+        pl.min("ended"), pl.max("stop", "end"), *sums, pl.exclude(taken).drop_nulls().first()
     )
     left_out[reason] += len(records) - len(combined)
     others = ~chosen

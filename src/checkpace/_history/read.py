@@ -10,7 +10,7 @@ from checkpace._core.errors import InputError, quote
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import SACCT_COMMAND, Progress
 from checkpace._core.wording import listing
-from checkpace._history import columns, export_checks, faults, merge
+from checkpace._history import columns, export_checks, exposure, faults, merge
 from checkpace._history.formats import open_table
 from checkpace._history.history import Fleet, History
 from checkpace._history.jobs import JobReader
@@ -18,14 +18,17 @@ from checkpace._history.kubernetes import Pods
 from checkpace._history.runs import ledger_files, lines
 from checkpace._history.runs.table import LedgerTable
 from checkpace._history.spells import spells
-from checkpace._history.states import End
+from checkpace._history.states import End, Stop, usual_end
 from checkpace._history.streams import Stream, open_stream
 from checkpace._history.table import Table, without
 
 Reader = JobReader | faults.FaultReader
 
 
-def read_history(inputs: LogInputs, progress: Progress | None = None) -> History:
+def read_history(
+    inputs: LogInputs, progress: Progress | None = None, *, for_rates: bool = True
+) -> History:
+    """Read the logs. Unless `for_rates`, keep the time that would only mislead a rate."""
     if not inputs.logs:
         raise InputError(f"Give a log, such as the output of:\n{SACCT_COMMAND}")
     fields = columns.JOB_FIELDS | columns.FAULT_FIELDS
@@ -33,12 +36,14 @@ def read_history(inputs: LogInputs, progress: Progress | None = None) -> History
         raise InputError(
             f"--column {quote(field)} is not a field. Use {listing(fields, 20, 'or')}."
         )
-    readers, frames = [], []
+    readers, frames, periods = [], [], []
     for reader, frame in _read_each(inputs, progress):
         readers.append(reader)
         # With its period given, a log without faults still bounds the rate.
         bounded = inputs.fleet and None not in (inputs.since_s, inputs.until_s)
         frames += [frame] if len(frame) or (bounded and frame.width) else []
+        if isinstance(reader, JobReader) and len(frame):
+            periods.append(exposure.period_of(frame, reader.table.window_start_s))
         del frame
     if len({type(reader) for reader in readers}) > 1:
         raise InputError(
@@ -61,6 +66,12 @@ def read_history(inputs: LogInputs, progress: Progress | None = None) -> History
         attempts = merge.join_parts(attempts, left_out)
         unsized = attempts["gpus"].is_null() & attempts["nodes"].is_null()
         attempts = without(attempts, unsized, "has no size", left_out)
+        if for_rates and not _running_is_certain(readers, inputs):
+            attempts, found = exposure.without_runaways(attempts, left_out)
+            more += found
+        if for_rates and inputs.since_s is None:
+            attempts, found = exposure.within_windows(attempts, list(filter(None, periods)))
+            more += found
         attempts = _clip(attempts, inputs, left_out)
         _require_rows(len(attempts), inputs, left_out)
         more += export_checks.check_sources(attempts, [reader.table for reader in readers])
@@ -74,6 +85,13 @@ def read_history(inputs: LogInputs, progress: Progress | None = None) -> History
     names = [part for r in readers if isinstance(r, JobReader) for part in r.identity.names]
     attempts = _with_both_sizes(attempts, inputs)
     return History(attempts, rows, _once([*findings, *more]), fleet, names)
+
+
+def _running_is_certain(readers: Sequence[Reader], inputs: LogInputs) -> bool:
+    """A pod listing and a ledger see for themselves what still runs, and `--treat` can vouch."""
+    if any(usual_end(state) == End.RUNNING for state in inputs.treat):
+        return True
+    return any(isinstance(reader.table, Pods | LedgerTable) for reader in readers)
 
 
 def _read_each(
@@ -128,7 +146,7 @@ def _read_table(table: Table, inputs: LogInputs) -> tuple[Reader, pl.DataFrame]:
         # In other tables the tasks of an array may share their id and start, and all count.
         if table.from_slurm or table.joined:
             attempts = merge.within_file(attempts, table.left_out)
-        table.findings += export_checks.check_file(table, attempts, inputs)
+        table.findings += export_checks.check_file(table, attempts)
     return reader, attempts
 
 
@@ -164,6 +182,7 @@ def _clip(attempts: pl.DataFrame, inputs: LogInputs, left_out: Counter[str]) -> 
         outside |= pl.col("start") >= until
         cut = pl.col("end") > until
         clipped["ended"] = pl.when(cut).then(pl.lit(End.RUNNING, pl.UInt8)).otherwise("ended")
+        clipped["stop"] = pl.when(cut).then(pl.lit(Stop.PLAIN, pl.UInt8)).otherwise("stop")
         shorter = pl.min_horizontal("duration", until - pl.col("start"))
         clipped["duration"] = pl.when(cut).then(shorter).otherwise("duration")
         clipped["end"] = pl.col("end").clip(upper_bound=until)

@@ -162,6 +162,6 @@ class SacctJson(Table):
                 )
             )
         if command and (start := re.search(r" (?:-S ?|--start\w*[ =])(\d\S+)", command)):
-            # sacct has spellings of its own, such as "0516". They cost only this one finding.
+            # sacct has spellings of its own, such as "0516". The rows then show the window.
             with suppress(InputError):
                 self.window_start_s = units.moment(start[1], "-S")

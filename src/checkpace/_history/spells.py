@@ -11,7 +11,7 @@ from checkpace._core.vocabulary import DAY
 from checkpace._core.wording import clock_time, counted
 from checkpace._history.history import Fleet
 from checkpace._history.selection import NOT_SELECTED
-from checkpace._history.states import End
+from checkpace._history.states import End, Stop
 from checkpace._history.table import without
 
 
@@ -47,11 +47,17 @@ def spells(
         left_out[reason] += int(leaves.sum())
         counts &= ~leaves
 
+    # A drain with no clear reason may be a fault, unless its outage counts as one already.
+    is_unclear = pl.col("drain") == "unclear"
+    may_count = is_unclear & (is_unclear.cum_sum().over(outage) == 1) & ~is_fault.any().over(outage)
+    may_count &= pl.col("selected") & pl.col("time").is_between(since, until)
+
     labels = [name for name in faults.columns if name.startswith("label")]
     until_fault = faults.select(
         "nodelist",
         *(pl.when(counts).then(name).alias(name) for name in labels),
         ended=pl.when(counts).then("ended").otherwise(int(End.CENSORED)).cast(pl.UInt8),
+        stop=pl.when(may_count).then(int(Stop.DRAINED)).cast(pl.UInt8),
         start=pl.min_horizontal(pl.col("start").fill_null(since), "time"),
         end="time",
     )
@@ -65,6 +71,7 @@ def spells(
         .with_columns(pl.col("start", "end").clip(since, until))
         .with_columns(
             pl.col("nodelist").cast(pl.Categorical),
+            pl.col("stop").fill_null(int(Stop.PLAIN)),
             duration=pl.col("end") - pl.col("start"),
             nodes=pl.lit(1, pl.Float32),
             gpus=pl.lit(None, pl.Float32),
@@ -140,11 +147,16 @@ def _findings(faults: pl.DataFrame, fleet: Fleet, inputs: LogInputs) -> list[Fin
             f"{clock_time(fleet.since_s)} to {clock_time(fleet.until_s)}. Quiet time before or "
             "after would lower the rate. To count it: --since and --until"
         )
+    if for_faults := len(faults.filter(drain="fault")):
+        messages["drains_counted"] = (
+            f"{counted(for_faults, 'drain')} gave a hardware fault as the reason, and counted as "
+            "one. To count no drain: --treat DRAIN=censored"
+        )
     if drained := len(faults.filter("continues", pl.col("ended") == End.CENSORED)):
         messages["drains_not_counted"] = (
-            f"{counted(drained, 'event')} drained or paused a node, which ends no job by itself, "
-            "so they count as time out of service only. To count a state, as when health checks "
-            "drain failed nodes, use the like of --treat DRAIN=hardware."
+            f"{counted(drained, 'event')} drained or paused a node and named no hardware fault, "
+            "so they count as time out of service only. To count every drain: "
+            "--treat DRAIN=hardware"
         )
     if unrepaired := faults["repair"].null_count():
         messages["unrepaired_nodes"] = (

@@ -31,6 +31,22 @@ class End(IntEnum):
         return cls[treatment.upper()]
 
 
+class Stop(IntEnum):
+    """What more the log says of a censored attempt's end."""
+
+    PLAIN = 0
+    TIMEOUT = 1
+    REQUEUED = 2
+    VANISHED = 3
+    DRAINED = 4
+
+
+_STOP_SPELLINGS = {
+    Stop.TIMEOUT: "timeout to timedout timelimit deadlineexceeded",
+    Stop.REQUEUED: "requeued rq requeue requeuehold requeuefed specialexit",
+    Stop.VANISHED: "vanished",
+}
+_STOPS = {name: stop for stop, names in _STOP_SPELLINGS.items() for name in names.split()}
 _SPELLINGS = {
     End.HARDWARE: "nodefail nf nodefailed nodefailure nodelost hardware hardwarefailure "
     "deletionbytaintmanager deletionbypodgc",
@@ -62,20 +78,30 @@ class States:
         self._first_line: int | None = None
         self.seen: set[str] = set()
 
-    def read(self, cells: Cells, usual: Callable[[str], End | None] = usual_end) -> pl.Series:
-        """`usual` gives the meaning of a state that `--treat` does not name."""
+    def read(self, cells: Cells, usual: Callable[[str], End | None] = usual_end) -> pl.DataFrame:
+        """Give each row's `ended` and `stop`.
+
+        `usual` gives the meaning of a state that `--treat` does not name.
+        """
         text = cells.values.cast(pl.String)
         cells.refuse(text.is_null(), "every row needs a state. Fill it in, or remove that row.")
         written = text.unique()
-        ends = cells.spread(
-            written, pl.Series([self._end(s, usual) for s in written], dtype=pl.UInt8)
+        meanings = pl.DataFrame(
+            [self._meaning(state, usual) for state in written],
+            {"ended": pl.UInt8, "stop": pl.UInt8},
+            orient="row",
         )
+        rows = meanings[text.cast(pl.Enum(written)).to_physical()] if len(text) else meanings
+        ends = rows["ended"]
         if ends.has_nulls():
             unknown = text.filter(ends.is_null())
             names = unknown.unique(maintain_order=True)
             self._unknown.update(dict(zip(names, unknown.unique_counts(), strict=True)))
             self._first_line = self._first_line or cells.lines.filter(ends.is_null())[0]
-        return ends
+        return rows
+
+    def is_treated(self, state: str) -> bool:
+        return key(state) in self._treat
 
     def refuse_unknown(self, place: str) -> None:
         if self._unknown:
@@ -87,7 +113,7 @@ class States:
                 "The choices are hardware, preemption, crash and censored."
             )
 
-    def _end(self, state: str, usual: Callable[[str], End | None]) -> int | None:
+    def _meaning(self, state: str, usual: Callable[[str], End | None]) -> tuple[int | None, int]:
         plain = re.sub(r"(?i)^\s*(cancell?ed) by\b.*", r"\1", state)
         name = key(plain)
         if plain.endswith("+"):
@@ -98,4 +124,11 @@ class States:
         self.seen |= {key(state), name}
         default = usual(name if plain.endswith("+") else plain)
         end = self._treat.get(key(state), self._treat.get(name, default))
-        return None if end is None else int(end)
+        if default == End.RUNNING and end == End.CENSORED:
+            # It is censored already, and must still count as open where it has no duration.
+            end = End.RUNNING
+        stop = _STOPS.get(name, Stop.PLAIN) if end == End.CENSORED else Stop.PLAIN
+        if stop != Stop.TIMEOUT and self._treat.keys() & {key(state), name}:
+            # The user has said what this state means, so it is no longer in doubt.
+            stop = Stop.PLAIN
+        return None if end is None else int(end), int(stop)

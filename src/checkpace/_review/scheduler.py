@@ -122,7 +122,7 @@ def join(timeline: Timeline, inputs: LogInputs, progress: Progress | None) -> No
 def _read(timeline: Timeline, inputs: LogInputs, progress: Progress | None) -> _Rows:
     names = pl.Series(list({each.job_id for each in timeline.attempts} - {None}), dtype=pl.String)
     ids = dict(zip(names.hash(), names, strict=True))
-    history = read_history(inputs, progress)
+    history = read_history(inputs, progress, for_rates=False)
     timeline.findings += [each for each in history.findings if each.code == "treat_unused"]
     frame = history.attempts
     if history.fleet or frame["start"].null_count() == len(frame):
@@ -134,7 +134,7 @@ def _read(timeline: Timeline, inputs: LogInputs, progress: Progress | None) -> _
         # An array's task knows itself by its raw id.
         raw = inputs.model_copy(update={"column": inputs.column | {"id": "JobIDRaw"}})
         with suppress(InputError):
-            own = read_history(raw, progress).attempts
+            own = read_history(raw, progress, for_rates=False).attempts
             own = own.filter(pl.col("job").is_in(names.hash().implode()))
     # A log's name may hold a number that is no job's.
     return _Rows(own, ids) if len(own) or timeline.source == "ledger" else _Rows(frame, {})

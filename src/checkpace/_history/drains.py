@@ -1,0 +1,45 @@
+"""What the reason given for a node's drain says about it."""
+
+import re
+from typing import Literal
+
+Verdict = Literal["fault", "planned", "unclear"]
+
+_PARTS = (
+    r"gpus?|cuda|nvidia(-smi)?|nvml|nvlink|nvswitch|hbm|infiniband|ib\d*|mlx\w*|hca|nic|efa|link|"
+    r"fabric|pcie?|dimms?|memory|ram|cpus?|disks?|drives?|ssd|nvme|raid|psu|power|fans?|"
+    r"(mother|main|base)board|bmc|hardware|hw|node"
+)
+_TROUBLES = (
+    r"fail\w*|fault\w*|err|errors?|bad|broken|dead|missing|lost|down|degraded|flapping|hung|"
+    r"unhealthy|unresponsive|not (found|detected|working)|problems?|issues?"
+)
+# Words that only a fault explains, whatever else the reason says.
+_CERTAIN_FAULT = re.compile(
+    r"\b(s?xid|ecc|dbe|mce|rma)(\b|\d)|f[ae]ll\w* off|uncorrect|row.?remap|retired pages?|"
+    r"machine check|overheat|over.?temp|thermal|kernel panic|not responding|unexpectedly reboot|"
+    # Slurm's own words for a node that has lost a GPU, a processor or memory.
+    r"count (reported lower|too low)|\blow (realmemory|socket|cpus)"
+)
+_FAULTY_PART = re.compile(
+    rf"\b({_PARTS})\b.{{0,30}}\b({_TROUBLES})\b|\b({_TROUBLES})\b.{{0,30}}\b({_PARTS})\b"
+)
+_PLANNED = re.compile(
+    r"maint|upgrad|updat|patch|firmware|re-?imag|re-?install|provision|reboot|rolling|reserv|"
+    r"\b(planned|scheduled)|decommission|retire|benchmark|burn.?in|scal(e|ing).?(down|in)|migrat"
+)
+_HEALTH_CHECK = re.compile(r"\b(nhc|dcgm\w*|gpud|hardware|hw)\b|health.?check|unhealthy")
+
+
+def judge_drain(reason: str) -> Verdict:
+    """Tell a drain for a hardware fault from one for planned work, where the reason allows it."""
+    text = reason.lower().replace("_", " ")
+    if _CERTAIN_FAULT.search(text):
+        return "fault"
+    planned = _PLANNED.search(text)
+    if _FAULTY_PART.search(text):
+        # "Update the driver for the GPU issue" could be either.
+        return "unclear" if planned else "fault"
+    if planned:
+        return "planned"
+    return "fault" if _HEALTH_CHECK.search(text) else "unclear"
