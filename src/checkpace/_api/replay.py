@@ -11,12 +11,13 @@ from checkpace._core.documents.plan import Costs, Limits, Plan, Replay, ReplayIn
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import counted
-from checkpace._failures.lives import lives
-from checkpace._history.read import read_history
+from checkpace._failures.estimate import read_subject
+from checkpace._failures.lives import Lives, lives_to_replay
+from checkpace._failures.readings import unclear_ends
 from checkpace._planning import risks
 from checkpace._planning.choice import default_candidates
 from checkpace._planning.constraints import Constraints
-from checkpace._planning.replay import Schedule, replay_attempts
+from checkpace._planning.replay import Relaunches, Schedule, replay_attempts
 
 _FEW_INTERRUPTIONS = 30
 
@@ -33,13 +34,17 @@ def replay(
     """
     given, of_costs = with_costs(read_options(logs, options, ReplayOptions.__annotations__))
     plan = Plan._load(given["plan"]) if "plan" in given else None
+    typed_downtime_s = given.get("downtime_s")
     if plan:
         given = _inherited(plan, given) | given
     require_save(given)
     inputs = ReplayInputs(**given)
     check_costs(inputs, inputs)
-    history = read_history(inputs, on_progress)
-    ran = lives(history, inputs)
+    subject = read_subject(inputs, on_progress)
+    ran, findings = lives_to_replay(subject)
+    attempts = len(ran)
+    if plan and plan.time_limit and not plan.time_limit.from_log:
+        ran = ran.cut_at(plan.time_limit.limit_s)
     interruptions = int(ran.interrupted.sum())
 
     intervals_s = set(inputs.candidates_s)
@@ -53,7 +58,16 @@ def replay(
     schedules += [plan.schedule_s] if plan and plan.schedule_s else []
 
     costs = risks.effective_costs(inputs, inputs, ran.downtime_s)
-    findings = [*ran.findings, *history.findings, *of_costs]
+    findings += [*subject.history.findings, *of_costs]
+    if doubt := unclear_ends(subject):
+        message = (
+            f"This replay takes it that {doubt.usual_assumes}, so that they lost no work. If they "
+            f"were interruptions: {doubt.flags}"
+        )
+        findings.append(Finding(code="several_readings", message=message))
+    relaunches = None
+    if ran.limit_s:
+        relaunches = Relaunches(ran.at_limit, _wait_s(typed_downtime_s, plan, ran, costs))
     findings += risks.notice_findings(inputs, inputs, None)
     if plan and plan.inputs.where and not inputs.where:
         message = (
@@ -70,16 +84,27 @@ def replay(
     return Replay(
         findings=tuple(findings),
         inputs=inputs,
-        attempts=len(ran.length_s),
+        attempts=attempts,
         interruptions=interruptions,
         downtime_s=costs.downtime_s or 0.0,
         candidates=tuple(
-            replay_attempts(ran.length_s, ran.interrupted, schedules, Constraints(inputs, costs))
+            replay_attempts(
+                ran.length_s, ran.interrupted, schedules, Constraints(inputs, costs), relaunches
+            )
         ),
         planned_interval_s=plan.interval_s if plan else None,
         planned_loss=plan.expected.total_loss if plan and plan.expected else None,
-        rows=history.rows,
+        rows=subject.history.rows,
     )
+
+
+def _wait_s(typed_s: float | None, plan: Plan | None, ran: Lives, costs: Costs) -> float:
+    """Give the wait after a time limit: as typed, as planned, as logged, or else the downtime."""
+    planned_s = None
+    if plan:
+        planned_s = plan.time_limit.wait_s if plan.time_limit else plan.inputs.downtime_s
+    waits = (typed_s, planned_s, ran.wait_s, costs.downtime_s, 0.0)
+    return next(wait_s for wait_s in waits if wait_s is not None)
 
 
 def _inherited(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from checkpace._failures.events import Events
 from checkpace._failures.kaplan_meier import kaplan_meier
 from checkpace._failures.pieces import PENALTY, Pieces, best_pieces, fit_pieces, five_bins
 from checkpace._failures.sample import Floats, Sample
-from checkpace._failures.size import PROPORTIONAL, Exponent, fit_exponent
+from checkpace._failures.size import PROPORTIONAL, Exponent, fit_exponent, relative_hazard
 from checkpace._failures.weibull import WeibullFit, fit_weibull
 
 FEWEST_TO_TEST = 50
@@ -28,7 +28,7 @@ def fit_age(
     """
     ages = np.sort(sample.exit[events.rows])
     longest_s = float(sample.exit.max())
-    weights = (sample.sizes / size) ** exponent.value
+    weights = relative_hazard(sample.sizes, size, exponent.value)
     exposure_s = float(weights @ sample.total_past(events.from_age_s))
     fit = AgeFit(
         best="constant",
@@ -70,7 +70,7 @@ def fit_age(
         beta = exponent
         if exponent is not PROPORTIONAL:
             beta = fit_exponent(sample.sizes, by_size, time, events.dispersion)
-        return len(events) / float((sample.sizes / size) ** beta.value @ time)
+        return len(events) / float(relative_hazard(sample.sizes, size, beta.value) @ time)
 
     hazards = pieces.shape * level(pieces.time @ pieces.shape)
     piecewise = tuple(

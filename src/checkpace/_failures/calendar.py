@@ -5,6 +5,7 @@ that neither a changing load nor a mixture of sizes looks like a pattern.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import betainc, chdtrc, ndtr, stdtr, stdtrit, xlogy
@@ -21,12 +22,23 @@ FEWEST_INCIDENTS = 20
 _WORTH_SAYING = 1.25
 _FIRST_MONDAY_S = 4 * DAY
 _WEEK_HOURS = 168
+_SHORTEST_SIDE = 0.04
+"""The share of the exposure that each side of a change must have, so that one night is none."""
+_FEWEST_AFTER_RISE = 10
+_CLEAR_STEP = 9.0
+"""The log-likelihood that the best single step gains by chance in about one log of a thousand."""
 
 
-def fit_calendar(
-    expected: Expected, start: Floats, events: Events
-) -> tuple[CalendarFit, float] | None:
-    """The patterns, and the further factor by which they widen the count's variance."""
+class Calendar(NamedTuple):
+    """The patterns, and the further factors by which they widen a count's variance."""
+
+    fit: CalendarFit
+    widening: float
+    burst_widening: float
+    """Without what a drift explains."""
+
+
+def fit_calendar(expected: Expected, start: Floats, events: Events) -> Calendar | None:
     sample = expected.sample
     times = start[events.rows] + sample.exit[events.rows]
     if events.incidents < FEWEST_INCIDENTS or np.isnan(times).any():
@@ -47,13 +59,23 @@ def fit_calendar(
     counts = _counts(uniform, int(np.clip(independent / 8, 5, 26))) / events.dispersion
     finest = min(independent / 4, (last - first) / (HOUR / split) / 4)
     burst = _burst_dispersion(uniform, events.dispersion, len(counts), finest)
-    drift = None
-    if _drifts(counts, uniform, bursts=burst is not None):
-        split_at, ratio = _likeliest_change(uniform)
-        drift = Drift(ratio=ratio, from_s=float(np.interp(split_at, clock, grid)))
     overall = float(counts.var(ddof=1) / counts.mean())
-    # The dispersion is itself an estimate, hence Student's t in place of the normal.
-    widening = max(overall, burst or 1) * float(stdtrit(len(counts) - 1, 0.975) / 1.96) ** 2
+    widening = burst_widening = _widening(counts, burst) if burst else 1.0
+
+    drift, step = None, _likeliest_step(uniform, events.dispersion)
+    level = step.levelled(uniform)
+    level_counts = _counts(level, len(counts)) / events.dispersion
+    level_burst = _burst_dispersion(level, events.dispersion, len(counts), finest)
+    # A sharp step makes the counts too rough for the test of a trend, so it has its own test.
+    noise = events.dispersion * max(_roughness(level_counts)[0], level_burst or 1)
+    is_sharp = step.gain > _CLEAR_STEP * noise * (2 if level_burst else 1)
+    matters = max(step.ratio, 1 / step.ratio) > _WORTH_SAYING
+    if matters and (is_sharp or _drifts(counts, uniform, bursts=burst is not None)):
+        # The clock stands still between attempts, so the date comes from the event itself.
+        from_s = float(np.sort(times)[step.events_before - 1]) + 1
+        drift = Drift(ratio=step.ratio, from_s=from_s)
+        widening, burst = _widening(counts, burst), level_burst
+        burst_widening = _widening(level_counts, burst) if burst else 1.0
 
     seen = np.bincount(((times - origin) / HOUR).astype(int), minlength=hours).astype(float)
     due = by_bin.reshape(hours, split).sum(axis=1) * len(events) / by_bin.sum()
@@ -65,7 +87,13 @@ def fit_calendar(
         time_of_day=time_of_day,
         maintenance=maintenance,
     )
-    return fit, widening if burst or drift else 1.0
+    return Calendar(fit, widening, burst_widening)
+
+
+def _widening(counts: Floats, burst: float | None) -> float:
+    dispersion = max(float(counts.var(ddof=1) / counts.mean()), burst or 1)
+    # The dispersion is itself an estimate, hence Student's t in place of the normal.
+    return dispersion * float(stdtrit(len(counts) - 1, 0.975) / 1.96) ** 2
 
 
 def _counts(uniform: Floats, blocks: int) -> Floats:
@@ -101,14 +129,35 @@ def _drifts(counts: Floats, uniform: Floats, *, bursts: bool) -> bool:
     return bool(chance < SIGNIFICANCE and max(late / early, early / late) > _WORTH_SAYING)
 
 
-def _likeliest_change(uniform: Floats) -> tuple[float, float]:
-    """Where one step in the rate best explains the events, and the ratio across it."""
-    splits = np.linspace(0.04, 0.96, 93)
-    early = np.searchsorted(np.sort(uniform), splits)
-    late = len(uniform) - early
-    best = (xlogy(early, early / splits) + xlogy(late, late / (1 - splits))).argmax()
-    before, after = max(early[best], 0.5) / splits[best], max(late[best], 0.5) / (1 - splits[best])
-    return float(splits[best]), float(after / before)
+class _Step(NamedTuple):
+    """One change of rate, just after an event."""
+
+    place: float
+    """On the clock of expected events, which runs from 0 to 1."""
+    events_before: int
+    ratio: float
+    gain: float
+    """In log-likelihood."""
+
+    def levelled(self, uniform: Floats) -> Floats:
+        """Give the events' places on a clock that allows for this step."""
+        share = self.place / (self.place + self.ratio * (1 - self.place))
+        return np.interp(uniform, [0, self.place, 1], [0, share, 1])
+
+
+def _likeliest_step(uniform: Floats, known: float) -> _Step:
+    places, total = np.sort(uniform), len(uniform)
+    early = np.arange(1, total + 1)
+    late = total - early
+    allowed = (places >= _SHORTEST_SIDE) & (places <= 1 - _SHORTEST_SIDE)
+    allowed &= (early > places * total) | (late >= _FEWEST_AFTER_RISE * known)
+    if not allowed.any():
+        return _Step(0.5, 0, 1.0, 0.0)
+    places, early, late = places[allowed], early[allowed], late[allowed]
+    gain = xlogy(early, early / places / total) + xlogy(late, late / (1 - places) / total)
+    best = int(gain.argmax())
+    before, after = early[best] / places[best], max(late[best], 0.5) / (1 - places[best])
+    return _Step(float(places[best]), int(early[best]), float(after / before), float(gain[best]))
 
 
 def _recurring(seen: Floats, due: Floats, known: float) -> tuple[Window | None, Window | None]:

@@ -1,6 +1,6 @@
 """The whole fit of one cause."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from checkpace._failures.rates import job_mtbf, rate
 from checkpace._failures.sample import Sample
 from checkpace._failures.subject import Subject
 
+_MOST_DRIFTS = 3
+
 
 @dataclass(frozen=True)
 class _Patterns:
@@ -25,7 +27,22 @@ class _Patterns:
     bad_nodes: tuple[BadNode, ...] = ()
     periods: tuple[Period, ...] = ()
     widening: float = 1.0
-    """Beyond what the incidents account for."""
+    """For the whole log's rates, beyond what the incidents account for."""
+    burst_widening: float = 1.0
+    """The same for bursts alone, which the job's rate always allows for."""
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """The attempts and events that a job's rate is taken from."""
+
+    sample: Sample
+    events: Events
+    patterns: _Patterns
+
+    @property
+    def widening(self) -> float:
+        return self.events.dispersion * max(self.patterns.widening, self.patterns.burst_widening)
 
 
 def fit_cause(
@@ -43,11 +60,21 @@ def fit_cause(
             exponent = size.fit_exponent(sample.sizes, counts, time, sized.dispersion)
         if len(sized) and time.any():
             patterns = _patterns(subject, cause, sample, sized, exponent, job, in_full)
-        widening = sized.dispersion * patterns.widening
         if not proportional and patterns.widening > 1:
-            exponent = size.fit_exponent(sample.sizes, counts, time, widening)
+            exponent = size.fit_exponent(
+                sample.sizes, counts, time, sized.dispersion * patterns.widening
+            )
+        whole = _Stretch(sample, sized, patterns)
+        present, patterns = _present(subject, cause, whole, exponent, job, in_full)
+        widening = present.widening
         if job:
-            exposure = size.job_exposure(sample.sizes, time, job, exponent, len(sized), widening)
+            # Sizes that ran only before a drift still show how the rate grows with size.
+            time = np.zeros(len(sample.sizes))
+            known = sample.sizes.searchsorted(present.sample.sizes)
+            time[known] = present.sample.total_past(sized.from_age_s)
+            exposure = size.job_exposure(
+                sample.sizes, time, job, exponent, len(present.events), widening
+            )
 
     def per(unit: SizeUnit) -> Rate | None:
         if (sample := subject.samples.get(unit)) is None:
@@ -76,6 +103,55 @@ def fit_cause(
     return fit, exposure
 
 
+def _present(
+    subject: Subject,
+    cause: Cause,
+    whole: _Stretch,
+    exponent: size.Exponent,
+    job: float | None,
+    in_full: bool,
+) -> tuple[_Stretch, _Patterns]:
+    """Find the stretch since the rate last changed, and the patterns to report with it.
+
+    The hazard by age is fitted again there, as a mixture of two rates looks like a falling one.
+    """
+    present, since_s = whole, None
+    for _ in range(_MOST_DRIFTS):
+        if not (present.patterns.calendar and (drift := present.patterns.calendar.drift)):
+            break
+        since = subject.since(drift.from_s)
+        sample = since.sample_like(whole.sample)
+        events = find_events(since.attempts, cause, since.burn_in_s).within(sample)
+        if not sample.total_past(events.from_age_s).any():
+            break
+        found = _Patterns()
+        if len(events):
+            found = _patterns(since, cause, sample, events, exponent, job, in_full)
+        # A short stretch may be too short to show the bursts that the whole log has.
+        bursts = max(found.burst_widening, present.patterns.burst_widening)
+        present = _Stretch(sample, events, replace(found, burst_widening=bursts))
+        since_s = drift.from_s
+    by_date = whole.patterns.calendar
+    if not (by_date and by_date.drift):
+        return whole, whole.patterns
+    drift = None
+    if since_s is not None:
+        ratio = _rate_ratio(whole, present, exponent)
+        drift = by_date.drift.model_copy(update={"from_s": since_s, "ratio": ratio})
+    by_date = by_date.model_copy(update={"drift": drift})
+    return present, replace(whole.patterns, age=present.patterns.age, calendar=by_date)
+
+
+def _rate_ratio(whole: _Stretch, present: _Stretch, exponent: size.Exponent) -> float:
+    """Give the present rate over the earlier one. A stretch with no event counts half of one."""
+    in_all, since = (
+        float(part.sample.sizes**exponent.value @ part.sample.total_past(part.events.from_age_s))
+        for part in (whole, present)
+    )
+    earlier_events = max(len(whole.events) - len(present.events), 0.5)
+    return max(len(present.events), 0.5) / since * max(in_all - since, 0) / earlier_events
+
+
 def _patterns(
     subject: Subject,
     cause: Cause,
@@ -101,16 +177,17 @@ def _patterns(
         return _Patterns(by_age)
     steady = Expected(sample, fit_pieces(sample, events, exponent.value, np.empty(0)))
     expected = Expected(sample, pieces) if pieces else steady
-    by_date, widening = calendar.fit_calendar(expected, subject.start, events) or (None, 1.0)
+    found = calendar.fit_calendar(expected, subject.start, events)
+    by_date, widening, burst_widening = found or (None, 1.0, 1.0)
     if pieces:
         if cause == "preemption":
-            # Batches of spot machines meet their early risk and their cap together. The age
-            # model plans for that, and the finding on bursts gives the wider interval.
+            # Batches of spot machines meet their early risk and their cap together, so their
+            # bursts say little about the rate for one machine, and widen only the job's.
             widening = 1.0
         widening *= max(_spread_of_lives(steady, events), 1.0)
     bad_nodes = find_bad_nodes(expected, events) if cause == "hardware" and in_full else ()
     periods = fit_periods(expected, subject.start, events) if in_full else ()
-    return _Patterns(by_age, by_date, bad_nodes, periods, widening)
+    return _Patterns(by_age, by_date, bad_nodes, periods, widening, burst_widening)
 
 
 def _spread_of_lives(steady: Expected, events: Events) -> float:

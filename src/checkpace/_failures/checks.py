@@ -10,14 +10,27 @@ from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import HOUR, Cause
 from checkpace._core.wording import counted, figure, job_size, span
 from checkpace._failures.events import interrupted
+from checkpace._failures.readings import crash_sources
 from checkpace._failures.subject import Subject
 
 FEW_INCIDENTS = 10
 _FAR_LARGER = 2.0
 
 
-def check(subject: Subject, estimate: Estimate) -> Iterator[Finding]:
-    yield from _evidence(estimate)
+def check(subject: Subject, estimate: Estimate, worst: Estimate) -> Iterator[Finding]:
+    """`worst` is the estimate under the reading with the most interruptions, which plans use."""
+    yield from _evidence(worst)
+    if estimate.readings:
+        ways = (
+            f"If {reading.assumes}, the mean time is {'' if reading.mtbf.mtbf_s else 'over '}"
+            f"{span(reading.mtbf.planning_s)}: {reading.flags}."
+            for reading in estimate.readings
+        )
+        yield Finding(
+            code="several_readings",
+            message="The log can be read in more than one way, and a plan allows for each until "
+            f"a flag settles it. {' '.join(ways)}",
+        )
     yield from _sizes(subject, estimate.causes)
     if "crash" in estimate.causes and not subject.fleet:
         yield from _crashes(subject, estimate.causes["crash"])
@@ -60,8 +73,8 @@ def _sizes(subject: Subject, causes: Mapping[Cause, CauseFit]) -> Iterator[Findi
         yield Finding(
             code="job_larger_than_log",
             message=f"A job on {job_size(job, unit)} is {figure(job / largest)} times the "
-            f"largest that the log covers ({largest:,.0f}). Its rate is extrapolated, and large "
-            "jobs have failures of their own. Fit again once it has run for a while.",
+            f"largest that the log covers ({largest:,.0f}). From there on, its rate was taken "
+            "to grow in proportion to size. Fit again once it has run for a while.",
         )
     if unknown := subject.attempts[unit].null_count():
         yield Finding(
@@ -94,22 +107,11 @@ def _crashes(subject: Subject, crash: CauseFit) -> Iterator[Finding]:
             "which no checkpoint would help, so they were not counted. To count them: "
             "--burn-in 0s",
         )
-    if crash.events < 5:
-        return
-    rows = np.flatnonzero(interrupted(attempts, "crash", subject.burn_in_s))
-    for field, what in (("user", "user"), ("name", "job name")):
-        if field not in attempts:
-            continue
-        keys = attempts[field].to_numpy()
-        _, firsts, counts = np.unique(keys[rows], return_index=True, return_counts=True)
-        row, count = int(rows[firsts[counts.argmax()]]), int(counts.max())
-        most = 2 * count > crash.events and (keys != keys[row]).any()
-        if most and (value := subject.history.name(keys[row])) is not None:
-            share = time.sum(where=keys == keys[row]) / (time.sum() or 1)
-            yield Finding(
-                code="crashes_concentrated",
-                message=f"{count:,} of {counted(crash.events, 'crash')} come from one {what}, "
-                f"{quote(value)}, which has {share:.0%} of the run time. They may say more about "
-                "that code than about the cluster. To leave them out: "
-                f"--where {quote(f'{field}!={value}', 200)}",
-            )
+    for source in crash_sources(subject):
+        yield Finding(
+            code="crashes_concentrated",
+            message=f"{source.crashes:,} of {counted(crash.events, 'crash')} come from one "
+            f"{source.noun}, {quote(source.value)}, which has {source.time_share:.0%} of the run "
+            "time. They may say more about that code than about the cluster. To leave them out: "
+            f"{source.flag}",
+        )

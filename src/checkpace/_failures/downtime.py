@@ -1,25 +1,27 @@
 """Downtime, from the gap between an interrupted attempt and the same job's next one."""
 
+import numpy as np
 import polars as pl
 
 from checkpace._core.vocabulary import DAY
+from checkpace._failures.sample import Floats
 from checkpace._history.merge import job_columns
-from checkpace._history.states import End
+from checkpace._history.states import End, Stop
 
 LONGEST_GAP_S = 14 * DAY
 """A longer gap is taken for a job id that was used again."""
 
 
 def with_gaps(attempts: pl.DataFrame) -> pl.DataFrame:
-    """Add `gap`, which is null unless the attempt was interrupted and its job ran again."""
+    """Add `gap`, which is null unless the attempt was cut short and its job ran again."""
     gaps = pl.repeat(None, len(attempts), dtype=pl.Float32, eager=True)
     if "job" not in attempts:
         return attempts.with_columns(gap=gaps)
     job = job_columns(attempts)
-    interrupted = pl.col("ended") <= End.CRASH
-    jobs = attempts["job"].filter(attempts["ended"] <= End.CRASH).drop_nulls()
+    cut_short = (pl.col("ended") <= End.CRASH) | (pl.col("stop") != Stop.PLAIN)
+    jobs = attempts["job"].filter(attempts.select(cut_short).to_series()).drop_nulls()
     rows = attempts["job"].is_in(jobs.implode()).arg_true()
-    needed = [*job, "ended", "start", "end"]
+    needed = [*job, "ended", "stop", "start", "end"]
     gap = pl.col("start").shift(-1) - pl.col("end")
     found = (
         pl.DataFrame(
@@ -28,10 +30,16 @@ def with_gaps(attempts: pl.DataFrame) -> pl.DataFrame:
         .sort(*job, "start")
         .with_columns(gap=gap.cast(pl.Float32))
         .filter(
-            interrupted,
+            cut_short,
             gap.is_between(0, LONGEST_GAP_S),
             *(pl.col(name).eq_missing(pl.col(name).shift(-1)) for name in job),
         )
         .sort("row")
     )
     return attempts.with_columns(gap=gaps.scatter(found["row"], found["gap"])).drop("job")
+
+
+def downtimes(attempts: pl.DataFrame) -> Floats:
+    """Give the known gaps that follow an interruption."""
+    gaps = attempts["gap"].to_numpy()[attempts["ended"].to_numpy() <= End.CRASH]
+    return np.asarray(gaps[~np.isnan(gaps)], float)

@@ -5,6 +5,7 @@ import numpy as np
 from checkpace._core.documents.fit import SurvivalPoint
 from checkpace._failures.events import Events
 from checkpace._failures.sample import Sample
+from checkpace._failures.size import relative_hazard
 
 MOST_POINTS = 1000
 _MOST_SEARCHES = 2000
@@ -26,7 +27,7 @@ def kaplan_meier(
         hazard = -np.cumsum(np.log1p(-counts / at_risk))
         variance = np.cumsum(counts / (at_risk * (at_risk - counts))) * events.dispersion
         factor = np.exp(np.minimum(1.96 * np.nan_to_num(np.sqrt(variance) / hazard), 50))
-    hazard *= (size / sample.sizes[0]) ** exponent
+    hazard /= relative_hazard(sample.sizes, size, exponent)[0]
     curves = np.stack([ages, *np.exp([-hazard, -hazard * factor, -hazard / factor])])
     return tuple(
         SurvivalPoint(age_s=age, survival=survival, low=low, high=high)

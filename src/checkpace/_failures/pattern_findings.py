@@ -6,8 +6,7 @@ from checkpace._core.documents.fit import CalendarFit, CauseFit, Window
 from checkpace._core.errors import quote
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY, HOUR, Cause
-from checkpace._core.wording import clock_time, counted, figure, listing, span
-from checkpace._failures.rates import rate
+from checkpace._core.wording import clock_time, counted, figure, listing
 
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 
@@ -33,7 +32,7 @@ def pattern_findings(cause: Cause, fit: CauseFit) -> Iterator[Finding]:
             f"share one age. The {fit.age.best} hazard is used. Check that the durations are real.",
         )
     if fit.calendar:
-        yield from _calendar(cause, fit, fit.calendar)
+        yield from _calendar(cause, fit.calendar)
     if fit.bad_nodes:
         nodes = (
             f"{quote(each.node)} ({each.incidents} where {figure(each.expected)} were due)"
@@ -47,27 +46,21 @@ def pattern_findings(cause: Cause, fit: CauseFit) -> Iterator[Finding]:
         )
 
 
-def _calendar(cause: Cause, fit: CauseFit, calendar: CalendarFit) -> Iterator[Finding]:
+def _calendar(cause: Cause, calendar: CalendarFit) -> Iterator[Finding]:
     if calendar.bursts:
-        effect = "The rate's 95% interval was widened to match."
-        if fit.widening < calendar.dispersion:
-            mean = fit.mtbf and fit.mtbf.mtbf_s
-            wider = rate(fit.events, fit.events * (mean or 1), calendar.dispersion)
-            low, high = wider.low_s or 0, wider.high_s or 0
-            ends = f"{span(low)} to {span(high)}" if mean else f"{low:.0%} to {high:.0%} of it"
-            effect = f"The mean time's 95% interval takes them one by one; by bursts it is {ends}."
         yield Finding(
             code="bursts",
             message=f"The {cause} interruptions come in bursts, so the log tells less than their "
-            f"number suggests, and some weeks will be much worse than the mean. {effect}",
+            "number suggests, and some weeks will be much worse than the mean. The 95% interval "
+            "of the job's mean time was widened to match.",
         )
     if drift := calendar.drift:
-        since = clock_time(drift.from_s)
         yield Finding(
             code="drift",
-            message=f"The {cause} rate is {'rising' if drift.ratio > 1 else 'falling'}: since "
-            f"about {since} it is {figure(drift.ratio)} times what it was before. The fit is their "
-            f"average. To plan for the present: --since {since}",
+            message=f"The {cause} rate has {'risen' if drift.ratio > 1 else 'fallen'}: since about "
+            f"{clock_time(drift.from_s)} it is {figure(drift.ratio)} times what it was before. "
+            "The job's rate is that of the time since then. To use another period: --since and "
+            "--until",
         )
     if window := calendar.maintenance:
         day = _WEEKDAYS[int(window.from_s // DAY)]

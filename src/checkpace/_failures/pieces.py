@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import xlogy
 
 from checkpace._failures.events import Events
-from checkpace._failures.sample import Floats, Sample
+from checkpace._failures.sample import Floats, Indices, Sample
 from checkpace._failures.size import free_rates
 
 PENALTY = 3.0
@@ -87,14 +87,23 @@ def best_pieces(
     edges = np.r_[events.from_age_s, cuts, np.inf]
     counts = np.r_[0, np.searchsorted(ages, cuts), len(ages)]
     exposure = np.r_[0, np.cumsum(rates @ sample.time_between(edges))]
-    score, previous = np.zeros(len(edges)), np.zeros(len(edges), int)
-    for end in range(1, len(edges)):
+    firsts = best_partition(counts, exposure, PENALTY * events.dispersion)
+    return fit_pieces(sample, events, exponent, edges[firsts[1:]])
+
+
+def best_partition(counts: Indices, exposure: Floats, penalty: float) -> list[int]:
+    """Find the edges at which pieces begin, given the events and the exposure up to each edge.
+
+    Each piece has a Poisson rate of its own, and costs `penalty` in log-likelihood.
+    """
+    score, previous = np.zeros(len(counts)), np.zeros(len(counts), int)
+    for end in range(1, len(counts)):
         count = counts[end] - counts[:end]
         gain = xlogy(count, count / np.maximum(exposure[end] - exposure[:end], 1e-12))
-        options = score[:end] + gain - PENALTY * events.dispersion
+        options = score[:end] + gain - penalty
         previous[end] = options.argmax()
         score[end] = options[previous[end]]
-    chosen = [previous[-1]]
-    while chosen[-1]:
-        chosen.append(previous[chosen[-1]])
-    return fit_pieces(sample, events, exponent, edges[chosen[-2::-1]])
+    firsts = [int(previous[-1])]
+    while firsts[-1]:
+        firsts.append(int(previous[firsts[-1]]))
+    return firsts[::-1]

@@ -51,6 +51,15 @@ def fit_exponent(sizes: Floats, events: Floats, time: Floats, widening: float) -
     return Exponent(*(round(float(x), 3) for x in (_GRID[likelihood.argmax()], *likely[[0, -1]])))
 
 
+def relative_hazard(sizes: Floats, job: float, exponent: float) -> Floats:
+    """Give each size's hazard over the job's.
+
+    Beyond the log's largest size the hazard is taken to grow in proportion, as hardware's does.
+    """
+    seen = min(job, float(sizes[-1]))
+    return np.asarray((sizes / seen) ** exponent * seen / job)
+
+
 def job_exposure(
     sizes: Floats, time: Floats, job: float, exponent: Exponent, events: int, widening: float
 ) -> JobExposure:
@@ -65,7 +74,7 @@ def job_exposure(
     return JobExposure(
         events,
         widening,
-        likely_s=float((sizes / job) ** exponent.value @ time),
+        likely_s=float(relative_hazard(sizes, job, exponent.value) @ time),
         least_s=float(exposures.min()) * beyond,
         most_s=float(exposures.max()) * (beyond if exponent is PROPORTIONAL else 1),
     )

@@ -4,12 +4,13 @@ import math
 from functools import cached_property
 
 import numpy as np
+import polars as pl
 
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.errors import InputError
 from checkpace._core.vocabulary import Cause, SizeUnit
-from checkpace._failures.events import Events
-from checkpace._failures.sample import Floats, Sample
+from checkpace._failures.events import Events, interrupted
+from checkpace._failures.sample import Floats, Indices, Sample
 from checkpace._failures.size import log_likelihood
 from checkpace._history.history import History
 
@@ -39,6 +40,11 @@ class Subject:
         return self.attempts["start"].to_numpy()
 
     @cached_property
+    def crashes(self) -> Indices:
+        """The rows of the crashes that count."""
+        return np.flatnonzero(interrupted(self.attempts, "crash", self.burn_in_s))
+
+    @cached_property
     def gpus_per_node(self) -> float | None:
         if self.inputs.gpus_per_node:
             return float(self.inputs.gpus_per_node)
@@ -53,6 +59,19 @@ class Subject:
             return self.inputs.job[1]
         time = {unit: sample.total_past(0).sum() for unit, sample in self.samples.items()}
         return "gpus" if 2 * time.get("gpus", -1) >= time.get("nodes", 0) else "nodes"
+
+    def since(self, time_s: float) -> "Subject":
+        return Subject(self.history.since(time_s), self.inputs)
+
+    def sample_like(self, other: Sample) -> Sample:
+        """Size these attempts as `other`, which holds them and more, is sized."""
+        if other.unit == "nodes" and self.unit == "gpus" and not self.fleet:
+            return self._on_gpu_nodes()
+        return Sample(self.attempts, other.unit)
+
+    def _on_gpu_nodes(self) -> Sample:
+        nodes = pl.when(pl.col("gpus") > 0).then("nodes").otherwise(0)
+        return Sample(self.attempts.with_columns(nodes=nodes), "nodes")
 
     def basis(self, cause: Cause, events: Events) -> tuple[Sample, float | None] | None:
         """The sample on which a cause is fitted, and the job's size in its unit."""
@@ -79,7 +98,7 @@ class Subject:
         node_time = by_gpu.exit * on_gpus
         if node_time.sum(where=sharing) <= _SHARED_NODE_TIME * node_time.sum():
             return None
-        by_node = Sample(self.attempts.with_columns(nodes=on_gpus), "nodes")
+        by_node = self._on_gpu_nodes()
         of_gpus, of_nodes = (
             log_likelihood(each.sizes, each.count(events.rows), each.total_past(0), np.ones(1))[0]
             for each in (by_gpu, by_node)

@@ -218,8 +218,9 @@ def _unused_flags(readers: Sequence[Reader], inputs: LogInputs) -> list[Finding]
             message=f"No row has the state {quote(state)}, so its --treat changed nothing. "
             "Check the spelling.",
         )
-        for state in inputs.treat
-        if columns.key(state) not in seen
+        for state, cause in inputs.treat.items()
+        # Giving a state its usual cause settles a reading, whichever spelling the log has.
+        if columns.key(state) not in seen and usual_end(state) != End.of(cause)
     ]
 
 

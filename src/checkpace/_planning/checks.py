@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from checkpace._core.documents.plan import Candidate, Decision, PlanInputs
+from checkpace._core.documents.plan import Decision, PlanInputs, Sensitivity, TimeLimit
 from checkpace._core.findings import Finding
-from checkpace._core.wording import exact_span, flag_span, span, volume
+from checkpace._core.wording import flag_span, span, volume
 from checkpace._planning.losses import LossModel
 
-_SLIP = 1.02
 _WORTH_SAYING = 0.005
 _FIRST_ORDER_LOSS = 0.2
 _LOW_GOODPUT = 0.5
@@ -27,25 +26,12 @@ def check_inputs(inputs: PlanInputs) -> Iterator[Finding]:
         yield Finding(
             code="retention_assumed",
             message="--capacity was checked against the least that can be held: one checkpoint "
-            "and the one being written. If you keep more: --keep or --retain",
+            "and the one being written. A Run keeps more only while there is room. If you must "
+            "keep more: --keep or --retain",
         )
 
 
-def check_cliff(model: LossModel, adopted: Candidate) -> Iterator[Finding]:
-    if model.name != "empirical":
-        return
-    longer_s, shorter_s = adopted.interval_s * _SLIP, adopted.interval_s / _SLIP**1.5
-    if (excess := model.total(longer_s) - adopted.total_loss) > _WORTH_SAYING:
-        yield Finding(
-            code="near_a_cliff",
-            message=f"The fixed interval of {exact_span(adopted.interval_s)} puts a save just "
-            "before the age at which many attempts end. Running 2% late would lose "
-            f"{excess * 100:.1f} points more. If your timing varies, use {exact_span(shorter_s)}, "
-            f"which loses {model.total(shorter_s):.1%} and not {adopted.total_loss:.1%}.",
-        )
-
-
-def check_decision(decision: Decision, inputs: PlanInputs) -> Iterator[Finding]:
+def check_decision(decision: Decision, inputs: PlanInputs, model: LossModel) -> Iterator[Finding]:
     if not (decision.expected and decision.interval_s):
         return
     loss = decision.expected.total_loss
@@ -67,25 +53,73 @@ def check_decision(decision: Decision, inputs: PlanInputs) -> Iterator[Finding]:
             message="With one checkpoint kept, a failed load loses the whole run, and the losses "
             "shown assume an older one to fall back on. Keep another: --keep 2",
         )
-    if limit_s := inputs.time_limit_s:
-        if decision.last_save_s is None:
-            yield Finding(
-                code="time_limit_too_short",
-                message=f"A time limit of {span(limit_s)} leaves no safe time for a restore, a "
-                "step and a save. Ask for a longer one.",
-            )
-            return
-        relaunch = 1 - (decision.last_save_s - inputs.restore_s) / limit_s
-        if relaunch > _WORTH_SAYING:
-            yield Finding(
-                code="time_limit_loss",
-                message=f"The goodput shown is for a job with no time limit. Stopping and "
-                f"restoring every {span(limit_s)} costs up to {relaunch:.1%} more, and any wait "
-                "in the queue besides. A longer limit would lower that.",
-            )
-        if inputs.restore_s + decision.interval_s >= decision.last_save_s:
-            yield Finding(
-                code="only_last_save",
-                message="The time limit comes before the first periodic save, so the last save "
-                "is the only one. Without it the job never advances: make sure that it happens.",
-            )
+    if len(model.cliffs):
+        yield Finding(
+            code="near_a_cliff",
+            message=f"Many attempts are interrupted at about {span(model.cliffs.max())} after "
+            "their launch, as at a cap on a machine's lifetime. An interval that saves just before "
+            "that age loses far more once it runs late or the cap moves, so each choice was "
+            "judged by its worst loss within 5% of it.",
+        )
+    if decision.expected.added_loss > _WORTH_SAYING:
+        yield Finding(
+            code="held_to_replay",
+            message="Replayed on the log's attempts of about the job's size, this plan loses "
+            f"{decision.expected.replayed_loss:.1%}, where the model gives "
+            f"{loss - decision.expected.added_loss:.1%}. The goodput shown goes by the replay, "
+            "which also pays for a restore at every short job's launch. To leave such jobs out: "
+            "--where",
+        )
+    if inputs.logs and inputs.tolerance and decision.sensitivity:
+        yield from _check_settled(decision, decision.sensitivity)
+    if decision.time_limit:
+        yield from _check_time_limit(decision, decision.time_limit, inputs)
+
+
+def _check_settled(decision: Decision, sure: Sensitivity) -> Iterator[Finding]:
+    if sure.holds:
+        return
+    regrets = [s.regret for s in sure.scenarios if s.name != "without_crashes"]
+    regrets += [reading.regret for reading in decision.readings]
+    if decision.readings:
+        remedy = f"Say which reading is right, as with {decision.readings[0].flags}"
+    else:
+        remedy = "A longer log of jobs of this size would settle it."
+    yield Finding(
+        code="not_settled",
+        message="No interval is within the tolerance at every failure rate that the log allows. "
+        f"The one adopted risks least: at most {max(regrets) * 100:.1f} points more than the best. "
+        f"{remedy}",
+    )
+
+
+def _check_time_limit(
+    decision: Decision, limit: TimeLimit, inputs: PlanInputs
+) -> Iterator[Finding]:
+    if decision.last_save_s is None:
+        yield Finding(
+            code="time_limit_too_short",
+            message=f"A time limit of {span(limit.limit_s)} leaves no safe time for a restore, a "
+            "step and a save. Ask for a longer one.",
+        )
+        return
+    relaunch_s = inputs.save_s + inputs.restore_s + limit.wait_s
+    share = relaunch_s / (limit.limit_s + limit.wait_s)
+    if limit.from_log or share > _WORTH_SAYING:
+        seen = f"The time limit is {span(limit.limit_s)}."
+        remedy = "A longer limit would lower that."
+        if limit.from_log:
+            seen = f"Jobs of this size in the log end at a time limit of {span(limit.limit_s)}."
+            remedy = "If your job's limit differs: --time-limit"
+        wait = f"a wait of {span(limit.wait_s)}" if limit.wait_s else "no wait (--downtime)"
+        yield Finding(
+            code="time_limit_loss",
+            message=f"{seen} The goodput counts a last save, a restore and {wait} for each "
+            f"relaunch, which cost up to {share:.1%}. {remedy}",
+        )
+    if inputs.restore_s + (decision.interval_s or 0) >= decision.last_save_s:
+        yield Finding(
+            code="only_last_save",
+            message="The time limit comes before the first periodic save, so the last save "
+            "is the only one. Without it the job never advances: make sure that it happens.",
+        )

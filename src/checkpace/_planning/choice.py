@@ -1,20 +1,18 @@
 """The rule that picks a fixed interval: constraints first, and then the tolerance."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from checkpace._core.documents.plan import PlanInputs
 from checkpace._core.solve import boundary
-from checkpace._core.vocabulary import HOUR, MINUTE
+from checkpace._core.vocabulary import MINUTE
 from checkpace._planning.constraints import Constraints
-from checkpace._planning.losses import LossModel
+from checkpace._planning.losses import ROUND_INTERVALS_S, LossModel
+from checkpace._planning.survival import Floats
 
-ROUND_INTERVALS_S = (
-    *(unit * count for unit in (1.0, MINUTE) for count in (1, 2, 5, 10, 15, 20, 30, 45)),
-    *(HOUR * count for count in (1, 1.5, 2, 3, 4, 6, 8, 12, 24)),
-)
 _ROUNDING = 1e-12
 _SAME_IN_STEPS = 0.005
 
@@ -36,51 +34,105 @@ class Choice:
     """Of the feasible candidates."""
 
 
-def _within_limits(model: LossModel, constraints: Constraints, tolerance: float) -> list[float]:
+def rounded(interval_s: float) -> float:
+    """Round to what a person would set: whole minutes from ten on, or else two digits."""
+    if interval_s >= 10 * MINUTE:
+        return round(interval_s / MINUTE) * MINUTE
+    return float(f"{interval_s:.2g}")
+
+
+def _within_limits(model: LossModel, constraints: Constraints, inputs: PlanInputs) -> list[float]:
     """The default candidates, and the limit itself where that is clearly better than they are."""
     step_s = constraints.limits.step_time_s
-
-    def in_steps(interval_s: float) -> float:
-        if not step_s:
-            return interval_s
-        whole_s = constraints.in_steps(interval_s)
-        if model.name == "empirical" and interval_s == model.optimum_s:
-            # Rounding up could carry a save past a lifetime cap.
-            return min(whole_s, max(interval_s // step_s, 1) * step_s, key=model.total)
-        return interval_s if abs(whole_s / interval_s - 1) < _SAME_IN_STEPS else whole_s
-
-    candidates = set(map(in_steps, default_candidates(model.optimum_s)))
+    # A log never gives the rate well enough for the optimum's seconds to mean anything.
+    optimum_s = rounded(model.optimum_s) if inputs.logs else model.optimum_s
+    candidates = {_in_steps(constraints, t) for t in default_candidates(optimum_s)}
     if step_s and len(candidates) < 3:
         candidates |= {step_s, 2 * step_s, 3 * step_s}
-    if constraints.feasible and constraints.rejected_by(model.optimum_s):
-        nearest_s = in_steps(constraints.nearest(model.optimum_s))
-        feasible = np.array([each for each in candidates if not constraints.rejected_by(each)])
-        if model.total(nearest_s) + tolerance < model.fixed(feasible).total.min(initial=np.inf):
+    if constraints.feasible and constraints.rejected_by(optimum_s):
+        nearest_s = _in_steps(constraints, constraints.nearest(model.optimum_s))
+        losses = model.steady(np.array([nearest_s, *_feasible(constraints, [*candidates])]))
+        if losses[0] + inputs.tolerance < losses[1:].min(initial=np.inf):
             candidates.add(nearest_s)
     return list(candidates)
 
 
+def _in_steps(constraints: Constraints, interval_s: float) -> float:
+    whole_s = constraints.in_steps(interval_s)
+    return interval_s if abs(whole_s / interval_s - 1) < _SAME_IN_STEPS else whole_s
+
+
+def _feasible(constraints: Constraints, candidates: Sequence[float]) -> list[float]:
+    return [interval_s for interval_s in candidates if not constraints.rejected_by(interval_s)]
+
+
 def choose(model: LossModel, constraints: Constraints, inputs: PlanInputs) -> Choice:
-    candidates = list(inputs.candidates_s) or _within_limits(model, constraints, inputs.tolerance)
+    """Choose for one failure rate, taken as known."""
+    candidates = list(inputs.candidates_s) or _within_limits(model, constraints, inputs)
     candidates = sorted({*candidates, *filter(None, [inputs.current_s])})
-    feasible = np.array([each for each in candidates if not constraints.rejected_by(each)])
+    feasible = np.array(_feasible(constraints, candidates))
     if not len(feasible):
         return Choice(candidates, None, math.inf)
-    losses = model.fixed(feasible).total
-    near = feasible[losses <= losses.min() + inputs.tolerance + _ROUNDING].tolist()
-    # The tolerance exists to avoid churn, so an interval that is good enough stays.
-    interval_s = inputs.current_s if inputs.current_s in near else max(near)
+    losses = model.steady(feasible)
+    interval_s = _adopt(feasible, losses - losses.min(), inputs)
     return Choice(candidates, interval_s, float(losses.min()))
+
+
+def _adopt(feasible: Floats, excess: Floats, inputs: PlanInputs) -> float:
+    """Take the longest interval whose excess loss is within the tolerance, or else the least."""
+    near = feasible[excess <= inputs.tolerance + _ROUNDING].tolist()
+    if not near:
+        return float(feasible[excess.argmin()])
+    # The tolerance exists to avoid churn, so an interval that is good enough stays.
+    return float(inputs.current_s if inputs.current_s in near else max(near))
+
+
+@dataclass(frozen=True)
+class Case:
+    """One thing that the truth may be, with the choice that would be made if that were known."""
+
+    model: LossModel
+    choice: Choice
+
+    def excess(self, schedule_s: Sequence[float]) -> float:
+        """Give the loss beyond the best fixed candidate's. A schedule's may be below zero."""
+        return self.model.steady_scheduled(schedule_s) - self.choice.lowest_loss
+
+
+def choose_for_all(
+    central: Case,
+    ends: Sequence[Case],
+    readings: Sequence[Case],
+    constraints: Constraints,
+    inputs: PlanInputs,
+) -> Choice:
+    """Choose by each candidate's worst excess loss, over all that the log allows."""
+    candidates = set(central.choice.candidates_s)
+    if not inputs.candidates_s:
+        # The best compromise lies between the readings' own optima, however far apart they are.
+        longest_s = max((case.model.optimum_s for case in readings), default=0)
+        candidates |= {_in_steps(constraints, t) for t in ROUND_INTERVALS_S if t <= longest_s}
+    feasible = np.array(_feasible(constraints, sorted(candidates)))
+    if not len(feasible):
+        return central.choice
+    cases = (central, *ends, *readings)
+    excess = np.max([c.model.steady(feasible) - c.choice.lowest_loss for c in cases], axis=0)
+    return Choice(sorted(candidates), _adopt(feasible, excess, inputs), central.choice.lowest_loss)
 
 
 def tolerated_range(model: LossModel, tolerance: float) -> tuple[float, float | None]:
     """The intervals on either side of the optimum that are within the tolerance of it."""
     best_s = model.optimum_s
+    if model.is_jagged:
+        rounds = np.array(default_candidates(best_s)[-8:])
+        losses = model.steady(rounds)
+        near = rounds[losses <= losses.min() + tolerance]
+        return float(near.min()), float(near.max())
     ceiling = model.total(best_s) + tolerance
 
     def end(factor: float) -> float | None:
-        # The grid finds the first crossing, as a jagged loss may cross more than once.
-        grid = best_s * np.geomspace(1, factor, 400)
+        # The grid finds the first crossing, as the loss may cross more than once.
+        grid = best_s * np.geomspace(1, factor, 200)
         outside = np.flatnonzero(model.fixed(grid).total[1:] > ceiling)
         if not len(outside):
             return None

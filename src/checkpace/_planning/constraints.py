@@ -5,9 +5,25 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from checkpace._core.documents.plan import Costs, Limits, Outcome
-from checkpace._core.vocabulary import DAY
+from checkpace._core.vocabulary import DAY, HOUR
 
 _ROUNDING = 1 + 1e-9
+
+
+def checkpoints_held_by_default(interval_s: float) -> int:
+    """Count the most checkpoints that a Run with no `keep` holds at once.
+
+    It holds the last two and the one being written. Its history is the first checkpoint of the
+    current and of the previous hour of training, and likewise of the day.
+    """
+    held = 3
+    for period_s in (HOUR, DAY):
+        # A period's first checkpoint is one of the last two until two more have followed it.
+        if 2 * interval_s < period_s:
+            held += 2
+        elif interval_s < period_s:
+            held += 1
+    return held
 
 
 @dataclass(frozen=True)
@@ -26,13 +42,28 @@ class Constraints:
             / limits.deduplication
         )
 
+    @property
+    def has_retention(self) -> bool:
+        return bool(self.limits.keep or self.limits.retain_s)
+
     def retained(self, interval_s: float) -> float | None:
-        """The larger of what --keep and --retain hold, and never less than one checkpoint and
-        the next one, which must be written before the first can go."""
+        """Give the larger of what --keep and --retain hold, or else what a Run holds by default.
+
+        That is never less than one checkpoint and the next one, which must be written before the
+        first can go.
+        """
         limits = self.limits
-        if not limits.size_bytes or not (limits.keep or limits.retain_s or limits.capacity_bytes):
+        if not limits.size_bytes:
             return None
-        return self.stored_bytes * max((limits.keep or 1) + 1, (limits.retain_s or 0) / interval_s)
+        if self.has_retention:
+            held = max((limits.keep or 1) + 1, (limits.retain_s or 0) / interval_s)
+            return self.stored_bytes * held
+        held = checkpoints_held_by_default(interval_s)
+        if limits.capacity_bytes:
+            # A Run gives up its history when space is short, so that never breaks the limit.
+            room = math.floor(limits.capacity_bytes * _ROUNDING / self.stored_bytes)
+            held = max(min(held, room), 2)
+        return self.stored_bytes * held
 
     @cached_property
     def floors(self) -> dict[str, float]:

@@ -1,22 +1,32 @@
 """The share of wall time that a way of checkpointing loses.
 
 An attempt restores for R, then repeats T of work and C of saving, and a checkpoint is durable L
-after its save. An interruption loses the work since the last durable one, and then D passes.
+after its save. An interruption loses the work since the last durable one, and then D passes. An
+attempt that ends as planned loses no work. At a time limit it saves once more, and then waits.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from checkpace._core import intervals
-from checkpace._core.documents.plan import Costs
-from checkpace._core.vocabulary import MINUTE, Model
-from checkpace._planning.survival import Floats, Survival
+from checkpace._core.documents.plan import Costs, TimeLimit
+from checkpace._core.vocabulary import HOUR, MINUTE, Model
+from checkpace._planning.survival import Curve, Floats, Survival
 
-_MOST_DIPS = 12
+ROUND_INTERVALS_S = (
+    *(unit * count for unit in (1.0, MINUTE) for count in (1, 2, 5, 10, 15, 20, 30, 45)),
+    *(HOUR * count for count in (1, 1.5, 2, 3, 4, 6, 8, 12, 24)),
+)
+_MOST_DIPS = 3
+_MOVES = np.linspace(0.95, 1.05, 41)
+"""How far an interval, or a cliff, may be from where it is expected."""
+_CLIFF_WIDTH = 1.1
+_CLIFF_STEEPNESS = 3.0
+_CLIFF_STAKE = 0.002
 
 
 class Losses(NamedTuple):
@@ -64,7 +74,7 @@ class _Pace:
     opening: Floats
     repeating: Floats
     costs: Costs
-    survival: Survival
+    survival: Curve
 
     def reached(self, shift: float) -> tuple[Floats, Floats]:
         """The chance of living until `shift` past each opening save's end, and the sum of that
@@ -80,8 +90,14 @@ class _Pace:
         opening, later = self.reached(shift)
         return later + float(opening.sum())
 
+    def saving(self, restore_s: float) -> Floats:
+        """The mean time in saves, by Simpson's rule over each, as the last may be cut short."""
+        save_s = self.costs.save_s
+        begun, halfway, ended = (self.count(restore_s - x * save_s) for x in (1, 0.5, 0))
+        return save_s * (begun + 4 * halfway + ended) / 6
+
     def within(self, time_s: float) -> Floats:
-        """The chance that the interruption comes at most this long after a durable save."""
+        """The chance that an attempt ends at most this long after a durable save."""
         costs, survival = self.costs, self.survival
         period = self.repeating + costs.save_s
         durable = costs.restore_s + costs.lag_s + np.cumsum(self.opening + costs.save_s)
@@ -100,9 +116,10 @@ class LossModel:
     costs: Costs
     mtbf_s: float
     survival: Survival
+    time_limit: TimeLimit | None = None
 
     def at_mtbf(self, mtbf_s: float) -> "LossModel":
-        return LossModel(self.name, self.costs, mtbf_s, self.survival.scaled(self.mtbf_s / mtbf_s))
+        return replace(self, mtbf_s=mtbf_s, survival=self.survival.scaled(self.mtbf_s / mtbf_s))
 
     def fixed(self, interval_s: Floats) -> Losses:
         if self.name == "first-order":
@@ -123,27 +140,70 @@ class LossModel:
         return self._renewal(pace), work / saves if saves else schedule_s[0]
 
     @cached_property
+    def cliffs(self) -> Floats:
+        """The ages at which so many attempts are interrupted that a save's timing matters."""
+        survival = self.survival
+        ages = survival.edges[1:]
+        if not len(ages):
+            return ages
+        before, at, after = (survival.interrupted(ages * _CLIFF_WIDTH**n) for n in (-1, 0, 1))
+        at_stake = np.minimum(intervals.young(self.costs.save_s, self.mtbf_s), ages)
+        is_steep = at - after > _CLIFF_STEEPNESS * (before - at)
+        matters = (at - after) * at_stake > _CLIFF_STAKE * survival.mean_until()
+        return ages[is_steep & matters & (np.diff(survival.hazards) > 0)]
+
+    @property
+    def is_jagged(self) -> bool:
+        """Whether the loss jumps as a save moves across a cliff or a time limit."""
+        if self.name == "first-order":
+            return False
+        return bool(len(self.cliffs) or self.time_limit)
+
+    def steady(self, interval_s: Floats) -> Floats:
+        """Give the total loss that a choice goes by.
+
+        Where the loss is jagged, that is the worst within 5% of each interval, so that no
+        interval wins by where its saves happen to fall.
+        """
+        if not self.is_jagged:
+            return self.fixed(interval_s).total
+        moved = np.outer(interval_s, _MOVES)
+        return np.asarray(self.fixed(moved.ravel()).total.reshape(moved.shape).max(axis=1))
+
+    def steady_scheduled(self, schedule_s: Sequence[float]) -> float:
+        """Give the same for a schedule, or for a fixed interval as a schedule of one."""
+        if len(schedule_s) == 1:
+            return float(self.steady(np.array(schedule_s))[0])
+        moves = _MOVES[::4] if self.is_jagged else [1.0]
+        moved = ([interval_s * move for interval_s in schedule_s] for move in moves)
+        return max(float(self.scheduled(schedule)[0].total[0]) for schedule in moved)
+
+    @cached_property
     def optimum_s(self) -> float:
         costs = self.costs
         plain = not (costs.notice_share or costs.load_risk or costs.restore_tiers)
-        if plain and self.name != "empirical":
+        if plain and self.name != "empirical" and not self.is_jagged:
             closed_form = intervals.exact if self.name == "exact" else intervals.young
             return closed_form(costs.save_s, self.mtbf_s)
-        young = intervals.young(costs.save_s, self.mtbf_s)
-        longest_s = 30 * young / max(1 - rescued_share(costs), 0.1) ** 0.5
-        best_s = self.best_between(min(young, self.mtbf_s) / 30, longest_s)
-        if self.name != "empirical" or best_s < MINUTE:
-            return best_s
-        # Beside a lifetime cap even a second matters, so this must be exactly what is printed.
-        return min((best_s // 1, best_s // 1 + 1), key=self.total)
+        young_s = intervals.young(costs.save_s, self.mtbf_s)
+        # Where attempts end early, never saving looks best. A job that runs on would pay for
+        # that, so the search stops at what the calmest age calls for, and well within the ages.
+        calmest_s = intervals.young(costs.save_s, 1 / float(self.survival.hazards.min()))
+        longest_s = 1.5 * min(calmest_s, max(young_s, self.survival.until_s / 4), 20 * young_s)
+        longest_s /= max(1 - rescued_share(costs), 0.001) ** 0.5
+        shortest_s = min(young_s, self.mtbf_s, longest_s) / 30
+        rounds = np.array([t for t in ROUND_INTERVALS_S if shortest_s <= t <= longest_s])
+        if self.is_jagged and len(rounds):
+            return float(rounds[self.steady(rounds).argmin()])
+        return self._best_between(shortest_s, longest_s)
 
-    def best_between(self, shortest_s: float, longest_s: float) -> float:
-        """By grids, not by descent: a lifetime cap makes the loss jagged."""
-        grid = np.geomspace(shortest_s, longest_s, 600)
+    def _best_between(self, shortest_s: float, longest_s: float) -> float:
+        """Search by grids, and not by descent, as the loss may have several dips."""
+        grid = np.geomspace(shortest_s, longest_s, 60)
         loss = self.fixed(grid).total
         dips = np.flatnonzero(np.diff(np.sign(np.diff(np.r_[np.inf, loss, np.inf]))) > 0)
         centres, reach = grid[dips[np.argsort(loss[dips])[:_MOST_DIPS]]], grid[1] / grid[0]
-        for _ in range(3):
+        for _ in range(2 if self.name == "empirical" else 4):
             grids = np.outer(centres, np.geomspace(1 / reach, reach, 21)).clip(
                 shortest_s, longest_s
             )
@@ -152,40 +212,54 @@ class LossModel:
         return float(centres[losses.min(axis=1).argmin()])
 
     def _first_order(self, interval_s: Floats) -> Losses:
-        """C/T + (T/2 + L)/M + (R + D)/M (Young 1974)."""
+        """C/T + (T/2 + L)/M + (R + D)/M (Young 1974), and a save and a relaunch at each limit."""
         costs = self.costs
         mix = restore_mix(costs, lambda time_s: np.minimum(time_s / interval_s, 1))
         restore = sum((time_s * share for time_s, share in mix), np.zeros_like(interval_s))
         lost = (1 - rescued_share(costs)) * (interval_s / 2 + costs.lag_s)
         lost += fallback_share(costs) * interval_s
-        return Losses(
-            costs.save_s / interval_s + costs.notice_share * costs.save_s / self.mtbf_s,
-            lost / self.mtbf_s,
-            (restore + (costs.downtime_s or 0)) / self.mtbf_s,
-        )
+        save = costs.save_s / interval_s + costs.notice_share * costs.save_s / self.mtbf_s
+        restart = (restore + (costs.downtime_s or 0)) / self.mtbf_s
+        if limit := self.time_limit:
+            relaunches = 1 / (self.mtbf_s * np.expm1(min(limit.limit_s / self.mtbf_s, 700)))
+            save += relaunches * costs.save_s
+            restart += relaunches * (restore + limit.wait_s)
+        return Losses(save, lost / self.mtbf_s, restart)
 
     def _renewal(self, pace: _Pace) -> Losses:
-        """1 - sum of T S(R + L + k(T + C)) / (E[X] + D), split into its parts."""
-        costs, survival = self.costs, self.survival
-        life = survival.mean_until()
-        notice_saves = costs.notice_share * costs.save_s
+        """Give an attempt's mean losses over its mean length, with the wait that follows it.
+
+        With no planned ends, their sum is 1 - sum of T S(R + L + k(T + C)) / (E[X] + D).
+        """
+        costs, survival, cut_short = self.costs, self.survival, self.survival.interrupted
+        cut_pace = replace(pace, survival=cut_short)
+        interrupted = float(cut_short(np.zeros(1))[0])
+        life, cut_life = survival.mean_until(), cut_short.mean_until()
+        notice_saves = interrupted * costs.notice_share * costs.save_s
+        waiting, last_saves = interrupted * (costs.downtime_s or 0), 0.0
+        if limit := self.time_limit:
+            relaunched = limit.share * (1 - interrupted)
+            waiting += relaunched * limit.wait_s
+            last_saves = relaunched * costs.save_s
         save, rework, restart = np.zeros((3, len(pace.repeating)))
-        for restore_s, share in restore_mix(costs, pace.within):
-            opening, later = pace.reached(restore_s + costs.lag_s)
+        mix = restore_mix(costs, lambda time_s: cut_pace.within(time_s) / max(interrupted, 1e-12))
+        for restore_s, share in mix:
+            opening, later = cut_pace.reached(restore_s + costs.lag_s)
             kept = float(opening @ pace.opening) + later * pace.repeating
-            # Simpson's rule over each save, which may be cut short.
-            begun, halfway, ended = (pace.count(restore_s - x * costs.save_s) for x in (1, 0.5, 0))
             restoring = survival.mean_until(restore_s)
-            # The rule overshoots where a save outlasts most attempts.
-            saving = costs.save_s * (begun + 4 * halfway + ended) / 6
-            saving = np.minimum(saving, np.maximum(life - restoring - kept, 0))
-            lost = (1 - rescued_share(costs)) * (life - restoring - saving - kept)
+            not_kept = np.maximum(cut_life - cut_short.mean_until(restore_s) - kept, 0)
+            # Simpson's rule overshoots where a save outlasts most attempts.
+            saving = np.minimum(cut_pace.saving(restore_s), not_kept)
+            lost = (1 - rescued_share(costs)) * (not_kept - saving)
+            if cut_short is not survival:
+                saving = pace.saving(restore_s) + last_saves
+                saving = np.minimum(saving, np.maximum(life - restoring - lost, 0))
             if costs.load_risk:
-                lost += fallback_share(costs) * _newest_work(pace, restore_s, opening)
+                lost += fallback_share(costs) * _newest_work(cut_pace, restore_s, opening)
             save += share * (saving + notice_saves)
-            rework += share * np.maximum(lost, 0)
-            restart += share * (restoring + (costs.downtime_s or 0))
-        cycle = life + (costs.downtime_s or 0) + notice_saves
+            rework += share * lost
+            restart += share * (restoring + waiting)
+        cycle = life + waiting + notice_saves
         return Losses(save / cycle, rework / cycle, restart / cycle)
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from checkpace._core.documents.plan import Costs, Replayed
-from checkpace._failures.sample import Indices
 from checkpace._planning.constraints import Constraints
 from checkpace._planning.losses import fallback_share, rescued_share, restore_mix
 from checkpace._planning.survival import Floats
 
+Indices = NDArray[np.intp]
 Schedule = tuple[float, ...]
 """Intervals after a launch, the last repeating. A fixed interval is a schedule of one."""
 
@@ -108,29 +108,41 @@ class _Trial:
         return index + repeats, work[index] + repeats * schedule[-1], since, intervals[index]
 
 
-def replay_attempts(
+@dataclass(frozen=True)
+class Relaunches:
+    """Which attempts ended at a time limit. Each saves once more, and then waits."""
+
+    at_limit: NDArray[np.bool_]
+    wait_s: float
+
+
+def _lost_seconds(
     length_s: Floats,
     interrupted: NDArray[np.bool_],
     schedules: Sequence[Schedule],
-    constraints: Constraints,
-) -> list[Replayed]:
-    """Attempts come in order of time. A censored one loses no work."""
-    costs = constraints.costs
+    costs: Costs,
+    relaunches: Relaunches | None,
+) -> tuple[Floats, Floats]:
+    """Give each schedule's saving, rework and restart in each block, and each block's wall time."""
     blocks = int(min(len(length_s), _MOST_BLOCKS, max(2 * np.sqrt(len(length_s)), 20)))
     block = np.arange(len(length_s)) * blocks // len(length_s)
     cut, whole = (
         _Lives.of(length_s[kind], block[kind], blocks) for kind in (interrupted, ~interrupted)
     )
     restores = {costs.restore_s, *(tier.restore_s for tier in costs.restore_tiers)}
-    trials = {each: (_Trial(cut, each, costs), _Trial(whole, each, costs)) for each in restores}
+    trials = {r: (_Trial(cut, r, costs), _Trial(whole, r, costs)) for r in restores}
     interruptions = np.diff(cut.bounds)
-    notice_saves = interruptions * costs.notice_share * costs.save_s
-    downtime = interruptions * (costs.downtime_s or 0)
-    wall = cut.sums(cut.length_s) + whole.sums(whole.length_s) + downtime + notice_saves
+    extra_saves = interruptions * costs.notice_share * costs.save_s
+    waiting = interruptions * (costs.downtime_s or 0.0)
+    wall = cut.sums(cut.length_s) + whole.sums(whole.length_s) + waiting + extra_saves
+    if relaunches:
+        count = np.bincount(block[relaunches.at_limit], minlength=blocks)
+        wall += count * relaunches.wait_s
+        waiting += count * relaunches.wait_s
+        extra_saves += count * costs.save_s
 
     def lost(schedule: Schedule) -> Floats:
-        """Seconds of saving, rework and restart in each block."""
-        parts = np.stack([notice_saves, np.zeros(blocks), downtime])
+        parts = np.stack([extra_saves, np.zeros(blocks), waiting])
         usual = trials[costs.restore_s][0]
         for restore_s, share in restore_mix(costs, lambda time_s: usual.within(schedule, time_s)):
             ended, censored = trials[restore_s]
@@ -142,9 +154,35 @@ def replay_attempts(
             parts += share * np.stack([saving + censored.outcome(schedule)[0], rework, restoring])
         return np.asarray(np.maximum(parts, 0))
 
+    if len(length_s) <= _CACHED_ROWS:
+        return np.stack([lost(schedule) for schedule in schedules]), wall
     # NumPy lets go of the interpreter's lock, so a long log's candidates can share the cores.
-    with ThreadPoolExecutor(2 if len(length_s) > _CACHED_ROWS else 1) as workers:
-        seconds = np.stack(list(workers.map(lost, schedules)))
+    with ThreadPoolExecutor(2) as workers:
+        return np.stack(list(workers.map(lost, schedules))), wall
+
+
+def replayed_losses(
+    length_s: Floats,
+    interrupted: NDArray[np.bool_],
+    schedules: Sequence[Schedule],
+    costs: Costs,
+    relaunches: Relaunches | None = None,
+) -> Floats:
+    """Give a row for each schedule, with its save, rework and restart losses."""
+    seconds, wall = _lost_seconds(length_s, interrupted, schedules, costs, relaunches)
+    return np.asarray(seconds.sum(axis=2) / wall.sum())
+
+
+def replay_attempts(
+    length_s: Floats,
+    interrupted: NDArray[np.bool_],
+    schedules: Sequence[Schedule],
+    constraints: Constraints,
+    relaunches: Relaunches | None = None,
+) -> list[Replayed]:
+    """Attempts come in order of time. A censored one loses no work."""
+    costs = constraints.costs
+    seconds, wall = _lost_seconds(length_s, interrupted, schedules, costs, relaunches)
     losses = seconds.sum(axis=2) / wall.sum()
     broken = [{name for t in each for name in constraints.rejected_by(t)} for each in schedules]
     lowest = min(range(len(schedules)), key=lambda i: (bool(broken[i]), losses[i].sum()))

@@ -8,11 +8,11 @@ import numpy as np
 from checkpace._core import intervals
 from checkpace._planning.constraints import Constraints
 from checkpace._planning.losses import LossModel, fallback_share, rescued_share
-from checkpace._planning.survival import Floats
+from checkpace._planning.survival import Floats, Survival
 
 MOST_SAVES = 1500
 """The schedule's last interval repeats after about this many, or once few attempts are left."""
-_NEGLIGIBLE_HAZARD = math.log(1e4)
+_NEGLIGIBLE_HAZARD = math.log(1e5)
 _FEW_LEFT = 0.005
 _STEPS_IN_INTERVAL = 10
 _REACH = 8 * _STEPS_IN_INTERVAL
@@ -23,25 +23,28 @@ def best_schedule(
 ) -> tuple[float, ...] | None:
     """Maximise the sum of (work of segment k) x S(time at which checkpoint k is durable).
 
+    S counts the attempts that will be interrupted. For the others a save only costs its time.
     A state is the age at which training resumes after a save. Under a constant hazard the best
     interval never changes, so past the last change of hazard one interval repeats.
     """
-    model = replace(model, survival=model.survival.hedged())
+    # The job may outlive every attempt in the log, so the schedule must not wind down there.
+    model = replace(model, survival=model.survival.until(math.inf).hedged(model.cliffs))
     costs, survival = model.costs, model.survival
     ages, horizon = _grid(model, shortest_s, longest_s)
     rescued = rescued_share(costs)
     risk = fallback_share(costs)
+    cut_short = survival.interrupted
 
-    def reward(work: Floats, durable: Floats, next_durable: Floats) -> Floats:
-        # Where a notice rescues the work, a periodic save only costs its time.
-        kept = ((1 - rescued) * work - rescued * costs.save_s) * durable
-        return kept - risk * work * (durable - next_durable)
+    def reward(work: Floats, alive: Floats, at_risk: Floats, next_at_risk: Floats) -> Floats:
+        exposed = (1 - rescued) * at_risk
+        kept = work * exposed - costs.save_s * (alive - exposed)
+        return kept - risk * work * (at_risk - next_at_risk)
 
     def repeating(age: Floats, work: Floats) -> Floats:
         period = work + costs.save_s
         first = age + period + costs.lag_s
-        saves = survival.series(first, period)
-        return reward(work, saves, saves - survival(first))
+        saves = cut_short.series(first, period)
+        return reward(work, survival.series(first, period), saves, saves - cut_short(first))
 
     usual = _steady_interval(model, float(survival.hazard(ages[horizon] + costs.lag_s)))
     options = np.clip(usual * np.geomspace(1 / 16, 16, 161), shortest_s, longest_s)
@@ -52,9 +55,8 @@ def best_schedule(
     following = np.minimum(np.arange(horizon)[:, None] + np.arange(1, _REACH + 1), len(ages) - 1)
     work = ages[following] - ages[:horizon, None] - costs.save_s
     durable = ages[following] + costs.lag_s
-    rewards = reward(
-        work, survival(durable), survival(durable + work + costs.save_s) if risk else work
-    )
+    next_at_risk = cut_short(durable + work + costs.save_s) if risk else work
+    rewards = reward(work, survival(durable), cut_short(durable), next_at_risk)
     rewards[(work < shortest_s - 1e-6) | (work > longest_s + 1e-6) | (work <= 0)] = -np.inf
     choice = np.zeros(horizon, int)
     for state in range(horizon - 1, -1, -1):
@@ -85,7 +87,8 @@ def _with_safe_end(model: LossModel, schedule: list[float], tail: float) -> list
     costs = model.costs
     work = np.r_[schedule, np.full(MOST_SAVES, tail)]
     durable = costs.restore_s + costs.lag_s + np.cumsum(work + costs.save_s)
-    worthwhile = model.survival(durable) > _FEW_LEFT * model.survival(durable[:1])
+    lasting = Survival(model.survival.edges, model.survival.hazards)
+    worthwhile = lasting(durable) > _FEW_LEFT * lasting(durable[:1])
     return [*work[worthwhile].tolist(), usual]
 
 

@@ -1,97 +1,211 @@
-"""How long a job's attempts live, as a piecewise-constant hazard."""
+"""How long a job's attempts live, as piecewise-constant hazards."""
 
+import math
 from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from checkpace._core.documents.fit import AgeFit, CauseFit
+from checkpace._core.documents.plan import AgePiece, Ages
 
 Floats = NDArray[np.float64]
 
+NO_HAZARD = 1e-15
+"""Stands for zero, which the closed forms would divide by."""
+_AT_ONCE = 1e3
+"""A hazard that ends an attempt within milliseconds."""
 _WEIBULL_PIECES = 48
-_SPEEDS = {1.0: 0.7, 1.005: 0.15, 1.025: 0.15}
-"""How fast an attempt may age, with the chance of each."""
+_SPEEDS = {
+    **dict.fromkeys((0.95, 0.96, 0.97, 0.98, 0.99), 0.02),
+    1.0: 0.55,
+    **dict.fromkeys((1.01, 1.02, 1.03, 1.04, 1.05), 0.05),
+    **dict.fromkeys((1.07, 1.09, 1.12, 1.16, 1.22), 0.02),
+}
+"""How fast an attempt may age towards a cliff, with the chance of each."""
+
+
+class Curve(Protocol):
+    """A share of all attempts that falls with age."""
+
+    def __call__(self, ages: Floats) -> Floats: ...
+    def mean_until(self, age: float = ...) -> float: ...
+    def series(self, first: Floats, step: Floats) -> Floats: ...
 
 
 class Survival:
-    """The hazard is `hazards[j]` from `edges[j]` on, and the last one continues for ever."""
+    """The chance that an attempt still runs at each age.
 
-    def __init__(self, edges: Floats, hazards: Floats) -> None:
+    From `edges[j]` on, attempts are interrupted at the rate `hazards[j]`, and end as planned at
+    the rate `planned[j]`. Any that reaches `until_s` ends there as planned.
+    """
+
+    def __init__(
+        self,
+        edges: Floats,
+        hazards: Floats,
+        planned: Floats | None = None,
+        until_s: float = math.inf,
+    ) -> None:
         self.edges = edges
         self.hazards = hazards
-        self._widths = np.diff(edges, append=np.inf)
-        self._cumulative = np.r_[0, np.cumsum(hazards[:-1] * self._widths[:-1])]
+        self.planned = np.zeros(len(edges)) if planned is None else planned
+        self.until_s = until_s
+        reached = edges < until_s
+        self._starts, self._rates = edges[reached], (hazards + self.planned)[reached]
+        self._interrupted_share = hazards[reached] / self._rates
+        if until_s < math.inf:
+            self._starts = np.append(self._starts, until_s)
+            self._rates = np.append(self._rates, _AT_ONCE)
+            self._interrupted_share = np.append(self._interrupted_share, 0.0)
+        self._widths = np.diff(self._starts, append=np.inf)
+        self._cumulative = np.append(0, np.cumsum(self._rates[:-1] * self._widths[:-1]))
 
     @classmethod
     def constant(cls, mtbf_s: float) -> "Survival":
         return cls(np.zeros(1), np.array([1 / mtbf_s]))
 
     @classmethod
-    def of_causes(cls, causes: Iterable[CauseFit], *, force: bool) -> "Survival | None":
-        """The sum of the causes' hazards. `force` uses pieces that no test called for."""
+    def of_causes(
+        cls, causes: Iterable[CauseFit], *, force: bool, with_burn_in: bool = True
+    ) -> "Survival | None":
+        """Add up the causes' hazards. `force` uses pieces that no test called for.
+
+        A crash's first hazard stands for the burn-in too, unless `with_burn_in` is false.
+        """
         parts = []
         for cause in causes:
             if cause.age and (cause.age.best != "constant" or (force and cause.age.piecewise)):
-                parts.append(_by_age(cause.age))
+                part = _by_age(cause.age)
             elif cause.mtbf and cause.mtbf.mtbf_s:
-                parts.append(cls.constant(cause.mtbf.mtbf_s))
+                part = cls.constant(cause.mtbf.mtbf_s)
+            else:
+                continue
+            if cause.age and cause.age.from_s and not with_burn_in:
+                edges = np.r_[0, cause.age.from_s, part.edges[1:]]
+                part = cls(edges, np.r_[NO_HAZARD, part.hazards])
+            parts.append(part)
         if not parts:
             return None
         edges = np.unique(np.concatenate([part.edges for part in parts]))
         return cls(edges, np.sum([part.hazard(edges) for part in parts], axis=0))
 
-    def scaled(self, factor: float) -> "Survival":
-        return Survival(self.edges, self.hazards * factor)
+    @classmethod
+    def of_ages(cls, ages: Ages) -> "Survival":
+        rows = [(p.from_s, p.interruptions_per_s, p.planned_ends_per_s) for p in ages.pieces]
+        edges, hazards, planned = np.transpose(rows)
+        return cls(edges, hazards, planned, ages.until_s or math.inf)
 
-    def hedged(self) -> "Survival":
-        """With some chance that everything comes a little sooner, as when saves run slow or a
-        lifetime cap moves. Otherwise a schedule stakes hours of work on the last few seconds."""
-        edges = np.unique([self.edges / speed for speed in _SPEEDS])
+    def as_ages(self) -> Ages:
+        rows = np.transpose([self.edges, self.hazards, self.planned]).tolist()
+        pieces = tuple(
+            AgePiece(from_s=edge, interruptions_per_s=hazard, planned_ends_per_s=planned)
+            for edge, hazard, planned in rows
+        )
+        return Ages(pieces=pieces, until_s=self.until_s if self.until_s < math.inf else None)
+
+    def scaled(self, factor: float) -> "Survival":
+        return Survival(self.edges, self.hazards * factor, self.planned, self.until_s)
+
+    def until(self, age_s: float) -> "Survival":
+        return Survival(self.edges, self.hazards, self.planned, age_s)
+
+    def with_hazards(self, edges: Floats, hazards: Floats) -> "Survival":
+        """Replace the interruptions' hazard. `edges` must hold all of the present ones."""
+        planned = self.planned[_piece(self.edges, edges)]
+        return Survival(edges, np.maximum(hazards, NO_HAZARD), planned, self.until_s)
+
+    def hedged(self, cliffs: Floats) -> "Survival":
+        """Allow for cliffs that come sooner or later, as when saves run slow or a cap moves.
+
+        Otherwise a schedule stakes hours of work on the last few seconds before one.
+        """
+        if not len(cliffs):
+            return self
+        edges = np.unique(np.r_[self.edges, np.outer(cliffs, 1 / np.array([*_SPEEDS])).ravel()])
+        alone = Survival(self.edges, self.hazards)
         cumulative = -np.logaddexp.reduce(
-            [np.log(chance) - self.cumulative(edges * speed) for speed, chance in _SPEEDS.items()]
+            [np.log(chance) - alone.cumulative(edges * speed) for speed, chance in _SPEEDS.items()]
         )
         hazards = np.r_[np.diff(cumulative) / np.diff(edges), self.hazards[-1]]
-        return Survival(edges, np.maximum(hazards, 1e-15))
+        return self.with_hazards(edges, hazards)
+
+    @cached_property
+    def interrupted(self) -> Curve:
+        """The chance that an attempt still runs at each age, and will end in an interruption."""
+        if self.until_s == math.inf and not self.planned.any():
+            return self
+        return _Interrupted(self)
 
     def hazard(self, ages: Floats) -> Floats:
-        return self.hazards[self._piece(ages)]
+        return self.hazards[_piece(self.edges, ages)]
 
     def cumulative(self, ages: Floats) -> Floats:
-        piece = self._piece(ages)
+        piece = _piece(self._starts, ages)
         return np.asarray(
-            self._cumulative[piece] + self.hazards[piece] * (ages - self.edges[piece])
+            self._cumulative[piece] + self._rates[piece] * (ages - self._starts[piece])
         )
 
     def __call__(self, ages: Floats) -> Floats:
         return np.asarray(np.exp(-self.cumulative(ages)))
 
     def mean_until(self, age: float = np.inf) -> float:
-        """E[min(life, age)]."""
-        widths = np.clip(age - self.edges, 0, self._widths)
-        return float(
-            (np.exp(-self._cumulative) * -np.expm1(-self.hazards * widths) / self.hazards).sum()
-        )
+        """Give E[min(life, age)]."""
+        return float(self._time_in_pieces(age)[0].sum())
 
     def series(self, first: Floats, step: Floats) -> Floats:
-        """The sum over k >= 0 of S(first + k step): a geometric series within each piece."""
-        if len(self.edges) == 1:
+        """Sum S(first + k step) over k >= 0, which is a geometric series within each piece."""
+        if len(self._starts) == 1:
             # The same sum in a fifth of the time, which tells over a thousand segments.
-            hazard = float(self.hazards[0])
-            return np.asarray(np.exp(-hazard * first) / -np.expm1(-hazard * step))
-        first, step = (np.asarray(x)[..., None] for x in np.broadcast_arrays(first, step))
-        before = np.maximum(np.ceil((self.edges - first) / step), 0)
-        terms = np.diff(before, append=np.inf)
-        opening = self._cumulative + self.hazards * np.maximum(
-            first + before * step - self.edges, 0
-        )
-        decay = self.hazards * step
-        return np.asarray(
-            (np.exp(-opening) * np.expm1(-decay * terms) / np.expm1(-decay)).sum(axis=-1)
-        )
+            rate = float(self._rates[0])
+            return np.asarray(np.exp(-rate * first) / -np.expm1(-rate * step))
+        return np.asarray(self._series_in_pieces(first, step)[0].sum(axis=-1))
 
-    def _piece(self, ages: Floats) -> NDArray[np.intp]:
-        return np.maximum(np.searchsorted(self.edges, ages, "right") - 1, 0)
+    def _time_in_pieces(self, age: float) -> tuple[Floats, Floats]:
+        """Give the mean time lived in each piece before this age, and each piece's width so far."""
+        widths = np.clip(age - self._starts, 0, self._widths)
+        return np.exp(-self._cumulative) * -np.expm1(-self._rates * widths) / self._rates, widths
+
+    def _series_in_pieces(self, first: Floats, step: Floats) -> tuple[Floats, Floats]:
+        """Give each piece's part of the series, and how many terms fall in it."""
+        first, step = (np.asarray(x)[..., None] for x in np.broadcast_arrays(first, step))
+        before = np.maximum(np.ceil((self._starts - first) / step), 0)
+        terms = np.diff(before, append=np.inf)
+        into_piece = np.maximum(first + before * step - self._starts, 0)
+        opening, decay = self._cumulative + self._rates * into_piece, self._rates * step
+        return np.exp(-opening) * np.expm1(-decay * terms) / np.expm1(-decay), terms
+
+
+class _Interrupted:
+    """The attempts that end in an interruption. In each piece their curve is base + share x S."""
+
+    def __init__(self, survival: Survival) -> None:
+        self._survival = survival
+        self._share = survival._interrupted_share
+        at_start = np.exp(-survival._cumulative)
+        at_end = np.append(at_start[1:], 0)
+        in_piece = self._share * (at_start - at_end)
+        later = np.append(np.cumsum(in_piece[::-1])[::-1][1:], 0)
+        # The last piece's base is zero, so sums leave it out rather than multiply it by infinity.
+        self._base = later - self._share * at_end
+
+    def __call__(self, ages: Floats) -> Floats:
+        piece = _piece(self._survival._starts, ages)
+        return np.maximum(self._base[piece] + self._share[piece] * self._survival(ages), 0)
+
+    def mean_until(self, age: float = np.inf) -> float:
+        time, widths = self._survival._time_in_pieces(age)
+        return float(time @ self._share + widths[:-1] @ self._base[:-1])
+
+    def series(self, first: Floats, step: Floats) -> Floats:
+        sums, terms = self._survival._series_in_pieces(first, step)
+        return np.maximum(sums @ self._share + terms[..., :-1] @ self._base[:-1], 0)
+
+
+def _piece(edges: Floats, ages: Floats) -> NDArray[np.intp]:
+    return np.maximum(np.searchsorted(edges, ages, "right") - 1, 0)
 
 
 def _by_age(age: AgeFit) -> Survival:
@@ -104,5 +218,4 @@ def _by_age(age: AgeFit) -> Survival:
     else:
         edges = [piece.from_s for piece in age.piecewise]
         hazards = np.array([piece.hazard_per_s for piece in age.piecewise])
-    # The first hazard past the burn-in stands for the burn-in too.
-    return Survival(np.r_[0, edges[1:]], np.maximum(hazards, 1e-15))
+    return Survival(np.r_[0, edges[1:]], np.maximum(hazards, NO_HAZARD))

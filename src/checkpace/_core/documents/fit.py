@@ -15,6 +15,13 @@ class Mtbf(Record):
     low_s: float | None = None
     high_s: float | None = None
 
+    @property
+    def planning_s(self) -> float:
+        """The mean time to plan with. With no events there is only a bound, the cautious end."""
+        mtbf_s = self.mtbf_s or self.low_s
+        assert mtbf_s
+        return mtbf_s
+
 
 class Rate(Mtbf):
     events: int
@@ -112,11 +119,22 @@ class CauseFit(Record):
     per_gpu: Rate | None
     per_node: Rate | None
     mtbf: Mtbf | None
+    """For the job. After a drift, this and `age` describe the time since then."""
     age: AgeFit | None
     calendar: CalendarFit | None
     bad_nodes: tuple[BadNode, ...]
     periods: tuple[Period, ...] = ()
     """The rate over time. Empty for a segment, and for a log without dates."""
+
+
+class Reading(Record):
+    """One way to read a log that allows several, with the job's mean time under it."""
+
+    assumes: str
+    flags: str
+    """The flags that choose this reading alone."""
+    events: int
+    mtbf: Mtbf
 
 
 class Estimate(Record):
@@ -128,6 +146,8 @@ class Estimate(Record):
     downtime_median_s: float | None
     downtime_gaps: int
     gpus_per_node: float | None
+    readings: tuple[Reading, ...] = ()
+    """Empty unless the log allows several. The first has the most interruptions."""
     findings: tuple[Finding, ...] = ()
 
     @property
@@ -141,6 +161,9 @@ class Estimate(Record):
 
 class FitSegment(Estimate):
     labels: dict[str, str]
+    gpus: int | None = None
+    nodes: int | None = None
+    """With `gpus`, the segment's own size, where `--by` names a column of sizes."""
 
 
 class Fit(Estimate, Document):

@@ -4,7 +4,7 @@ import os
 from typing import Literal, Self
 
 from checkpace._core.documents.base import Document, Record
-from checkpace._core.documents.fit import Fit, Mtbf
+from checkpace._core.documents.fit import Fit, Mtbf, Reading
 from checkpace._core.documents.logs import LogInputs, Rows
 from checkpace._core.documents.plausible import require_plausible
 from checkpace._core.findings import Finding
@@ -90,6 +90,10 @@ class Outcome(Record):
     bytes_per_day: float | None
     bytes_retained: float | None
     rejected_by: tuple[str, ...] = ()
+    replayed_loss: float | None = None
+    """In a plan from a log, the loss on its attempts of about the job's size."""
+    added_loss: float = 0.0
+    """The part of `total_loss` that was added to the model's, to answer to that replay."""
 
 
 class Candidate(Outcome):
@@ -108,15 +112,23 @@ class Scenario(Record):
     holds: bool
 
 
+class PlannedReading(Reading):
+    total_loss: float
+    """Of the plan as adopted, should this reading be the true one."""
+    regret: float
+
+
 class Sensitivity(Record):
     scenarios: tuple[Scenario, ...]
     holds: bool
+    """Whether the plan is within the tolerance at both ends, and under every reading."""
     holds_from_mtbf_s: float | None
     holds_to_mtbf_s: float | None
     exposure_factor: float | None
     """How many times the present exposure would settle a choice that does not hold."""
     robust_interval_s: float | None
-    """The longest candidate that holds at both ends, where the adopted one does not."""
+    """For a typed mean time, the longest candidate that holds at half and twice that, where the
+    adopted one does not. A plan from a log adopts that candidate."""
 
 
 class Bill(Record):
@@ -148,6 +160,43 @@ class LoadRisk(Record):
     one_more_bytes: float | None
 
 
+class AgePiece(Record):
+    """The rates at which attempts end, from this age until the next piece."""
+
+    from_s: float
+    interruptions_per_s: float
+    planned_ends_per_s: float
+
+
+class Ages(Record):
+    """How the job's attempts live, under the empirical model."""
+
+    pieces: tuple[AgePiece, ...]
+    until_s: float | None
+    """Later ages carry no weight."""
+
+
+class TimeLimit(Record):
+    limit_s: float
+    from_log: bool
+    wait_s: float
+    """From the limit until the next launch."""
+    share: float = 1.0
+    """The share of planned ends that lead to a relaunch."""
+
+
+class Improvement(Record):
+    """What the plan would gain from a change to the job."""
+
+    name: Literal["asynchronous_save", "faster_restart", "notices"]
+    assumes: str
+    flags: str
+    """The flags that plan for it."""
+    gain: float
+    gpu_hours_per_day: float | None
+    node_hours_per_day: float | None
+
+
 class Decision(Record):
     interval_s: float | None
     """The adopted fixed interval; None when no candidate is feasible."""
@@ -160,6 +209,10 @@ class Decision(Record):
     gain: float | None = None
     model: Model | None = None
     mtbf: Mtbf | None = None
+    """Under the reading with the most interruptions, as are `expected` and `candidates`."""
+    readings: tuple[PlannedReading, ...] = ()
+    ages: Ages | None = None
+    time_limit: TimeLimit | None = None
     downtime_s: float | None = None
     optimum_s: float | None = None
     optimum: Candidate | None = None
@@ -181,6 +234,9 @@ class Decision(Record):
 
 class PlanSegment(Decision):
     labels: dict[str, str]
+    gpus: int | None = None
+    nodes: int | None = None
+    """With `gpus`, the segment's own size, where `--by` names a column of sizes."""
     attempts: int
     events: int
 
@@ -188,6 +244,8 @@ class PlanSegment(Decision):
 class Plan(Decision, Document):
     kind: Literal["plan"] = "plan"
     inputs: PlanInputs
+    improvements: tuple[Improvement, ...] = ()
+    """The largest gain first."""
     segments: tuple[PlanSegment, ...] = ()
     fit: Fit | None = None
 
@@ -198,7 +256,8 @@ class Plan(Decision, Document):
         used |= {"downtime_s": plan.downtime_s, "schedule_s": plan.schedule_s}
         used["interval_s"] = (plan.interval_s, *(each.interval_s for each in plan.candidates))
         rate = dict(plan.mtbf) if plan.mtbf else {}
-        for values in (used, rate, *map(dict, plan.inputs.restore_tiers)):
+        limit = dict(plan.time_limit) if plan.time_limit else {}
+        for values in (used, rate, limit, *map(dict, plan.inputs.restore_tiers)):
             require_plausible(values, path)
         return plan
 

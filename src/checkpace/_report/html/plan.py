@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from checkpace._core.documents.plan import Plan, Replay, Scenario
 from checkpace._core.wording import figure, job_size, span
-from checkpace._planning.decision import loss_model
 from checkpace._planning.losses import LossModel
+from checkpace._planning.outlook import stored_model
 from checkpace._report import common
 from checkpace._report import plan as worded
 from checkpace._report import replay as replayed
@@ -27,7 +27,7 @@ _MODELS = {
 
 def of_plan(plan: Plan) -> View:
     assert plan.mtbf
-    model, _ = loss_model(plan.mtbf, plan.fit, plan.inputs)
+    model = stored_model(plan)
     tolerance, job = common.tolerance(plan.inputs.tolerance), plan.inputs.job
     return View(
         title="How often to checkpoint" + (f" on {job_size(*job)}" if job else ""),

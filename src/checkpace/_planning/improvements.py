@@ -1,0 +1,135 @@
+"""What the job would gain from a faster save, a faster restart, or saves on notices."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from checkpace._core.documents.plan import Decision, Improvement, PlanInputs
+from checkpace._core.units import SHORTEST_S, read_duration
+from checkpace._core.wording import flag_span, span
+from checkpace._planning.adoption import adopt
+from checkpace._planning.bill import job_gpus
+from checkpace._planning.outlook import Outlook
+from checkpace._planning.promise import promises
+
+_ASYNCHRONOUS_COST = 0.15
+"""As a share of a synchronous save's. CoreWeave's white paper has 17 s against 129 s."""
+_NOTICES_SAVED = 0.9
+_PREEMPTED_IF_UNKNOWN = 0.5
+
+
+@dataclass(frozen=True)
+class _Change:
+    name: Literal["asynchronous_save", "faster_restart", "notices"]
+    assumes: str
+    flags: str = ""
+    inputs: PlanInputs | None = None
+    """None where there is nothing to change."""
+
+
+def improvements(
+    outlooks: Sequence[Outlook], decision: Decision, inputs: PlanInputs
+) -> tuple[Improvement, ...]:
+    """Plan again with each change, by the same rule, and give what it gains over this plan."""
+    if decision.expected is None:
+        return ()
+    estimate = outlooks[0].estimate
+    gpus = job_gpus(inputs, estimate.gpus_per_node if estimate else None)
+    found = []
+    for change in _changes(outlooks[0], decision, inputs):
+        gain = 0.0
+        if change.inputs and (loss := _loss(outlooks, change.inputs)) is not None:
+            gain = max(min(decision.expected.total_loss, 1) - loss, 0.0)
+        found.append(
+            Improvement(
+                name=change.name,
+                assumes=change.assumes,
+                flags=change.flags,
+                gain=gain,
+                gpu_hours_per_day=24 * gpus * gain if gpus else None,
+                node_hours_per_day=24 * inputs.nodes * gain if inputs.nodes else None,
+            )
+        )
+    return tuple(sorted(found, key=lambda improvement: -improvement.gain))
+
+
+def _loss(outlooks: Sequence[Outlook], inputs: PlanInputs) -> float | None:
+    adoption = adopt(outlooks, inputs)
+    if adoption.adopted is None:
+        return None
+    model = adoption.central.model
+    return promises(outlooks[0], model, adoption.constraints, [adoption.adopted])[0].total_loss
+
+
+def _changes(outlook: Outlook, decision: Decision, inputs: PlanInputs) -> Iterator[_Change]:
+    yield _asynchronous_save(inputs)
+    yield _faster_restart(outlook, decision, inputs)
+    yield _notices(outlook, decision, inputs)
+
+
+def _with_times(inputs: PlanInputs, **times_s: float) -> tuple[str, PlanInputs]:
+    """Give the flags for these times, and the inputs that typing those flags would give."""
+    texts = {name: flag_span(time_s) for name, time_s in times_s.items()}
+    flags = " ".join(f"--{name} {text}" for name, text in texts.items())
+    update = {f"{name}_s": read_duration(text) for name, text in texts.items()}
+    return flags, inputs.model_copy(update=update)
+
+
+def _asynchronous_save(inputs: PlanInputs) -> _Change:
+    if inputs.lag_s:
+        return _Change("asynchronous_save", "the save is asynchronous already")
+    save_s = max(_ASYNCHRONOUS_COST * inputs.save_s, SHORTEST_S)
+    flags, changed = _with_times(inputs, save=save_s, lag=inputs.save_s)
+    assumes = (
+        f"a save then adds {_ASYNCHRONOUS_COST:.0%} of its present {span(inputs.save_s)}, and "
+        "takes as long as now to become durable"
+    )
+    return _Change("asynchronous_save", assumes, flags, changed)
+
+
+def _faster_restart(outlook: Outlook, decision: Decision, inputs: PlanInputs) -> _Change:
+    wait_s, limit = decision.downtime_s or 0.0, decision.time_limit
+    if limit and limit.limit_s < outlook.mtbf.planning_s:
+        # Most relaunches then follow the time limit, and not an interruption.
+        wait_s = limit.wait_s
+    halved = {}
+    parts = []
+    if inputs.restore_s:
+        halved["restore"] = inputs.restore_s / 2
+        parts.append(f"the restore ({span(inputs.restore_s)})")
+    if wait_s:
+        halved["downtime"] = wait_s / 2
+        parts.append(f"the wait for a relaunch ({span(wait_s)})")
+    if not halved:
+        return _Change("faster_restart", "the plan has no --restore or --downtime to shorten")
+    flags, changed = _with_times(inputs, **halved)
+    verb = "are" if len(parts) > 1 else "is"
+    return _Change("faster_restart", f"{' and '.join(parts)} {verb} halved", flags, changed)
+
+
+def _notices(outlook: Outlook, decision: Decision, inputs: PlanInputs) -> _Change:
+    preempted = _preempted_share(outlook)
+    share = round(_NOTICES_SAVED * (_PREEMPTED_IF_UNKNOWN if preempted is None else preempted), 2)
+    if not share:
+        return _Change("notices", "preemptions give notice, and the log has next to none")
+    if decision.notices and decision.notices.share >= share:
+        return _Change("notices", "the plan counts them already")
+    needed_s = (inputs.step_time_s or 0) + inputs.save_s + inputs.lag_s
+    flags, changed = _with_times(inputs, grace=max(needed_s, inputs.grace_s or 0))
+    source = "a guess, as there is no log" if preempted is None else "as in the log"
+    assumes = (
+        f"{share / _NOTICES_SAVED:.0%} of interruptions are preemptions ({source}), each gives "
+        f"{span(needed_s, up=True)} of notice, and {_NOTICES_SAVED:.0%} of those saves succeed"
+    )
+    changed = changed.model_copy(update={"notice_share": share})
+    return _Change("notices", assumes, f"--notice-share {share:.0%} {flags}", changed)
+
+
+def _preempted_share(outlook: Outlook) -> float | None:
+    estimate = outlook.estimate
+    if estimate is None:
+        return None
+    preemption = estimate.causes.get("preemption")
+    if not (estimate.mtbf and preemption and preemption.mtbf and preemption.mtbf.mtbf_s):
+        return 0.0
+    return min(estimate.mtbf.planning_s / preemption.mtbf.mtbf_s, 1.0)
