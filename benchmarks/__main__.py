@@ -8,6 +8,7 @@ from benchmarks.harness import Results
 NAMES = (
     "speed",
     "backtest",
+    "job_logs",
     "coverage",
     "false_alarms",
     "costs",

@@ -29,7 +29,7 @@ _CHOICE = [
         choices=("first-order", "exact", "empirical"),
     ),
     Flag("fixed", bool, None, "Give one fixed interval, never a schedule."),
-    Flag("time_limit", str, "TIME", "The job's time limit, to place the last save."),
+    Flag("time_limit", str, "TIME", "The job's time limit. Default: the one that the log shows."),
 ]
 _PRICES = [
     Flag("gpu_price", float, "PRICE", "For one GPU-hour."),

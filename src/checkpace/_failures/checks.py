@@ -22,7 +22,8 @@ def check(subject: Subject, estimate: Estimate, worst: Estimate) -> Iterator[Fin
     yield from _evidence(worst)
     if estimate.readings:
         ways = (
-            f"If {reading.assumes}, the mean time is {'' if reading.mtbf.mtbf_s else 'over '}"
+            f"If {reading.assumes}, it has {counted(reading.events, 'interruption')} and the mean "
+            f"time is {'' if reading.mtbf.mtbf_s else 'over '}"
             f"{span(reading.mtbf.planning_s)}: {reading.flags}."
             for reading in estimate.readings
         )

@@ -49,7 +49,7 @@ def unclear_ends(subject: Subject) -> Doubt | None:
             rows &= ~_at_time_limit(subject)
         if cause in subject.inputs.causes and rows.any():
             ended[rows] = End.of(cause)
-            found.append((state, cause, f"the {noun} ({rows.sum():,})"))
+            found.append((state, cause, f"the {noun}"))
     if not found:
         return None
     attempts = subject.attempts.with_columns(ended=pl.Series(ended))

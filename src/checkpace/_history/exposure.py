@@ -47,19 +47,20 @@ def without_runaways(
 ) -> tuple[pl.DataFrame, list[Finding]]:
     """Leave out records that still run at twice the age of any that was closed."""
     running = attempts["ended"] == End.RUNNING
-    if not running.any() or running.all():
+    if not running.any():
         return attempts, []
     closed = attempts["duration"].filter(~running).to_numpy()
     floor_s = _NEVER_RUNAWAY_S if len(closed) >= _ENOUGH_CLOSED else _ALWAYS_RUNAWAY_S
-    runaway = running & (attempts["duration"] > max(2 * closed.max(), floor_s))
-    if not runaway.any():
+    runaway = running & (attempts["duration"] > max(2 * closed.max(initial=0), floor_s))
+    # A log of nothing else has no interruption either, and a finding says so.
+    if not runaway.any() or runaway.all():
         return attempts, []
     ages = attempts["duration"].filter(runaway).to_numpy()
     finding = Finding(
         code="runaway_jobs",
         message=f"{counted(len(ages), 'attempt')} still ran after {span(ages.min())} or more, "
-        f"though none that ended lasted over {span(closed.max())}. The scheduler has probably "
-        "lost them (see sacctmgr show runawayjobs), so they were left out. To count them: "
+        "over twice as long as any that ended. The scheduler has probably lost such records (see "
+        "sacctmgr show runawayjobs), so they were left out. To count them: "
         "--treat RUNNING=censored",
     )
     return without(attempts, runaway, "was never closed", left_out), [finding]

@@ -31,7 +31,8 @@ class History:
     attempts: pl.DataFrame
     """Always `ended` (an `End`), `stop` (a `Stop`) and `duration`, which are never null, and
     `start`, `end`, `gpus` and `nodes`. Where the log has them: `job`, `cluster`, `nodelist`, and
-    hashes of `user` and `name`. After `--since` or an export's window, `entry` is the age at which an attempt came under observation.
+    hashes of `user` and `name`. After `--since` or an export's window, `entry` is the age at
+    which an attempt came under observation.
 
     For a fault log, an attempt is one node's time in service.
     """

@@ -53,10 +53,10 @@ def check_decision(decision: Decision, inputs: PlanInputs, model: LossModel) -> 
             message="With one checkpoint kept, a failed load loses the whole run, and the losses "
             "shown assume an older one to fall back on. Keep another: --keep 2",
         )
-    if len(model.cliffs):
+    if model.cap_s:
         yield Finding(
             code="near_a_cliff",
-            message=f"Many attempts are interrupted at about {span(model.cliffs.max())} after "
+            message=f"Many attempts are interrupted at about {span(model.cap_s)} after "
             "their launch, as at a cap on a machine's lifetime. An interval that saves just before "
             "that age loses far more once it runs late or the cap moves, so each choice was "
             "judged by its worst loss within 5% of it.",

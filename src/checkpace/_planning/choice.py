@@ -35,8 +35,8 @@ class Choice:
 
 
 def rounded(interval_s: float) -> float:
-    """Round to what a person would set: whole minutes from ten on, or else two digits."""
-    if interval_s >= 10 * MINUTE:
+    """Round to what a person would set: whole minutes from five on, or else two digits."""
+    if interval_s >= 5 * MINUTE:
         return round(interval_s / MINUTE) * MINUTE
     return float(f"{interval_s:.2g}")
 
@@ -80,11 +80,11 @@ def choose(model: LossModel, constraints: Constraints, inputs: PlanInputs) -> Ch
 
 def _adopt(feasible: Floats, excess: Floats, inputs: PlanInputs) -> float:
     """Take the longest interval whose excess loss is within the tolerance, or else the least."""
-    near = feasible[excess <= inputs.tolerance + _ROUNDING].tolist()
+    near: list[float] = feasible[excess <= inputs.tolerance + _ROUNDING].tolist()
     if not near:
         return float(feasible[excess.argmin()])
     # The tolerance exists to avoid churn, so an interval that is good enough stays.
-    return float(inputs.current_s if inputs.current_s in near else max(near))
+    return inputs.current_s if inputs.current_s and inputs.current_s in near else max(near)
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,7 @@ from checkpace._planning import lived
 from checkpace._planning.outlook import Outlook
 from checkpace._planning.survival import Floats, Survival
 
-import os
-_LEAST_HAZARD = float(os.environ.get("LH", 0.05))
+_LEAST_HAZARD = 0.05
 """As a share of the mean rate. A log has too few old attempts to show that any age is safer."""
 _ENOUGH_INTERVALS = 10
 """Attempts that ran for less than this many intervals in all say little about a long job."""
@@ -96,6 +95,8 @@ class _Own:
     weights: Floats
     """Each one's hazard over the job's."""
     dispersion: float
+    """How many interruptions one incident causes."""
+    widening: float
     ratio: float
     """Their rate over the fitted one, or 1 where chance explains the difference."""
 
@@ -110,8 +111,7 @@ class _Own:
             return None
         rates = [_rate(cause) for cause in causes]
         exponent = np.average([cause.size_exponent for cause in causes], weights=rates)
-        dispersion = float(np.average([cause.widening for cause in causes], weights=rates))
-        dispersion = min(dispersion, float(os.environ.get("DISP", 99)))
+        widening = float(np.average([cause.widening for cause in causes], weights=rates))
         # Beyond the log's largest size the rate grows in proportion, as it does in the fit.
         assert subject.inputs.job
         seen = min(float(subject.samples[subject.unit].sizes[-1]) / subject.inputs.job[0], 1.0)
@@ -120,14 +120,15 @@ class _Own:
         for cause, cause_rate in zip(causes, rates, strict=True):
             from_s = np.maximum(lives.entry_s, cause.age.from_s if cause.age else 0)
             expected += cause_rate * float(np.maximum(lives.exit_s - from_s, 0) @ weights)
-        return cls(lives, weights, dispersion, lived.rate_ratio(events, expected, dispersion))
+        ratio = lived.rate_ratio(events, expected, widening)
+        return cls(lives, weights, estimate.events / estimate.incidents, widening, ratio)
 
     def mtbf(self, fitted: Mtbf) -> tuple[Mtbf, list[Finding]]:
         """Give the job's mean time, which is these attempts' own where the fit misses it."""
         if self.ratio == 1:
             return fitted, []
         events, mtbf_s = int(self.lives.interrupted.sum()), fitted.planning_s / self.ratio
-        own = rate(events, events * mtbf_s, self.dispersion)
+        own = rate(events, events * mtbf_s, self.widening)
         finding = Finding(
             code="like_sized_differ",
             message=f"The {counted(len(self.lives), 'attempt')} nearest to the job's size were "

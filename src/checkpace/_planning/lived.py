@@ -60,7 +60,7 @@ def corrected(
     before, after = equal_event_cuts(ages, 0.0, min(len(ages) // _EVENTS_IN_BIN, _MOST_BINS))
     cuts = np.unique(np.r_[before, after[1:], ages[-1] * 1.002])
     edges = np.r_[0, cuts[(cuts > 0) & (cuts < longest_s)], longest_s + 1]
-    counts = ages.searchsorted(edges)
+    counts = np.asarray(ages.searchsorted(edges))
     expected = expected_before(fitted, lives, edges, weights)
     firsts = best_partition(counts, expected, _PENALTY * dispersion)
     if len(firsts) == 1:

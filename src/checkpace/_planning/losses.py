@@ -27,6 +27,7 @@ _MOVES = np.linspace(0.95, 1.05, 41)
 _CLIFF_WIDTH = 1.1
 _CLIFF_STEEPNESS = 3.0
 _CLIFF_STAKE = 0.002
+_CAP_SHARE = 0.2
 
 
 class Losses(NamedTuple):
@@ -151,6 +152,15 @@ class LossModel:
         is_steep = at - after > _CLIFF_STEEPNESS * (before - at)
         matters = (at - after) * at_stake > _CLIFF_STAKE * survival.mean_until()
         return ages[is_steep & matters & (np.diff(survival.hazards) > 0)]
+
+    @cached_property
+    def cap_s(self) -> float | None:
+        """The age of a cliff that ends much of all the time run, as a lifetime cap does."""
+        if not len(cliffs := self.cliffs):
+            return None
+        falls = self.survival.interrupted(cliffs) - self.survival.interrupted(cliffs * _CLIFF_WIDTH)
+        shares = falls * cliffs / self.survival.mean_until()
+        return float(cliffs[shares.argmax()]) if shares.max() > _CAP_SHARE else None
 
     @property
     def is_jagged(self) -> bool:

@@ -6,8 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from checkpace._core import intervals
+from checkpace._core.vocabulary import DAY, MINUTE
+from checkpace._planning.choice import rounded
 from checkpace._planning.constraints import Constraints
-from checkpace._planning.losses import LossModel, fallback_share, rescued_share
+from checkpace._planning.losses import ROUND_INTERVALS_S, LossModel, fallback_share, rescued_share
 from checkpace._planning.survival import Floats, Survival
 
 MOST_SAVES = 1500
@@ -16,6 +18,10 @@ _NEGLIGIBLE_HAZARD = math.log(1e5)
 _FEW_LEFT = 0.005
 _STEPS_IN_INTERVAL = 10
 _REACH = 8 * _STEPS_IN_INTERVAL
+_RISK_OF_ANY_AGE = 0.1
+_YOUNG_S = 20 * MINUTE
+"""With `_RISK_OF_ANY_AGE`, a growing schedule allows for a hazard of 0.1 / (age + 20 minutes)."""
+_OLDEST_S = 90 * DAY
 
 
 def best_schedule(
@@ -70,12 +76,48 @@ def best_schedule(
     while state < horizon:
         schedule.append(work[state, choice[state]])
         state = following[state, choice[state]]
-    rounded = np.clip(
-        np.round(_with_safe_end(model, schedule, tail), 3), shortest_s, longest_s
-    ).tolist()
-    while len(rounded) > 1 and rounded[-1] == rounded[-2]:
-        rounded.pop()
-    return tuple(rounded) if len(rounded) > 1 else None
+    intervals_s = _rounded(_with_safe_end(model, schedule, tail))
+    return _without_repeats(np.clip(intervals_s, shortest_s, longest_s).tolist())
+
+
+def growing_schedule(
+    model: LossModel, shortest_s: float, longest_s: float
+) -> tuple[float, ...] | None:
+    """Find a schedule of round intervals that never shorten.
+
+    The bumps in one log's hazard belong to its users' bugs, and the next month has others. So the
+    hazard is made to fall steadily, and every doubling of age keeps some risk.
+    """
+    survival = model.survival.falling()
+    oldest_s = min(survival.until_s, _OLDEST_S)
+    ages = np.geomspace(_YOUNG_S, max(oldest_s, _YOUNG_S), 24)
+    edges = np.unique(np.r_[survival.edges, ages])
+    least = _RISK_OF_ANY_AGE / (edges + _YOUNG_S)
+    survival = survival.with_hazards(edges, np.maximum(survival.hazard(edges), least))
+    ideal = best_schedule(replace(model, survival=survival), shortest_s, longest_s)
+    if ideal is None:
+        return None
+    rounds = np.array(ROUND_INTERVALS_S)
+    nearest = rounds[np.abs(np.log(np.array(ideal)[:, None] / rounds)).argmin(axis=1)]
+    # The lowest from each save on, so that one long interval does not lengthen all that follow.
+    growing = np.minimum.accumulate(nearest[::-1])[::-1]
+    return _without_repeats(np.clip(growing, shortest_s, longest_s).tolist())
+
+
+def _rounded(schedule: list[float]) -> list[float]:
+    """Round each interval, and carry the difference so that no save drifts from its age."""
+    result, carried_s = [], 0.0
+    for interval_s in schedule[:-1]:
+        result.append(rounded(max(interval_s + carried_s, interval_s / 2)))
+        carried_s += interval_s - result[-1]
+    return [*result, rounded(schedule[-1])]
+
+
+def _without_repeats(schedule: list[float]) -> tuple[float, ...] | None:
+    """The last interval repeats by itself. Where no other is left, there is no schedule."""
+    while len(schedule) > 1 and schedule[-1] == schedule[-2]:
+        schedule.pop()
+    return tuple(schedule) if len(schedule) > 1 else None
 
 
 def _with_safe_end(model: LossModel, schedule: list[float], tail: float) -> list[float]:

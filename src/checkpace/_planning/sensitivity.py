@@ -100,7 +100,9 @@ def _size_is_the_doubt(outlook: Outlook) -> bool:
 def _robust(cases: Sequence[Case], inputs: PlanInputs) -> float | None:
     """Find the longest of the last case's candidates that holds in every case."""
     constraints = Constraints(inputs, cases[-1].model.costs)
-    candidates = np.array([t for t in cases[-1].choice.candidates_s if not constraints.rejected_by(t)])
+    candidates = np.array(
+        [t for t in cases[-1].choice.candidates_s if not constraints.rejected_by(t)]
+    )
     excess = np.max([c.model.steady(candidates) - c.choice.lowest_loss for c in cases], axis=0)
     return max(candidates[excess <= inputs.tolerance].tolist(), default=None)
 

@@ -19,10 +19,10 @@ _AT_ONCE = 1e3
 """A hazard that ends an attempt within milliseconds."""
 _WEIBULL_PIECES = 48
 _SPEEDS = {
-    **dict.fromkeys((0.95, 0.96, 0.97, 0.98, 0.99), 0.02),
-    1.0: 0.55,
-    **dict.fromkeys((1.01, 1.02, 1.03, 1.04, 1.05), 0.05),
-    **dict.fromkeys((1.07, 1.09, 1.12, 1.16, 1.22), 0.02),
+    **dict.fromkeys((0.91, 0.93, 0.95, 0.97, 0.99), 0.01),
+    1.0: 0.7,
+    **dict.fromkeys((1.01, 1.02, 1.03, 1.04, 1.05), 0.04),
+    **dict.fromkeys((1.07, 1.09, 1.12, 1.16, 1.22), 0.01),
 }
 """How fast an attempt may age towards a cliff, with the chance of each."""
 
@@ -132,6 +132,22 @@ class Survival:
         hazards = np.r_[np.diff(cumulative) / np.diff(edges), self.hazards[-1]]
         return self.with_hazards(edges, hazards)
 
+    def falling(self) -> "Survival":
+        """Give the nearest hazard that never rises with age, weighing each age by the time lived.
+
+        This is the isotonic regression in its min-max form (Robertson, Wright and Dykstra, 1988).
+        """
+        reached = self.edges < self.until_s
+        time = np.maximum(self._time_in_pieces(np.inf)[0][: reached.sum()], 1e-9)
+        lived = np.append(0, np.cumsum(time))
+        events = np.append(0, np.cumsum(time * self.hazards[reached]))
+        # Row j and column k have the mean hazard from piece j to piece k.
+        means = (events[1:] - events[:-1, None]) / np.maximum(lived[1:] - lived[:-1, None], 1e-9)
+        highest_later = np.maximum.accumulate(np.triu(means)[:, ::-1], axis=1)[:, ::-1]
+        hazards = np.where(np.tri(len(time), dtype=bool).T, highest_later, np.inf).min(axis=0)
+        hazards = np.maximum(hazards, self.hazards.min())
+        return Survival(self.edges[reached], hazards, self.planned[reached], self.until_s)
+
     @cached_property
     def interrupted(self) -> Curve:
         """The chance that an attempt still runs at each age, and will end in an interruption."""
@@ -193,7 +209,7 @@ class _Interrupted:
 
     def __call__(self, ages: Floats) -> Floats:
         piece = _piece(self._survival._starts, ages)
-        return np.maximum(self._base[piece] + self._share[piece] * self._survival(ages), 0)
+        return np.asarray(self._base[piece] + self._share[piece] * self._survival(ages)).clip(0)
 
     def mean_until(self, age: float = np.inf) -> float:
         time, widths = self._survival._time_in_pieces(age)
@@ -201,7 +217,7 @@ class _Interrupted:
 
     def series(self, first: Floats, step: Floats) -> Floats:
         sums, terms = self._survival._series_in_pieces(first, step)
-        return np.maximum(sums @ self._share + terms[..., :-1] @ self._base[:-1], 0)
+        return np.asarray(sums @ self._share + terms[..., :-1] @ self._base[:-1]).clip(0)
 
 
 def _piece(edges: Floats, ages: Floats) -> NDArray[np.intp]:

@@ -11,7 +11,7 @@ from checkpace._report.layout import Row, table
 
 Segment = TypeVar("Segment", FitSegment, PlanSegment)
 _MOST_SEGMENTS = 50
-ABOUT_SEGMENTS = (
+_ABOUT_SEGMENTS = (
     "A segment with few events is assumed to fail in proportion to size, so it can look worse than "
     "the whole log. Follow it only where its 95% interval leaves out the whole log's mean time."
 )
@@ -120,6 +120,12 @@ def row_sentences(rows: Rows) -> Iterator[str]:
         ]
         if renamed:
             yield f"Columns: {', '.join(renamed)}."
+
+
+def about_segments(segments: Sequence[FitSegment | PlanSegment]) -> str:
+    if any(segment.gpus or segment.nodes for segment in segments):
+        return "Each row is for a job of that row's own size."
+    return _ABOUT_SEGMENTS if segments else ""
 
 
 def segment_name(segment: FitSegment | PlanSegment) -> str:

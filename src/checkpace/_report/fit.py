@@ -5,17 +5,19 @@ from functools import partial
 
 from checkpace._core.documents.fit import AgeFit, CauseFit, Fit, FitSegment, Rate
 from checkpace._core.vocabulary import DAY, HOUR
-from checkpace._core.wording import counted, figure, job_size, span
+from checkpace._core.wording import clock_time, counted, figure, job_size, listing, span
 from checkpace._report import common
+from checkpace._report.doubts import caveat
 from checkpace._report.layout import Notes, Row, notes, page, paragraph, table
 
 
 def render(fit: Fit) -> str:
     return page(
-        paragraph(headline(fit)),
+        "\n".join(map(paragraph, headline(fit))),
         *(table(rows, left=list(rows[0])[:1]) for rows in rate_tables(fit)),
         notes([*remarks(fit), ("Log", common.row_sentences(fit.rows))]),
         common.segment_table(partial(segment_row, fit), fit.segments),
+        common.about_segments(fit.segments) if _by_size(fit) else "",
     )
 
 
@@ -24,7 +26,24 @@ def remarks(fit: Fit) -> Notes:
     return [*causes, ("Downtime", _downtime(fit))]
 
 
-def headline(fit: Fit) -> str:
+def headline(fit: Fit) -> Iterator[str]:
+    yield _answer(fit)
+    drifts = [c.calendar.drift for c in fit.causes.values() if c.calendar and c.calendar.drift]
+    if drifts and fit.mtbf:
+        since = listing(sorted({clock_time(drift.from_s)[:10] for drift in drifts}))
+        yield f"That is the present rate, which changed on about {since}."
+    for reading in fit.readings:
+        if reading.mtbf != fit.mtbf:
+            yield f"If {reading.assumes}, it is {common.rate_sentence(reading.mtbf)}."
+    if sentence := caveat(fit.findings):
+        yield sentence
+
+
+def _by_size(fit: Fit) -> bool:
+    return any(segment.gpus or segment.nodes for segment in fit.segments)
+
+
+def _answer(fit: Fit) -> str:
     seen = counted(fit.events, "interruption")
     if fit.incidents < fit.events:
         seen += f" ({counted(fit.incidents, 'incident')})"
@@ -115,7 +134,7 @@ def _downtime(fit: Fit) -> Iterator[str]:
 
 def segment_row(fit: Fit, segment: FitSegment) -> Row:
     row = {"Attempts": f"{segment.attempts:,}", "Events": f"{segment.events:,}"}
-    if fit.inputs.job:
+    if fit.inputs.job or _by_size(fit):
         row["Mean between"] = common.mean_time(segment.mtbf)
         row["95% interval"] = common.mean_time_range(segment.mtbf)
     else:

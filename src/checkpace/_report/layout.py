@@ -86,4 +86,7 @@ def page(*blocks: str) -> str:
 
 
 def findings(found: Iterable[Finding]) -> str:
-    return "\n".join(paragraph(f"{each.code}: {each.message}", "! ", "  ") for each in found)
+    """List findings, with the most severe first."""
+    order = ("error", "warning", "info")
+    ranked = sorted(found, key=lambda finding: order.index(finding.severity))
+    return "\n".join(paragraph(f"{f.code}: {f.message}", "! ", "  ") for f in ranked)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from checkpace._core.documents.plan import Plan, Scenario
+from checkpace._core.documents.plan import Plan, PlannedReading, Scenario
 from checkpace._core.wording import counted, figure, job_size, listing, span, volume
 from checkpace._report import common
 
@@ -17,8 +17,10 @@ _SCENARIOS = {
 
 def plan_notes(plan: Plan) -> list[tuple[str, Iterator[str]]]:
     return [
+        ("Choice", _choice(plan)),
         ("Failures", _failures(plan)),
         ("How sure", _sureness(plan)),
+        ("Replay", _replay(plan)),
         ("Costs", common.cost_sentences(plan.inputs, plan.downtime_s)),
         ("Schedule", _schedule(plan)),
         ("Notices", _notices(plan)),
@@ -31,11 +33,41 @@ def plan_notes(plan: Plan) -> list[tuple[str, Iterator[str]]]:
     ]
 
 
+def _choice(plan: Plan) -> Iterator[str]:
+    if not (plan.interval_s and plan.optimum):
+        return
+    best = f"The best {'fixed ' if plan.schedule_s else ''}interval"
+    if plan.optimum.rejected_by:
+        limit = plan.optimum.rejected_by[0].replace("_", " ")
+        yield f"{best} is {span(plan.optimum.interval_s)}, but the {limit} limit rules it out."
+    elif plan.inputs.tolerance and plan.tolerance_from_s and not plan.schedule_s:
+        upper = f"to {span(plan.tolerance_to_s)}" if plan.tolerance_to_s else "up"
+        rate = " at the likeliest rate" if plan.fit else ""
+        yield f"{best}{rate} is {span(plan.optimum.interval_s)}."
+        if plan.tolerance_from_s != plan.tolerance_to_s:
+            yield (
+                f"Anything from {span(plan.tolerance_from_s)} {upper} is within "
+                f"{common.tolerance(plan.inputs.tolerance)} of it, and longer is easier on storage."
+            )
+
+
+def _replay(plan: Plan) -> Iterator[str]:
+    if not (plan.expected and plan.fit and plan.improvements):
+        return
+    if (loss := plan.expected.replayed_loss) is None:
+        yield "The log has too few attempts of about this size to check the plan on."
+    else:
+        goodput = common.percent(max(1 - loss, 0))
+        yield f"On the log's attempts of about this size, the plan gives {goodput}."
+
+
 def _failures(plan: Plan) -> Iterator[str]:
     if plan.mtbf:
         job = f"On {job_size(*plan.inputs.job)}, " if plan.inputs.job else "As given, "
         yield f"{job}{common.rate_sentence(plan.mtbf)}."
-    if plan.fit and plan.fit.events:
+    if plan.readings:
+        yield f"That is if {plan.readings[0].assumes}."
+    elif plan.fit and plan.fit.events:
         causes = (f"{fit.events:,} {cause}" for cause, fit in plan.fit.causes.items() if fit.events)
         yield f"Events: {', '.join(causes)}."
     yield f"Model: {plan.model}. Young's interval is {span(plan.young_s or 0)},"
@@ -46,8 +78,11 @@ def _sureness(plan: Plan) -> Iterator[str]:
     if not (sure := plan.sensitivity):
         return
     if plan.mtbf and plan.mtbf.high_s:
-        yield f"The choice {'holds' if sure.holds else 'does not hold'} across the 95% interval."
+        where = "the 95% interval and the readings" if plan.readings else "the 95% interval"
+        yield f"The choice {'holds' if sure.holds else 'does not hold'} across {where}."
     yield from map(_scenario, sure.scenarios)
+    for reading in plan.readings[1:]:
+        yield f"If {reading.assumes} ({common.mean_time(reading.mtbf)}), {_fares(reading)}."
     low_s, high_s = sure.holds_from_mtbf_s, sure.holds_to_mtbf_s
     if plan.inputs.tolerance and (low_s or high_s) and not (plan.fit and sure.holds):
         ends = [f"from {span(low_s)}"] if low_s else []
@@ -59,18 +94,18 @@ def _sureness(plan: Plan) -> Iterator[str]:
         yield f"A log {more} times as long would settle it."
 
 
-def _scenario(each: Scenario) -> str:
-    verdict = "this plan holds" if each.holds else f"this plan costs {common.points(each.regret)}"
-    return (
-        f"{_SCENARIOS[each.name]} ({span(each.mtbf_s)}) the rule picks {span(each.interval_s)}, "
-        f"and {verdict}."
-    )
+def _scenario(scenario: Scenario) -> str:
+    return f"{_SCENARIOS[scenario.name]} ({span(scenario.mtbf_s)}) {_fares(scenario)}."
+
+
+def _fares(case: Scenario | PlannedReading) -> str:
+    gives = f"it gives {common.percent(max(1 - case.total_loss, 0))}"
+    return f"{gives}, {common.points(case.regret)} below the best" if case.regret > 5e-5 else gives
 
 
 def _schedule(plan: Plan) -> Iterator[str]:
     if plan.schedule_s:
         yield "To follow it, save the plan with -o, and give it to Run or a callback as plan=."
-        yield "The loss may jump between nearby fixed intervals, so do not round one."
 
 
 def _notices(plan: Plan) -> Iterator[str]:
@@ -85,7 +120,8 @@ def _notices(plan: Plan) -> Iterator[str]:
 
 
 def _time_limit(plan: Plan) -> Iterator[str]:
-    if plan.last_save_s and (limit_s := plan.inputs.time_limit_s):
+    limit_s = plan.time_limit.limit_s if plan.time_limit else plan.inputs.time_limit_s
+    if plan.last_save_s and limit_s:
         yield (
             f"Start the last save {span(limit_s - plan.last_save_s, up=True)} before the limit, "
             f"{span(plan.last_save_s)} after launch. That allows a save twice as slow as usual."
@@ -113,7 +149,10 @@ def _storage(plan: Plan) -> Iterator[str]:
     if plan.expected and plan.expected.bytes_per_day:
         held = plan.expected.bytes_retained
         yield f"{volume(plan.expected.bytes_per_day)} written a day."
-        yield f"{volume(held)} held." if held else "For what is held, give --keep or --retain."
+        if held and (plan.inputs.keep or plan.inputs.retain_s):
+            yield f"{volume(held)} held."
+        elif held:
+            yield f"At most {volume(held)} held, with the history that a Run keeps by default."
 
 
 def _load_risk(plan: Plan) -> Iterator[str]:

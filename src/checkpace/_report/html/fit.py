@@ -25,7 +25,7 @@ def of_fit(fit: Fit) -> View:
     )
     return View(
         title="How often jobs are interrupted",
-        decision=[worded.headline(fit)],
+        decision=list(worded.headline(fit)),
         tiles=tiles,
         pictures=[fit_charts.survival(fit), fit_charts.by_segment(fit), fit_charts.over_time(fit)],
         details=[

@@ -4,7 +4,7 @@ import base64
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from itertools import count
 from typing import Any
@@ -18,6 +18,7 @@ from checkpace._core.documents.kinds import KINDS
 from checkpace._core.documents.plan import Plan
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
+from checkpace._core.severity import Severity
 from checkpace._core.version import __version__
 from checkpace._report.html import (
     audit,
@@ -30,7 +31,7 @@ from checkpace._report.html import (
     plan,
     review,
 )
-from checkpace._report.html.parts import Block, Chart, Listing, Table, View
+from checkpace._report.html.parts import Block, Chart, Listing, Table, Tone, View
 from checkpace._report.layout import printable
 
 _VIEWS: dict[str, Callable[[Any], View]] = {
@@ -44,6 +45,7 @@ _VIEWS: dict[str, Callable[[Any], View]] = {
     "audit-comparison": audit.of_comparison,
     "checkpoints": checkpoints.of_checkpoints,
 }
+_TONES: dict[Severity, Tone | None] = {"info": None, "warning": "unsure", "error": "bad"}
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def render(documents: Sequence[tuple[str, Document]], title: str) -> str:
     )
     environment.filters["base64"] = _base64
     return environment.get_template("page.html").render(
-        title=title, sections=sections, today=date.today(), version=__version__
+        title=title, sections=sections, today=date.today(), version=__version__, tones=_TONES
     )
 
 
@@ -119,7 +121,7 @@ def _section(source: str, document: Document, among: list[Document]) -> _Section
         ) from error
     return _Section(
         source,
-        view,
+        replace(view, tone=_worst_tone(view.tone, document.findings)),
         _filled(view.pictures),
         _filled(view.details),
         document.written_by,
@@ -127,6 +129,14 @@ def _section(source: str, document: Document, among: list[Document]) -> _Section
         given,
         [each for each in document.findings if each not in told],
     )
+
+
+def _worst_tone(tone: Tone | None, findings: Sequence[Finding]) -> Tone | None:
+    """A card is never greener than its most severe finding."""
+    tones = {tone, *(_TONES[finding.severity] for finding in findings)}
+    if "bad" in tones:
+        return "bad"
+    return "unsure" if "unsure" in tones else tone
 
 
 def _as_text(value: object) -> object:

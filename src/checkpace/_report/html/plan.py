@@ -18,10 +18,17 @@ _TERMS = (
     "A loss is a share of wall time that is not productive, and goodput is what is left. The "
     "interval is the productive time between two checkpoints."
 )
+_FROM_A_LOG = (
+    "That must hold at both ends of the failure rate's 95% interval, and under every reading of "
+    "the log. If no interval does, the one whose worst excess loss is least is adopted. Each is "
+    "then replayed on the log's attempts of about the job's size, and none is promised more than "
+    "half a point above that."
+)
+_AS_TYPED = "The choice is then made again at half and at twice the failure rate."
 _MODELS = {
     "first-order": "The loss is Young's (1974) first-order formula, which holds for small losses.",
     "exact": "The loss is exact for interruptions that come at a constant rate.",
-    "empirical": "The loss follows the fitted risk at each age of an attempt.",
+    "empirical": "The loss follows the risk at each age, weighed by how long attempts lived.",
 }
 
 
@@ -37,6 +44,11 @@ def of_plan(plan: Plan) -> View:
         pictures=[
             figures("The schedule", worded.schedule_rows(plan)),
             *plan_charts.pictures(plan, model),
+            figures(
+                "What would help most",
+                worded.improvement_rows(plan),
+                left=["Assuming that", "To plan for it"],
+            ),
         ],
         details=[
             figures("Candidates", worded.candidate_rows(plan), left=[""]),
@@ -48,17 +60,18 @@ def of_plan(plan: Plan) -> View:
             _MODELS[plan.model or "exact"],
             f"Limits rule out intervals first. Of the rest, the longest within {tolerance} of the "
             "lowest loss is adopted, as it is easiest on storage, unless the current one is that "
-            "close too. The choice is then made again at a lower and a higher failure rate.",
-            *[common.ABOUT_SEGMENTS] * bool(plan.segments),
+            "close too.",
+            _FROM_A_LOG if plan.fit else _AS_TYPED,
+            common.about_segments(plan.segments),
         ],
     )
 
 
 def _tone(plan: Plan) -> Tone:
+    """Give the tone before the page takes the findings into account."""
     if not plan.expected:
         return "bad"
-    unsure = plan.fit and not (plan.sensitivity and plan.sensitivity.holds)
-    return "unsure" if unsure or worded.is_provisional(plan) or worded.doubt(plan) else "good"
+    return "unsure" if plan.fit and not (plan.sensitivity and plan.sensitivity.holds) else "good"
 
 
 def _ends(plan: Plan) -> tuple[str, list[Scenario]]:
@@ -78,25 +91,29 @@ def _between(why: str, ends: Iterable[float], spelled: Callable[[float], str]) -
 def _for_the_payer(plan: Plan, model: LossModel) -> Iterator[str]:
     if not (plan.expected and plan.interval_s):
         return
-    meaning = "Goodput is the share of the job's wall time that moves training forward."
+    yield worded.fixed_alternative(plan)
     longer = plan.interval_s > 1.05 * (plan.optimum_s or 0) and not plan.schedule_s
     if longer and not (plan.keeps_current or (plan.optimum and plan.optimum.rejected_by)):
-        meaning += " A longer interval than the best was chosen, as it is easier on storage."
-    yield meaning
+        yield "A longer interval than the best was chosen, as it is easier on storage."
     hours, current_s = plan.bill and plan.bill.gained_gpu_hours_per_day, plan.inputs.current_s
     if hours and hours > 0 and current_s and plan.gain:
         why, ends = _ends(plan)
-        gains = (model.at_mtbf(each.mtbf_s).total(current_s) - each.total_loss for each in ends)
+        added = current.added_loss if (current := plan.candidate(current_s)) else 0
+        gains = (model.at_mtbf(e.mtbf_s).total(current_s) + added - e.total_loss for e in ends)
         spread = _between(why, (hours * each / plan.gain for each in gains), _signed)
         price = plan.inputs.gpu_price
-        yield (
-            f"The change gains about {figure(hours)} GPU-hours a day{f' ({spread})' * bool(spread)}"
-            + (f", worth {figure(hours * price)} a day at your price." if price else ".")
-        )
+        sentence = f"The change gains about {figure(hours)} GPU-hours a day"
+        if spread:
+            sentence += f" ({spread})"
+        if price:
+            sentence += f", worth {figure(hours * price)} a day at your price"
+        yield f"{sentence}."
+    if plan.improvements and plan.improvements[0].gain:
+        yield f"What would help most? {worded.worth(plan.improvements[0])}."
 
 
 def _signed(hours: float) -> str:
-    return "-" * (hours < 0) + figure(abs(hours))
+    return f"-{figure(-hours)}" if hours < 0 else figure(hours)
 
 
 def _tiles(plan: Plan) -> Iterator[Tile]:
@@ -106,7 +123,9 @@ def _tiles(plan: Plan) -> Iterator[Tile]:
         yield Tile("Interval", "a schedule" if plan.schedule_s else span(plan.interval_s), now)
         why, ends = _ends(plan)
         spread = _between(why, (max(1 - each.total_loss, 0) for each in ends), common.percent)
-        yield Tile("Expected goodput", worded.goodput(expected), spread or "or better")
+        if plan.readings:
+            spread = "across the readings of the log"
+        yield Tile("Expected goodput", worded.goodput_range(plan), spread or "or better")
         if plan.bill and (hours := plan.bill.gpu_hours_lost_per_day):
             spread = _between(
                 why, (hours * e.total_loss / expected.total_loss for e in ends), figure

@@ -66,8 +66,12 @@ def _loss(plan: Plan, model: LossModel, constraints: Constraints, grid: Floats) 
         label = f"The adopted schedule: {percent(plan.expected.total_loss)}"
         axes.axhline(plan.expected.total_loss, color=GREEN, linewidth=1.8, label=label)
     if best := plan.optimum:
-        label = f"Best: {span(best.interval_s)}"
-        axes.plot(best.interval_s, best.total_loss, "o", color=INK, mfc="w", label=label, zorder=5)
+        label, loss = f"Best: {span(best.interval_s)}", best.total_loss - best.added_loss
+        axes.plot(best.interval_s, loss, "o", color=INK, mfc="w", label=label, zorder=5)
+    replayed = [(c.interval_s, c.replayed_loss) for c in plan.candidates if c.replayed_loss]
+    if replayed:
+        at, lost = np.transpose(replayed)
+        axes.plot(at, lost, "x", color=GREY, label="Replayed on the log", zorder=5)
     marked = list(filter(None, map(plan.candidate, (plan.interval_s, plan.inputs.current_s))))
     tops = [3.2 * losses.total.min(), 1.25 * worst.min(), *(1.3 * e.total_loss for e in marked)]
     axes.set_ylim(0, min(max(tops), 1.0))
@@ -90,13 +94,17 @@ def _loss(plan: Plan, model: LossModel, constraints: Constraints, grid: Floats) 
         "A short interval loses time to saving, and a long one to rework: training that an "
         "interruption throws away. The three thin lines add up to the total."
     )
+    if plan.expected and plan.expected.added_loss:
+        caption += " The plan's figures lie above the curve, as the log's own attempts lost more."
     if (np.diff(np.sign(np.diff(losses.total))) > 0).sum() > 2:
         caption += (
             " It is jagged because many attempts end at about the same age, so it matters whether "
             "a save falls just before that."
         )
     if plan.optimum and not math.isclose(
-        now := model.total(plan.optimum.interval_s), plan.optimum.total_loss, rel_tol=1e-3
+        now := model.total(plan.optimum.interval_s),
+        plan.optimum.total_loss - plan.optimum.added_loss,
+        rel_tol=1e-3,
     ):
         caption += (
             f" The curve and the plan disagree: at the best interval they give {now:.2%} and "

@@ -1,0 +1,53 @@
+"""The findings that mean an answer may be wrong, in a sentence for its headline."""
+
+from collections.abc import Iterable
+
+from checkpace._core.findings import Finding
+from checkpace._core.wording import listing
+
+_MOST_REASONS = 3
+_SAID_ELSEWHERE = ("infeasible", "several_readings")
+"""A headline has words of its own for these."""
+_REASONS = {
+    "causes_assumed": "the causes are guesses",
+    "costs_doubtful": "the costs come from a measurement that had trouble",
+    "costs_of_another_job": "the costs are another job's",
+    "costs_scaled": "the costs were scaled from another size",
+    "costs_unverified": "the costs are somebody else's claim",
+    "dates_only": "the log has dates and no times",
+    "doubtful_durations": "the log's durations may be in another unit",
+    "downtime_skewed": "a few long waits set the downtime",
+    "faults_only": "the log shows only hardware faults",
+    "few_events": "the log has too few interruptions to rely on",
+    "filtered_by_state": "the log seems to list only some states",
+    "first_order_inaccurate": "the loss is too large for the first-order model",
+    "job_larger_than_log": "the job is far larger than any in the log",
+    "low_goodput": "most of the time is lost at any interval",
+    "missing_values": "rows with no duration were left out",
+    "no_duplicates": "the export may hide requeued jobs' failures",
+    "no_events": "the log has no interruption",
+    "no_fallback": "one bad checkpoint would lose the run",
+    "not_settled": "no interval suits every rate that the log allows",
+    "notice_share_high": "more notices are counted than the log has preemptions",
+    "overlap_unknown": "some attempts may count twice",
+    "pods_missing": "a pod listing lacks deleted pods",
+    "restarts_missing": "a pod listing lacks earlier restarts",
+    "rows_alike": "some rows may be repeats",
+    "save_outruns_bandwidth": "the bandwidth is too low for a save this fast",
+    "size_unknown": "rows with no size were not used",
+    "small_drill": "the costs come from a much smaller drill",
+    "time_limit_too_short": "the time limit leaves no room for a restore and a save",
+    "treat_unused": "a --treat matched no row",
+}
+
+
+def caveat(findings: Iterable[Finding]) -> str:
+    """Name the warnings and errors. The findings come last, where these would be missed."""
+    serious = [f for f in findings if f.severity != "info" and f.code not in _SAID_ELSEWHERE]
+    serious.sort(key=lambda finding: finding.severity != "error")
+    if not (codes := list(dict.fromkeys(finding.code for finding in serious))):
+        return ""
+    reasons = [_REASONS[code] for code in codes if code in _REASONS][:_MOST_REASONS]
+    opening = "Not safe to act on" if serious[0].severity == "error" else "Provisional"
+    why = f": {'; '.join(reasons)}" if reasons else ""
+    return f"{opening}{why}. See {listing(codes)}."
