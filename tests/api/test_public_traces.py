@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 import checkpace
-from benchmarks import backtest
+from benchmarks import backtest, job_logs
 from benchmarks.synthetic import DAY, HOUR
 from checkpace import InputError
 from tests.support.logs import attempts, codes, message
@@ -40,7 +40,9 @@ def test_other_slurm_files(data):
     assert (fit.attempts, fit.events) == (21, 2)
     assert "--duplicates" in message(fit, "no_duplicates")
     assert len(attempts(folder / "parsable2.txt", folder / "22.05.json")) == 26
-    assert len(attempts(folder / "21.08.json", folder / "23.11.json")) == 2
+    both = folder / "21.08.json", folder / "23.11.json"
+    # The second is a real runaway, which had been RUNNING for over three years.
+    assert (len(attempts(*both)), len(attempts(*both, treat="RUNNING=censored"))) == (1, 2)
     assert checkpace.fit(folder / "node-events.txt", fleet=1).events == 1
     with pytest.raises(InputError, match="no column for a duration"):
         checkpace.fit(folder / "default-columns.txt")
@@ -56,7 +58,9 @@ def test_helios(data):
     assert crash.per_gpu.mtbf_s / DAY == approx(266.4, abs=0.05)
     assert message(fit, "crashes_concentrated").startswith("14 of 18")
     assert ends(fit.mtbf, HOUR) == approx((145, 82, 242), abs=1)
-    assert ends(checkpace.fit(path, gpus=1024).mtbf, HOUR) == approx((67, 9, 333), abs=1)
+    # Beyond the log's largest job, of 144 GPUs, the rate grows in proportion.
+    largest, far = (ends(checkpace.fit(path, gpus=n).mtbf, HOUR) for n in (144, 1024))
+    assert far == approx((largest[0] * 144 / 1024, 9, 333), abs=1)
     every = checkpace.fit(path, burn_in=0).causes["crash"].per_gpu
     assert (every.events, every.mtbf_s / DAY) == (491, approx(10.04, abs=0.005))
 
@@ -80,6 +84,9 @@ def test_gcp(data):
     at = [[p.survival for p in curve if p.age_s <= hours * HOUR][-1] for hours in (1, 12, 23)]
     assert at == approx((0.8507, 0.6825, 0.6178), abs=5e-5)
 
+    # The job's interval allows for the bursts, which the rate for one machine does not.
+    assert ends(cause.mtbf, HOUR) == approx((16.905, 14.05, 20.55), abs=0.3)
+
     filtered = checkpace.fit(path, where="state=preempted")
     assert filtered.causes["preemption"].per_node.mtbf_s / HOUR == approx(13.75, abs=0.005)
     assert "filtered_by_state" in codes(filtered)
@@ -101,6 +108,22 @@ def test_backtests(data, tmp_path):
     gcp = pl.read_csv(data / "jobs/gcp-preemptible.csv").sort("start", maintain_order=True)
     assert max(backtest.ratios(gcp, tmp_path)) <= 0.85
     assert max(backtest.ratios(backtest.infinitehbd(), tmp_path)) <= 1.08
+
+
+def test_philly(data, tmp_path):
+    jobs = job_logs.philly().filter(gpus=16)
+    options = {"gpus": 16, "where": "gpus=16", "save": 60, "restore": 180, "current": "1h"}
+    plan = checkpace.plan(data / "jobs/philly.csv", **options)
+    hourly, scheduled, fixed = (
+        job_logs.replayed_loss(jobs, choice, 60)
+        for choice in ([HOUR], plan.schedule_s, [plan.interval_s])
+    )
+    assert hourly == approx(1 - 0.959, abs=0.001)
+    assert scheduled < fixed <= hourly
+    assert plan.expected.total_loss >= scheduled - 0.005
+    unseen = job_logs.excesses(job_logs.philly(), tmp_path, saves_s=[60]).values()
+    assert np.mean([case.ours for case in unseen]) <= 0.4
+    assert max(case.ours for case in unseen) <= 2
 
 
 def test_pod_lists(data):

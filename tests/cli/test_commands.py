@@ -31,10 +31,11 @@ def flowing(text):
 def test_a_plan_leads_with_its_conclusion():
     result = run("plan --mtbf 72h --save 6m --restore 25m --current 1h --step-time 12s")
     assert flowing(result.stdout.split("\n\n")[0]) == (
-        "Checkpoint every 4h (1,200 steps). Expected goodput 94.3%; your current 1h gives 89.7%. "
-        "The best interval is 3h 44m, and anything from 2h 22m to 5h 50m is within 0.5 points "
-        "of it."
+        "Checkpoint every 4h (1,200 steps). Expected goodput 94.3%: that share of the job's "
+        "time moves training forward. Your current 1h gives 89.7%."
     )
+    assert "The best interval is 3h 44m. Anything from 2h 22m to 5h 50m" in flowing(result.stdout)
+    assert result.stdout.split("\n\n")[-1].startswith("What would help most")
     assert run("plan --mtbf 72h --save 6m --current 3h").stdout.startswith("Keep your interval")
 
 

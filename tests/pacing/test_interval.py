@@ -14,6 +14,7 @@ import checkpace
 from checkpace import InputError, Pacer
 from checkpace._core.documents.plan import Plan
 from tests.support.jobs import records
+from tests.support.logs import chain, spread
 from tests.support.samples import SAMPLES
 
 SCHEDULED = SAMPLES / "plan-v1.json"
@@ -120,6 +121,21 @@ def test_a_schedule_is_followed_by_age(clock):
     assert len(set(schedule)) > 3
     assert [7 * step for step in saved[: len(schedule)]] == approx(list(wanted)[:-3], abs=7)
     assert gaps(saved)[-2:] == approx([schedule[-1] / 7] * 2, abs=1)
+
+
+@pytest.mark.parametrize("log", ["falling hazard", "two readings"])
+def test_a_plan_from_a_log_is_followed_as_adopted(clock, write, log):
+    seconds = 5 * 3600 * np.random.default_rng(0).weibull(0.5, 400)
+    table = chain(seconds)
+    if log == "two readings":
+        table = chain(spread(6 * 3600, 40), ["REQUEUED"] * 38 + ["NODE_FAIL"] * 2)
+    plan = checkpace.plan(write(table), gpus=256, save=90, restore=300)
+    assert bool(plan.schedule_s) != bool(plan.readings)
+    intervals = plan.schedule_s or [plan.interval_s]
+    wanted = list(itertools.accumulate([*intervals, *[intervals[-1]] * 3]))
+    with Pacer(plan=plan) as pacer:
+        saved = clock.train(pacer, int(wanted[-1]) // 60 + 2, 60, 90)
+    assert [60 * step for step in saved] == approx(wanted, abs=60)
 
 
 def test_what_was_learned_outlives_a_restart(clock, tmp_path):

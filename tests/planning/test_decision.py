@@ -73,10 +73,31 @@ def test_what_is_held():
     def held(**flags):
         return plan(size="1TB", **flags).expected.bytes_retained
 
-    assert held() is None
     assert held(keep=2) == 3e12
     assert held(retain="1d") == held(retain="1d", keep=2) == 6e12
     assert held(keep=3, replication=3, compression=2, deduplication=1.5) == 4e12
+
+
+@pytest.mark.parametrize("minutes", [1, 20, 29, 30, 45, 60, 200, 660, 720, 1000, 1440, 3000])
+def test_with_no_retention_a_runs_history_is_held(minutes):
+    kept, most = [], 0
+    for time in range(minutes, 20 * 1440, minutes):
+        most = max(most, len(kept) + 1)
+        saved = [*kept, time]
+        wanted = set(saved[-2:])
+        for period in (60, 1440):
+            for number in (time // period, time // period - 1):
+                wanted.update([t for t in saved if t // period == number][:1])
+        kept = sorted(wanted)
+    assert plan(size="1TB", candidates=f"{minutes}m").expected.bytes_retained == most * 1e12
+
+
+def test_history_gives_way_to_the_capacity():
+    def within(capacity):
+        return plan(size="1TB", candidates="10m", capacity=capacity).expected
+
+    assert [within(c).bytes_retained for c in ("9TB", "4.5TB", "2TB")] == [7e12, 4e12, 2e12]
+    assert within("1.9TB") is None
 
 
 def test_steps():
@@ -151,8 +172,9 @@ def test_segments_with_enough_exposure_get_an_interval(write):
     rows = "NF,3600,1,spot\n" * 20 + "NF,360000,1,main\n" * 5 + "ok,60,1,debug\n"
     path = write("state,duration,nodes,queue\n" + rows)
     segments = checkpace.plan(path, nodes=1, save=30, by="queue").segments
-    assert {each.labels["queue"]: each.interval_s for each in segments} == {
-        "debug": None,
-        "main": checkpace.plan(mtbf=360_000, save=30).interval_s,
-        "spot": checkpace.plan(mtbf=3600, save=30).interval_s,
+    alone = {
+        queue: checkpace.plan(path, nodes=1, save=30, where=f"queue={queue}").interval_s
+        for queue in ("main", "spot")
     }
+    assert {s.labels["queue"]: s.interval_s for s in segments} == {"debug": None, **alone}
+    assert alone["main"] > 5 * alone["spot"]

@@ -110,15 +110,23 @@ def test_a_simulation_agrees_with_the_empirical_model(write, shape):
     assert sum(scheduled) < sum(fixed)
 
 
-def test_a_schedule_follows_the_hazard_and_must_earn_its_place(write):
+def test_a_falling_hazard_gets_a_growing_schedule(write):
     path = write(lives(backtest.SHAPES["Weibull 0.5"](np.random.default_rng(0), 1000)))
-    keen = checkpace.plan(path, nodes=1, save="5m", tolerance=0)
-    assert keen.schedule_s[0] < keen.interval_s < keen.schedule_s[-1]
-    gain = keen.optimum.total_loss - keen.expected.total_loss
-    assert checkpace.plan(path, nodes=1, save="5m", tolerance=100 * gain + 0.01).schedule_s is None
-    assert checkpace.plan(path, nodes=1, save="5m", tolerance=0, fixed=True).schedule_s is None
+    plan = checkpace.plan(path, nodes=1, save="5m")
+    assert plan.schedule_s[0] < plan.interval_s < plan.schedule_s[-1]
+    assert list(plan.schedule_s) == sorted(plan.schedule_s)
+    assert checkpace.plan(path, nodes=1, save="5m", fixed=True).schedule_s is None
+    kept = checkpace.plan(path, nodes=1, save="5m", current=plan.interval_s, tolerance=2)
+    assert (kept.keeps_current, kept.schedule_s) == (True, None)
     bounded = checkpace.plan(path, nodes=1, save="5m", tolerance=0, rpo="100m")
     assert max(bounded.schedule_s) <= 95 * 60
+
+
+def test_any_other_schedule_must_earn_its_place(write):
+    path = write(lives(backtest.SHAPES["Weibull 2"](np.random.default_rng(0), 1000)))
+    keen = checkpace.plan(path, nodes=1, save="5m", tolerance=0)
+    assert keen.schedule_s[0] > keen.interval_s > keen.schedule_s[5]
+    assert checkpace.plan(path, nodes=1, save="5m", tolerance=3).schedule_s is None
 
 
 def test_an_attempt_that_outlives_a_cap_goes_back_to_a_sane_interval(write):

@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 import lxml.html
+import numpy as np
+import polars as pl
 import pytest
 from typer.testing import CliRunner
 
@@ -11,6 +13,7 @@ import checkpace
 from checkpace._cli.main import app
 from checkpace._core.documents.kinds import KINDS
 from tests.report.documents import DOCUMENTS, edited, named_log
+from tests.support.logs import chain, spread
 
 
 def page(*documents):
@@ -101,6 +104,33 @@ def test_a_plan_from_failures_alone_is_not_shown_as_sure(write):
     tree = page(checkpace.plan(log, gpus=8, save="1m", model="exact"))
     assert tree.xpath("//article/@class")[0] == "card unsure"
     assert "may give a wrong rate. See filtered_by_state" in text(tree, "decision")
+
+
+def test_a_cards_colour_follows_its_most_severe_finding(write):
+    def cards(plan):
+        tree = page(plan)
+        return tree.xpath("//article/@class")[0], set(tree.xpath("//p/@data-severity"))
+
+    states = ["NODE_FAIL"] * 47 + ["COMPLETED"]
+    log = chain(spread(10 * 3600, 48), states)
+    stale = chain([300 * 86400], "RUNNING", start=log["Start"].max() - 300 * 86400, JobID=2)
+    options = {"gpus": 256, "save": 90, "restore": 300}
+    acted_on = checkpace.plan(write(pl.concat([log, stale])), **options)
+    assert cards(acted_on) == ("card good", {"info"})
+    too_fast = checkpace.plan(mtbf="8h", save=5, size="1TB", bandwidth="10GB/s")
+    assert cards(too_fast) == ("card unsure", {"warning"})
+    assert "Provisional: the bandwidth is too low" in text(page(too_fast), "decision")
+    no_room = checkpace.plan(mtbf="8h", save="6m", restore="25m", time_limit="30m")
+    assert cards(no_room)[0] == "card bad"
+    assert "Not safe to act on" in text(page(no_room), "decision")
+
+
+def test_a_stored_plan_draws_its_own_curve(write, tmp_path):
+    seconds = np.minimum(5 * 3600 * np.random.default_rng(0).weibull(0.5, 300), 86400)
+    log = write(chain(seconds, np.where(seconds < 86400, "FAILED", "TIMEOUT")))
+    for flags in ({}, {"model": "exact"}, {"time_limit": "12h"}):
+        checkpace.plan(log, gpus=256, save=90, restore=300, **flags).save(tmp_path / "plan.json")
+        assert "disagree" not in text(page(tmp_path / "plan.json"), "pictures")
 
 
 def test_documents_without_files_are_told_apart():

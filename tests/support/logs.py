@@ -42,3 +42,19 @@ def lives(seconds, limit=np.inf, state="preempted"):
             "state": np.where(np.asarray(seconds) < limit, state, "cancelled"),
         }
     ).with_columns(pl.col("start").cast(int))
+
+
+def spread(mean_s, count, seed=0):
+    """Exponential lives at evenly spaced quantiles, so that their mean is right, in any order."""
+    quantiles = -np.log1p(-(np.arange(count) + 0.5) / count)
+    return np.random.default_rng(seed).permutation(quantiles * mean_s / quantiles.mean())
+
+
+def chain(seconds, states="NODE_FAIL", wait_s=300, start=EPOCH, **columns):
+    """One 256-GPU job's attempts as sacct lists them, each launched `wait_s` after the last."""
+    duration = np.ceil(seconds).astype(int)
+    starts = start + np.cumsum(duration + wait_s) - duration - wait_s
+    table = {"JobID": 1, "State": states, "Start": starts, "ElapsedRaw": duration}
+    return pl.DataFrame(table | {"AllocTRES": "gres/gpu=256,node=32"} | columns).with_columns(
+        pl.col("JobID").cast(int)
+    )

@@ -59,8 +59,8 @@ def _calendar(cause: Cause, calendar: CalendarFit) -> Iterator[Finding]:
             code="drift",
             message=f"The {cause} rate has {'risen' if drift.ratio > 1 else 'fallen'}: since about "
             f"{clock_time(drift.from_s)} it is {figure(drift.ratio)} times what it was before. "
-            "The job's rate is that of the time since then. To use another period: --since and "
-            "--until",
+            "The job's rate is that of the time since then. To choose the period yourself, give "
+            f"the like of --since {clock_time(drift.from_s)}",
         )
     if window := calendar.maintenance:
         day = _WEEKDAYS[int(window.from_s // DAY)]

@@ -123,12 +123,18 @@ class States:
                 name = fits[0]
         self.seen |= {key(state), name}
         default = usual(name if plain.endswith("+") else plain)
-        end = self._treat.get(key(state), self._treat.get(name, default))
+        stop = _STOPS.get(name, Stop.PLAIN)
+        spellings = [key(state), name]
+        if stop == Stop.REQUEUED:
+            # One flag settles every requeue, whether the log says RQ or REQUEUE_HOLD.
+            spellings.append("requeued")
+            self.seen.add("requeued")
+        treated = next((self._treat[s] for s in spellings if s in self._treat), None)
+        end = default if treated is None else treated
         if default == End.RUNNING and end == End.CENSORED:
             # It is censored already, and must still count as open where it has no duration.
             end = End.RUNNING
-        stop = _STOPS.get(name, Stop.PLAIN) if end == End.CENSORED else Stop.PLAIN
-        if stop != Stop.TIMEOUT and self._treat.keys() & {key(state), name}:
-            # The user has said what this state means, so it is no longer in doubt.
+        if end != End.CENSORED or (treated is not None and stop != Stop.TIMEOUT):
+            # Once the user has said what a state means, it is no longer in doubt.
             stop = Stop.PLAIN
         return None if end is None else int(end), int(stop)

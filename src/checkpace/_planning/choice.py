@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -93,10 +93,13 @@ class Case:
 
     model: LossModel
     choice: Choice
+    _losses: dict[tuple[float, ...], float] = field(default_factory=dict)
 
-    def excess(self, schedule_s: Sequence[float]) -> float:
+    def excess(self, schedule_s: tuple[float, ...]) -> float:
         """Give the loss beyond the best fixed candidate's. A schedule's may be below zero."""
-        return self.model.steady_scheduled(schedule_s) - self.choice.lowest_loss
+        if schedule_s not in self._losses:
+            self._losses[schedule_s] = self.model.steady_scheduled(schedule_s)
+        return self._losses[schedule_s] - self.choice.lowest_loss
 
 
 def choose_for_all(

@@ -51,6 +51,9 @@ def outlook_of(fitted: Fitted, inputs: PlanInputs, downtime_s: float | None) -> 
     if name == "empirical" and guide is None:
         guide = next(iter(_telling(lives_like(subject, None), enough_s)), None)
     downtime_s = downtime_s if estimate.downtime_s is None else estimate.downtime_s
+    if downtime_s is None and similar:
+        # Where every relaunch gets a new id, only those after the limit show the queue.
+        downtime_s = similar.wait_s
     limit = _time_limit(inputs, similar, downtime_s)
     survival, limit = _with_ends(interrupted, guide if name == "empirical" else None, limit)
     if inputs.time_limit_s:

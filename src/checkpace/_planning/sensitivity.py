@@ -75,7 +75,9 @@ def sensitivity(
         scenarios.append(scenario("without_crashes", case))
     edges: tuple[float | None, float | None] = (None, None)
     exposure_factor = robust_s = None
-    if in_full and holds(central):
+    # Under the empirical model each rate takes a search, so this waits until it is of use.
+    is_wanted = model.name != "empirical" or not holds_at_ends
+    if in_full and is_wanted and holds(central):
         edges = edge(1 / _FARTHEST), edge(_FARTHEST)
         if holds_as_read and not holds_at_ends and not _size_is_the_doubt(outlook):
             exposure_factor = _exposure_factor(outlook.mtbf, edges)

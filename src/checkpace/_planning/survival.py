@@ -20,9 +20,9 @@ _AT_ONCE = 1e3
 _WEIBULL_PIECES = 48
 _SPEEDS = {
     **dict.fromkeys((0.91, 0.93, 0.95, 0.97, 0.99), 0.01),
-    1.0: 0.7,
-    **dict.fromkeys((1.01, 1.02, 1.03, 1.04, 1.05), 0.04),
-    **dict.fromkeys((1.07, 1.09, 1.12, 1.16, 1.22), 0.01),
+    1.0: 0.67,
+    **dict.fromkeys((1.01, 1.02, 1.03, 1.04, 1.05, 1.06), 0.04),
+    **dict.fromkeys((1.08, 1.11, 1.15, 1.22), 0.01),
 }
 """How fast an attempt may age towards a cliff, with the chance of each."""
 

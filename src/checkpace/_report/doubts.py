@@ -19,7 +19,7 @@ _REASONS = {
     "downtime_skewed": "a few long waits set the downtime",
     "faults_only": "the log shows only hardware faults",
     "few_events": "the log has too few interruptions to rely on",
-    "filtered_by_state": "the log seems to list only some states",
+    "filtered_by_state": "the log seems to list only some states, and may give a wrong rate",
     "first_order_inaccurate": "the loss is too large for the first-order model",
     "job_larger_than_log": "the job is far larger than any in the log",
     "low_goodput": "most of the time is lost at any interval",

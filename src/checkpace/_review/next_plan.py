@@ -34,6 +34,9 @@ def next_flags(reviewed: Reviewed) -> Flags:
         flags["size"] = volume(costs.bytes or old.size_bytes, up=True)
     if old and old.step_time_s:
         flags["step_time"] = f"{max(costs.step_s or old.step_time_s, SHORTEST_S):.4g}s"
+    if basis.plan and basis.plan.time_limit:
+        # The old plan may have found it in a log, which the new one will not have.
+        flags["time_limit"] = _exact(basis.plan.time_limit.limit_s)
     return flags | (_limits(old) if old else {})
 
 

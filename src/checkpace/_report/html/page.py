@@ -77,7 +77,7 @@ def render(documents: Sequence[tuple[str, Document]], title: str) -> str:
     )
     environment.filters["base64"] = _base64
     return environment.get_template("page.html").render(
-        title=title, sections=sections, today=date.today(), version=__version__, tones=_TONES
+        title=title, sections=sections, today=date.today(), version=__version__
     )
 
 
