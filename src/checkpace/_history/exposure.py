@@ -14,8 +14,7 @@ from checkpace._core.wording import clock_time, counted, span
 from checkpace._history.states import End
 from checkpace._history.table import without
 
-_ALWAYS_RUNAWAY_S = 180 * DAY
-_NEVER_RUNAWAY_S = 7 * DAY
+_LONGEST_JOB_S = 180 * DAY
 _ENOUGH_CLOSED = 10
 _MISSING_ENDS = 5.0
 """With this many ends due before a log's first one, chance explains their absence in 0.7%."""
@@ -50,8 +49,11 @@ def without_runaways(
     if not running.any():
         return attempts, []
     closed = attempts["duration"].filter(~running).to_numpy()
-    floor_s = _NEVER_RUNAWAY_S if len(closed) >= _ENOUGH_CLOSED else _ALWAYS_RUNAWAY_S
-    runaway = running & (attempts["duration"] > max(2 * closed.max(initial=0), floor_s))
+    longest_s, floor_s = closed.max(initial=0), _LONGEST_JOB_S
+    if len(closed) >= _ENOUGH_CLOSED:
+        # A job of a few days is ordinary, unless every other one ends within hours.
+        floor_s = np.clip(10 * longest_s, DAY, 7 * DAY)
+    runaway = running & (attempts["duration"] > max(2 * longest_s, floor_s))
     # A log of nothing else has no interruption either, and a finding says so.
     if not runaway.any() or runaway.all():
         return attempts, []

@@ -29,6 +29,8 @@ def promises(
     if replayed is not None:
         losses = modelled + _shortfall(modelled[:1], replayed[:1])
         losses += _shortfall(losses, replayed)
+        # What was added must not carry a loss past all of the time.
+        losses /= np.maximum(losses.sum(axis=1) / modelled.sum(axis=1).clip(1), 1)[:, None]
     outcomes = []
     for index, choice in enumerate(choices):
         outcome = constraints.outcome(mean_s[index], *losses[index].tolist())

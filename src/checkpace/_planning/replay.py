@@ -139,7 +139,8 @@ def _lost_seconds(
         count = np.bincount(block[relaunches.at_limit], minlength=blocks)
         wall += count * relaunches.wait_s
         waiting += count * relaunches.wait_s
-        extra_saves += count * costs.save_s
+        last_saves = np.clip(length_s[relaunches.at_limit] - costs.restore_s, 0, costs.save_s)
+        extra_saves += np.bincount(block[relaunches.at_limit], last_saves, blocks)
 
     def lost(schedule: Schedule) -> Floats:
         parts = np.stack([extra_saves, np.zeros(blocks), waiting])
