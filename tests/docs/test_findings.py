@@ -2,6 +2,7 @@
 
 import re
 
+from checkpace._core import severity
 from tests.docs.pages import ROOT, rows
 
 ROWS = rows(ROOT / "docs/findings.md")
@@ -15,3 +16,11 @@ def test_every_finding_is_listed_once():
 
 def test_every_finding_has_a_meaning_and_a_remedy():
     assert [code for code, *cells in ROWS if min(len(each.split()) for each in cells) < 2] == []
+
+
+def test_the_severities_are_those_of_the_table():
+    page = (ROOT / "docs/findings.md").read_text("utf-8")
+    for name, codes in (("error", severity.ERRORS), ("info", severity.INFO)):
+        listed = page.split(f"- **{name}**")[1].split("\n- ")[0]
+        assert set(re.findall(r"`(\w+)`", listed)) == codes
+        assert codes <= {code.strip("`") for code, _, _ in ROWS}

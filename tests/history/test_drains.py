@@ -11,11 +11,10 @@ OPTIONS = {"fleet": 400, "nodes": 128, "since": "2026-01-01", "until": "2026-01-
 
 
 def events(write, *rows):
-    lines = (
-        f"n{n}|2026-01-{n % 24 + 1:02}T{n // 24:02}:00:00|2026-01-{n % 24 + 1:02}T{n // 24:02}:30:00"
-        f"|{state}|{reason}\n"
-        for n, (state, reason) in enumerate(rows)
-    )
+    lines = []
+    for n, (state, reason) in enumerate(rows):
+        hour = f"2026-01-{n % 24 + 1:02}T{n // 24:02}"
+        lines.append(f"n{n}|{hour}:00:00|{hour}:30:00|{state}|{reason}\n")
     return write("NodeName|TimeStart|TimeEnd|State|Reason\n" + "".join(lines))
 
 

@@ -126,7 +126,10 @@ def by_segment(fit: Fit) -> Chart | None:
 def _rates(fit: Fit, estimates: list[Estimate]) -> dict[str, list[Mtbf | None]]:
     """For the job where one is named. Causes grow apart with size, so else each has its own."""
     if fit.inputs.job and fit.mtbf:
-        return {f"For a job on {job_size(*fit.inputs.job)}": [each.mtbf for each in estimates]}
+        title = f"For a job on {job_size(*fit.inputs.job)}"
+        if any(segment.gpus or segment.nodes for segment in fit.segments):
+            title += ", and for each row at its own size"
+        return {title: [estimate.mtbf for estimate in estimates]}
     rates: dict[str, list[Mtbf | None]] = {}
     for name, cause in fit.causes.items():
         if cause.events and (cause.per_gpu or cause.per_node):
