@@ -74,7 +74,7 @@ def headline(plan: Plan) -> Iterator[str]:
         "time moves training forward."
     )
     if (current := plan.candidate(plan.inputs.current_s)) and not plan.keeps_current:
-        yield _against_current(plan, current)
+        yield _against_current(current)
     if plan.last_save_s and plan.time_limit:
         yield _at_time_limit(plan, plan.time_limit, plan.last_save_s)
     findings = plan.findings
@@ -112,13 +112,10 @@ def _instruction(plan: Plan) -> str:
     return "Checkpoint on the schedule below: more often at the ages when jobs are interrupted."
 
 
-def _against_current(plan: Plan, current: Candidate) -> str:
+def _against_current(current: Candidate) -> str:
     sentence = f"Your current {span(current.interval_s)} gives {goodput(current)}"
     if current.rejected_by:
         return f"{sentence}, but breaks the {_limit(current)} limit."
-    hours = plan.bill.gained_gpu_hours_per_day if plan.bill else None
-    if hours and hours > 0:
-        return f"{sentence}, so changing gains {figure(hours)} GPU-hours a day."
     return f"{sentence}."
 
 
