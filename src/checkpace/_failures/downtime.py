@@ -41,5 +41,7 @@ def with_gaps(attempts: pl.DataFrame) -> pl.DataFrame:
 
 def downtimes(attempts: pl.DataFrame) -> Floats:
     """Give the known gaps that follow an interruption."""
-    gaps = attempts["gap"].to_numpy()[attempts["ended"].to_numpy() <= End.CRASH]
-    return np.asarray(gaps[~np.isnan(gaps)], float)
+    if attempts["gap"].null_count() == len(attempts):
+        return np.empty(0)
+    gaps = attempts["gap"].filter(attempts["ended"] <= End.CRASH)
+    return np.asarray(gaps.drop_nulls().to_numpy(), float)

@@ -4,7 +4,7 @@ import numpy as np
 
 from checkpace._core.documents.fit import SurvivalPoint
 from checkpace._failures.events import Events
-from checkpace._failures.sample import Sample
+from checkpace._failures.sample import Indices, Sample
 from checkpace._failures.size import relative_hazard
 
 MOST_POINTS = 1000
@@ -35,5 +35,5 @@ def kaplan_meier(
     )
 
 
-def _evenly(count: int, most: int) -> list[int]:
-    return [round(index) for index in np.linspace(0, count - 1, min(count, most))]
+def _evenly(count: int, most: int) -> Indices:
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.intp)
