@@ -2,7 +2,7 @@ PYTHON ?= python3
 # These tests aim kills at moments or time planted delays, so they have the machine to themselves.
 ALONE = (drill and not planted_fault and not test_docs) or planted_costs
 
-.PHONY: demo test test-all test-oldest test-oldest-extras quick lint schemas interface bench
+.PHONY: demo test test-all test-oldest test-oldest-extras quick lint generated bench
 
 demo: .venv/base
 	.venv/bin/checkpace plan examples/generated-sacct.txt --gpus 256 \
@@ -32,12 +32,9 @@ lint: .venv/dev
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-schemas: .venv/dev
+generated: .venv/dev
 	.venv/bin/python -m tests.package.schemas
-
-# It records additions. To remove or change a line, which breaks someone: make interface FORCE=1
-interface: schemas
-	.venv/bin/python -m tests.package.interface $(if $(FORCE),--force)
+	.venv/bin/python -m tests.docs.reference
 
 bench: .venv/dev
 	.venv/bin/python -m benchmarks

@@ -21,10 +21,9 @@ from checkpace._report.audit import render
 from tests.audit import pages
 from tests.audit.pages import audited, saved, statuses, verdicts
 from tests.support.logs import codes, message
-from tests.support.samples import SAMPLES, holds
+from tests.support.samples import SAMPLES
 
 ROOT = Path(__file__).parents[2]
-SAMPLES = ROOT / "tests/samples"
 CLAIM = (SAMPLES / "claim-v1.toml").read_text()
 
 

@@ -10,7 +10,7 @@ NAMED = set(code_spans(reference.PAGE))
 
 
 def test_its_commands_are_up_to_date():
-    stale = "To regenerate it: python -m tests.docs.reference"
+    stale = "To regenerate it: make generated"
     assert reference.PAGE.read_text("utf-8") == reference.text(), stale
 
 

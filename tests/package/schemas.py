@@ -1,4 +1,4 @@
-"""The documents' JSON Schemas. `make schemas` writes them into the package."""
+"""The documents' JSON Schemas. `make generated` writes them into the package."""
 
 import ast
 import inspect

@@ -38,7 +38,7 @@ def test_there_is_one_for_each_kind():
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_is_sound_and_not_stale(kind):
     Draft202012Validator.check_schema(shipped(kind))
-    assert shipped(kind) == json.loads(schemas.text(kind)), "Run: make schemas"
+    assert shipped(kind) == json.loads(schemas.text(kind)), "Run: make generated"
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -9,7 +9,7 @@ from checkpace._audit.items import ITEMS
 from checkpace._audit.scaling import scaling
 from checkpace._core.documents.audit import Audited, Claim, Items, Overhead, Ratio, Row, Setup
 from checkpace._core.findings import Finding
-from checkpace._core.wording import counted, listing, seconds, volume
+from checkpace._core.wording import counted, format_bytes, format_seconds, listing
 
 # One such device cannot give more bytes a second: SATA 3, PCIe 5 on four lanes, and AWS's limit.
 _DEVICE_BYTES_PER_S = {r"sata|hdd|hard d": 600e6, r"(?:one|single|1x) nvme": 16e9, r"gp3": 2.1e9}
@@ -62,8 +62,9 @@ def _slower_rows(claim: Claim) -> Iterator[str]:
     for row in claim.rows:
         if row.baseline_s and row.time_s > row.baseline_s:
             yield (
-                f"Line {row.line}: {row.system or row.model or 'it'} takes {seconds(row.time_s)} "
-                f"to {row.clock}, and the baseline {seconds(row.baseline_s)}."
+                f"Line {row.line}: {row.system or row.model or 'it'} takes "
+                f"{format_seconds(row.time_s)} to {row.clock}, and the baseline "
+                f"{format_seconds(row.baseline_s)}."
             )
 
 
@@ -189,15 +190,15 @@ def _check_bandwidth(claim: Claim) -> Iterator[_Concern]:
     if not too_fast:
         return
     fastest = max(too_fast, key=bytes_per_s)
-    moved = f"{volume(fastest.bytes or 0)} in {seconds(duration_s(fastest))}"
+    moved = f"{format_bytes(fastest.bytes or 0)} in {format_seconds(duration_s(fastest))}"
     storage = listing(setup.storage) or "the storage"
     others = f", as do {counted(len(too_fast) - 1, 'more row')}" if len(too_fast) > 1 else ""
     yield _Concern(
         code="bandwidth_beyond_storage",
-        message=f"Line {fastest.line} moves {moved}, or {volume(bytes_per_s(fastest))}/s, which "
-        f"exceeds the {volume(limit)}/s that {storage} can give{others}. The bytes came from a "
-        "cache, or were not all read when the clock stopped. Ask for a run with a cold cache.",
-        question=f"How were {moved} moved on storage that gives {volume(limit)}/s?",
+        message=f"Line {fastest.line} moves {moved}, or {format_bytes(bytes_per_s(fastest))}/s, which "
+        f"exceeds the {format_bytes(limit)}/s that {storage} can give{others}. The bytes came from "
+        "a cache, or were not all read when the clock stopped. Ask for a run with a cold cache.",
+        question=f"How were {moved} moved on storage that gives {format_bytes(limit)}/s?",
     )
 
 

@@ -26,7 +26,7 @@ from checkpace._core.documents.peek import kind_of
 from checkpace._core.documents.plausible import require_plausible
 from checkpace._core.documents.serve import COLD_START, BenchServe, ServeResult
 from checkpace._core.errors import InputError, quote
-from checkpace._core.wording import figure, seconds
+from checkpace._core.wording import format_number, format_seconds
 
 _KEY_OF_CLOCK: dict[Clock, str] = {"save": "added_s", "load": "load_s", "restore": "restore_s"}
 
@@ -81,7 +81,7 @@ def from_bench(text: str, path: str) -> Claim:
         rows=tuple(_rows(document, results, timings, setup)),
         overheads=tuple(_overheads(results)),
         worse=tuple(
-            f"{loss.name} took {figure(loss.ratio)} times as long as {loss.against} on "
+            f"{loss.name} took {format_number(loss.ratio)} times as long as {loss.against} on "
             f"{loss.clock}{'' if loss.beyond_noise else ', within the noise'}."
             for loss in document.worse
         ),
@@ -144,7 +144,7 @@ def _ratios(document: Bench | BenchServe, timings: _Timings, text: str) -> Itera
 
     def median_of(timing: Samples | None) -> Figure | None:
         value = median(timing.samples) if timing else 0
-        return Figure(seconds(value), value, 0, "time") if value > 0 else None
+        return Figure(format_seconds(value), value, 0, "time") if value > 0 else None
 
     cursor = _JsonCursor(text, "comparisons")
     for stated in document.comparisons:

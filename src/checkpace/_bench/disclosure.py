@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from checkpace._core.documents.measured import Item, Machine, Storage
-from checkpace._core.wording import counted, listing, volume
+from checkpace._core.wording import counted, format_bytes, listing
 
 
 def stated(text: str, *, in_full: bool = True) -> Item:
@@ -34,8 +34,8 @@ def hardware_item(machine: Machine) -> Item:
         gpus += " in all"
     return stated(
         f"{counted(machine.nodes, 'node')} with {gpus}. A node has "
-        f"{counted(machine.cores, 'core')} of {machine.cpu} and {volume(machine.memory_bytes)} of "
-        f"host memory. {software}."
+        f"{counted(machine.cores, 'core')} of {machine.cpu} and "
+        f"{format_bytes(machine.memory_bytes)} of host memory. {software}."
     )
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from checkpace._core.version import __version__
 from checkpace._core.vocabulary import HOUR
-from checkpace._core.wording import flag_span
+from checkpace._core.wording import format_duration_for_flag
 
 MOST_RUNS = 1000
 T = TypeVar("T")
@@ -37,4 +37,4 @@ def as_flags(**options: str | int | Iterable[str] | None) -> list[str]:
 
 def timeout_to_repeat(timeout_s: float) -> str | None:
     """Return the value of --timeout if it is longer than the default, as only then is it needed."""
-    return flag_span(timeout_s) if timeout_s > HOUR else None
+    return format_duration_for_flag(timeout_s) if timeout_s > HOUR else None

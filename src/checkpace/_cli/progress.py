@@ -9,7 +9,7 @@ from pathlib import Path
 import typer
 
 from checkpace._core.vocabulary import Progress
-from checkpace._core.wording import span
+from checkpace._core.wording import format_duration
 
 
 def reading() -> AbstractContextManager[Progress | None]:
@@ -27,7 +27,10 @@ def stages() -> Iterator[Progress]:
         share = f"[{done / total:4.0%}] " if total else ""
         left = ""
         if total and done > 1:
-            left = f"; about {span(round((time.monotonic() - began) * (total / done - 1)))} left"
+            left = (
+                "; about "
+                f"{format_duration(round((time.monotonic() - began) * (total / done - 1)))} left"
+            )
         # A closed terminal or a full disk must not cost the results.
         with suppress(OSError):
             typer.echo(paragraph(f"{stage}{left}", share, " " * len(share)), err=True)

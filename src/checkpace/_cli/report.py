@@ -6,7 +6,7 @@ import checkpace
 from checkpace._cli import flags, progress
 from checkpace._cli.flags import Flag
 from checkpace._cli.output import refusing, say, typed
-from checkpace._core.wording import counted, volume
+from checkpace._core.wording import counted, format_bytes
 
 _FLAGS = [
     Flag("output", str, "FILE", "Save the page.", required=True),
@@ -30,7 +30,7 @@ def report(documents: Annotated[list[str], _DOCUMENTS], **given: Any) -> None:
     """
     with refusing(), progress.reading() as shown:
         page = checkpace.report(documents, on_progress=shown, **typed(given))
-    output, size = given["output"], volume(len(page.encode()))
+    output, size = given["output"], format_bytes(len(page.encode()))
     say(
         f"Wrote {output} ({size}) from {counted(len(documents), 'document')}. Open it in a browser."
     )

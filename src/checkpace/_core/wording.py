@@ -7,15 +7,15 @@ from datetime import UTC, datetime
 from checkpace._core.vocabulary import DAY, HOUR, MINUTE, SizeUnit
 
 
-def figure(value: float) -> str:
-    """Three significant digits, or the whole number where that is longer."""
+def format_number(value: float) -> str:
+    """Write three significant digits, or the whole number where that is longer."""
     if value >= 99.95:
         return f"{value:,.0f}"
     return f"{value:.3g}" if value >= 1e-3 else f"{value:.2g}"
 
 
-def span(seconds: float, *, up: bool = False) -> str:
-    """A duration in its two largest units. `up` never rounds down, for use as a remedy."""
+def format_duration(seconds: float, *, up: bool = False) -> str:
+    """Write a duration in its two largest units. `up` never rounds down, for use in a remedy."""
 
     def whole(value: float) -> int:
         return math.ceil(value - 1e-9) if up else round(value)
@@ -34,24 +34,26 @@ def span(seconds: float, *, up: bool = False) -> str:
     return f"{large}{names[0]} {small}{names[1]}" if small else f"{large}{names[0]}"
 
 
-def seconds(value: float) -> str:
-    """A measured time, to three digits however short it is."""
-    return f"{figure(value)}s" if value >= 0.1 else f"{figure(value * 1000)}ms"
+def format_seconds(value: float) -> str:
+    """Write a measured time to three digits, however short it is."""
+    return f"{format_number(value)}s" if value >= 0.1 else f"{format_number(value * 1000)}ms"
 
 
-def exact_span(seconds: float) -> str:
-    """To the second, for an interval that rounding would carry past a limit or a cliff."""
+def format_exact_duration(seconds: float) -> str:
+    """Write a duration to the second, where rounding could carry an interval past a limit."""
     whole = round(seconds)
     if not HOUR < whole < 2 * DAY or whole % 60 == 0:
-        return span(seconds)
-    return f"{span(whole - whole % 60)} {whole % 60}s"
+        return format_duration(seconds)
+    return f"{format_duration(whole - whole % 60)} {whole % 60}s"
 
 
-def flag_span(seconds: float) -> str:
-    return span(seconds, up=True).replace(" ", "")
+def format_duration_for_flag(seconds: float) -> str:
+    """Write a duration as one word of a command line, rounded up."""
+    return format_duration(seconds, up=True).replace(" ", "")
 
 
-def volume(size: float, *, up: bool = False) -> str:
+def format_bytes(size: float, *, up: bool = False) -> str:
+    """Write a size in decimal units, to three digits. `up` never rounds down."""
     power = min(max(int(math.log10(min(max(size, 1), 1e21)) // 3), 0), 6)
     value = size / 1000**power
     if up:
@@ -65,11 +67,11 @@ def counted(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun if count == 1 else plural}"
 
 
-def job_size(size: float, unit: SizeUnit) -> str:
+def format_job_size(size: float, unit: SizeUnit) -> str:
     return counted(size, "GPU" if unit == "gpus" else "node")
 
 
-def clock_time(seconds: float) -> str:
+def format_timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M")
 
 

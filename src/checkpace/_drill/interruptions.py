@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from checkpace._core import ledger
-from checkpace._core.files import evict_from_page_cache
 from checkpace._core.documents.drill import DrillInputs
 from checkpace._core.endings import ending
 from checkpace._core.errors import InputError
+from checkpace._core.files import evict_from_page_cache
 from checkpace._drill.corruption import corrupt_newest_checkpoint
 from checkpace._drill.judging.resume import judge_resume, was_killed_in_save
 from checkpace._drill.launch import DIR, Launcher, WatchedLaunch

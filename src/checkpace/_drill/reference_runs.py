@@ -9,7 +9,7 @@ from checkpace._core import ledger
 from checkpace._core.documents.drill import DrillInputs
 from checkpace._core.endings import ending
 from checkpace._core.errors import InputError, quote
-from checkpace._core.wording import counted, span
+from checkpace._core.wording import counted, format_duration
 from checkpace._distributed.environment import world_size_of
 from checkpace._drill.judging.losses import measure_noise
 from checkpace._drill.launch import Launcher, WatchedLaunch
@@ -143,8 +143,8 @@ def _check_ending(inputs: DrillInputs, trace: Trace, *, is_first: bool) -> None:
     if trace.hung:
         reached = f"It was at step {trace.steps.last:,}. " if trace.steps.seen else ""
         raise InputError(
-            f"The command did not end within {span(inputs.timeout_s)}. {reached}End each run "
-            f"early with --steps N, or raise --timeout. {trace.quote_output()}"
+            f"The command did not end within {format_duration(inputs.timeout_s)}. {reached}End "
+            f"each run early with --steps N, or raise --timeout. {trace.quote_output()}"
         )
     if trace.status:
         when = "" if is_first else " in a second run"

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import chdtrc
 
 from checkpace._core.documents.fit import AgeFit, Piece, Weibull
-from checkpace._core.wording import figure, span
+from checkpace._core.wording import format_duration, format_number
 from checkpace._failures.events import Events
 from checkpace._failures.kaplan_meier import kaplan_meier
 from checkpace._failures.pieces import PENALTY, Pieces, best_pieces, fit_pieces, five_bins
@@ -104,7 +104,7 @@ def _weibull(found: WeibullFit, level: float) -> Weibull:
 
 def _describe(pieces: tuple[Piece, ...]) -> str:
     def hourly(piece: Piece) -> str:
-        return f"{figure(piece.hazard_per_s * 3600)}/h"
+        return f"{format_number(piece.hazard_per_s * 3600)}/h"
 
     calm = min(range(len(pieces)), key=lambda index: pieces[index].hazard_per_s)
     worst = max(pieces[calm:], key=lambda piece: piece.hazard_per_s)
@@ -112,7 +112,7 @@ def _describe(pieces: tuple[Piece, ...]) -> str:
     early = pieces[0] if early is pieces[calm] else early
     steps = [f"is {hourly(early)} early on"]
     if calm:
-        steps.append(f"falls to {hourly(pieces[calm])} by {span(pieces[calm].from_s)}")
+        steps.append(f"falls to {hourly(pieces[calm])} by {format_duration(pieces[calm].from_s)}")
     if worst.hazard_per_s > 1.5 * pieces[calm].hazard_per_s:
-        steps.append(f"rises to {hourly(worst)} at {span(worst.from_s)}")
+        steps.append(f"rises to {hourly(worst)} at {format_duration(worst.from_s)}")
     return f"the hazard {', '.join(steps)}; a piecewise-constant hazard describes the log"

@@ -8,7 +8,7 @@ from checkpace._core.documents.fit import CauseFit, Estimate
 from checkpace._core.errors import quote
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import HOUR, Cause
-from checkpace._core.wording import counted, figure, job_size, span
+from checkpace._core.wording import counted, format_duration, format_job_size, format_number
 from checkpace._failures.events import interrupted
 from checkpace._failures.readings import crash_sources
 from checkpace._failures.subject import Subject
@@ -24,7 +24,7 @@ def check(subject: Subject, estimate: Estimate, worst: Estimate) -> Iterator[Fin
         ways = (
             f"If {reading.assumes}, it has {counted(reading.events, 'interruption')} and the mean "
             f"time is {'' if reading.mtbf.mtbf_s else 'over '}"
-            f"{span(reading.mtbf.planning_s)}: {reading.flags}."
+            f"{format_duration(reading.mtbf.planning_s)}: {reading.flags}."
             for reading in estimate.readings
         )
         yield Finding(
@@ -39,9 +39,9 @@ def check(subject: Subject, estimate: Estimate, worst: Estimate) -> Iterator[Fin
     if mean and median is not None and mean > max(4 * median, HOUR):
         yield Finding(
             code="downtime_skewed",
-            message=f"The mean downtime is {span(mean)} but the median is {span(median)}, so a "
-            "few long waits set it. It moves the goodput and not the interval. To plan with "
-            "another value: --downtime",
+            message=f"The mean downtime is {format_duration(mean)} but the median is "
+            f"{format_duration(median)}, so a few long waits set it. It moves the goodput and not "
+            "the interval. To plan with another value: --downtime",
         )
 
 
@@ -73,7 +73,7 @@ def _sizes(subject: Subject, causes: Mapping[Cause, CauseFit]) -> Iterator[Findi
     if job > _FAR_LARGER * largest:
         yield Finding(
             code="job_larger_than_log",
-            message=f"A job on {job_size(job, unit)} is {figure(job / largest)} times the "
+            message=f"A job on {format_job_size(job, unit)} is {format_number(job / largest)} times the "
             f"largest that the log covers ({largest:,.0f}). From there on, its rate was taken "
             "to grow in proportion to size. Fit again once it has run for a while.",
         )
@@ -89,8 +89,8 @@ def _sizes(subject: Subject, causes: Mapping[Cause, CauseFit]) -> Iterator[Findi
         yield Finding(
             code="shared_nodes",
             message="Jobs in the log share nodes, so hardware faults were scaled by nodes, at "
-            f"{job_size(subject.gpus_per_node or 0, 'gpus')} each. If your job's nodes differ: "
-            "--gpus-per-node",
+            f"{format_job_size(subject.gpus_per_node or 0, 'gpus')} each. If your job's nodes "
+            "differ: --gpus-per-node",
         )
 
 
@@ -104,8 +104,8 @@ def _crashes(subject: Subject, crash: CauseFit) -> Iterator[Finding]:
         yield Finding(
             code="startup_crashes",
             message=f"{failed - crash.events:,} of {counted(failed, 'failed attempt')} ended "
-            f"within {span(subject.burn_in_s)} of starting. They look like start-up errors, "
-            "which no checkpoint would help, so they were not counted. To count them: "
+            f"within {format_duration(subject.burn_in_s)} of starting. They look like start-up "
+            "errors, which no checkpoint would help, so they were not counted. To count them: "
             "--burn-in 0s",
         )
     for source in crash_sources(subject):

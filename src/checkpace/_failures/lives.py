@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import SizeUnit
-from checkpace._core.wording import counted, job_size
+from checkpace._core.wording import counted, format_job_size
 from checkpace._failures.downtime import downtimes
 from checkpace._failures.events import interrupted
 from checkpace._failures.fleet_jobs import as_jobs
@@ -150,7 +150,7 @@ def lives_to_replay(subject: Subject) -> tuple[Lives, list[Finding]]:
     job, total = subject.inputs.job, len(subject.attempts)
     if subject.fleet and _fleet_nodes(subject, job) > subject.fleet.nodes:
         raise InputError("The job is larger than --fleet, so no attempt is like it. Lower it.")
-    near = f"within a factor of {SIMILAR:g} of {job_size(*job)}" if job else ""
+    near = f"within a factor of {SIMILAR:g} of {format_job_size(*job)}" if job else ""
     if job and not subject.fleet and like_sized(subject.attempts, job).is_empty():
         raise InputError(
             f"No attempt in the log is {near}, and a replay cannot extrapolate. "
@@ -169,8 +169,9 @@ def lives_to_replay(subject: Subject) -> tuple[Lives, list[Finding]]:
     sample = subject.samples.get(subject.unit)
     if not job and sample and sample.sizes[-1] > SIMILAR**2 * sample.sizes[0]:
         message = (
-            f"The attempts ran on {sample.sizes[0]:g} to {job_size(sample.sizes[-1], sample.unit)}"
-            f", so this replay describes no one job. To choose a size: --{sample.unit}"
+            f"The attempts ran on {sample.sizes[0]:g} to "
+            f"{format_job_size(sample.sizes[-1], sample.unit)}, so this replay describes no one "
+            f"job. To choose a size: --{sample.unit}"
         )
         return lives, [Finding(code="mixed_sizes", message=message)]
     return lives, []

@@ -6,7 +6,7 @@ from checkpace._core.documents.fit import CalendarFit, CauseFit, Window
 from checkpace._core.errors import quote
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY, HOUR, Cause
-from checkpace._core.wording import clock_time, counted, figure, listing
+from checkpace._core.wording import counted, format_number, format_timestamp, listing
 
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 
@@ -35,7 +35,7 @@ def pattern_findings(cause: Cause, fit: CauseFit) -> Iterator[Finding]:
         yield from _calendar(cause, fit.calendar)
     if fit.bad_nodes:
         nodes = (
-            f"{quote(each.node)} ({each.incidents} where {figure(each.expected)} were due)"
+            f"{quote(each.node)} ({each.incidents} where {format_number(each.expected)} were due)"
             for each in fit.bad_nodes
         )
         yield Finding(
@@ -58,9 +58,9 @@ def _calendar(cause: Cause, calendar: CalendarFit) -> Iterator[Finding]:
         yield Finding(
             code="drift",
             message=f"The {cause} rate has {'risen' if drift.ratio > 1 else 'fallen'}: since about "
-            f"{clock_time(drift.from_s)} it is {figure(drift.ratio)} times what it was before. "
-            "The job's rate is that of the time since then. To choose the period yourself, give "
-            f"the like of --since {clock_time(drift.from_s)}",
+            f"{format_timestamp(drift.from_s)} it is {format_number(drift.ratio)} times what it "
+            "was before. The job's rate is that of the time since then. To choose the period "
+            f"yourself, give the like of --since {format_timestamp(drift.from_s)}",
         )
     if window := calendar.maintenance:
         day = _WEEKDAYS[int(window.from_s // DAY)]
@@ -82,5 +82,5 @@ def _excess(cause: Cause, window: Window, days: str) -> str:
     return (
         f"{window.events:,} {cause} interruptions in all fell in the hours {days} from "
         f"{opens:02}:00 to {closes:02}:00 (UTC, or as written if the log has no zone), where "
-        f"{figure(window.expected)} were due."
+        f"{format_number(window.expected)} were due."
     )

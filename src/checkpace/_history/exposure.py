@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY
-from checkpace._core.wording import clock_time, counted, span
+from checkpace._core.wording import counted, format_duration, format_timestamp
 from checkpace._history.states import End
 from checkpace._history.table import without
 
@@ -60,7 +60,7 @@ def without_runaways(
     ages = attempts["duration"].filter(runaway).to_numpy()
     finding = Finding(
         code="runaway_jobs",
-        message=f"{counted(len(ages), 'attempt')} still ran after {span(ages.min())} or more, "
+        message=f"{counted(len(ages), 'attempt')} still ran after {format_duration(ages.min())} or more, "
         "over twice as long as any that ended. The scheduler has probably lost such records (see "
         "sacctmgr show runawayjobs), so they were left out. To count them: "
         "--treat RUNNING=censored",
@@ -95,11 +95,11 @@ def within_windows(
         if entry is None:
             entry = np.zeros(len(attempts))
         entry[rows] = to_age
-        earliest = clock_time(start[rows].min())
+        earliest = format_timestamp(start[rows].min())
         findings.append(
             Finding(
                 code="export_window",
-                message=f"The export opens at about {clock_time(opens_s)}, and has "
+                message=f"The export opens at about {format_timestamp(opens_s)}, and has "
                 f"{counted(len(rows), 'attempt')} that began earlier. Only the survivors of that "
                 "earlier time are listed, so it was left out. To count it: "
                 f"--since {earliest}",

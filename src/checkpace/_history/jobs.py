@@ -6,7 +6,7 @@ from checkpace._core.documents.logs import LogInputs
 from checkpace._core.errors import InputError, quote
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY, SACCT_COMMAND
-from checkpace._core.wording import counted, span
+from checkpace._core.wording import counted, format_duration
 from checkpace._history import columns, large, quantities
 from checkpace._history.cells import Cells
 from checkpace._history.delimited import Delimited
@@ -226,4 +226,4 @@ def _doubt(written: pl.Series, duration: pl.Series, ratio: object) -> str | None
     if columns.unit_s(written.name) or not isinstance(usual, float) or 30 < usual < 7 * DAY:
         return None
     bare = written.dtype != pl.Duration and written.cast(float, strict=False).count()
-    return f"was read as seconds, which makes the median {span(usual)}" if bare else None
+    return f"was read as seconds, which makes the median {format_duration(usual)}" if bare else None

@@ -8,7 +8,7 @@ from checkpace._core.documents.logs import LogInputs
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY
-from checkpace._core.wording import clock_time, counted
+from checkpace._core.wording import counted, format_timestamp
 from checkpace._history.history import Fleet
 from checkpace._history.selection import NOT_SELECTED
 from checkpace._history.states import End, Stop
@@ -87,15 +87,15 @@ def _covered(faults: pl.DataFrame, registered: list[float], inputs: LogInputs) -
     until = last if inputs.until_s is None else inputs.until_s
     if until <= since:
         raise InputError(
-            f"The fault log covers no time between {clock_time(since)} and {clock_time(until)}. "
-            "Give the period that it covers with --since and --until."
+            f"The fault log covers no time between {format_timestamp(since)} and "
+            f"{format_timestamp(until)}. Give the period that it covers with --since and --until."
         )
     if len(faults) and not faults["selected"].any():
         raise InputError("No row of the fault log matches --where. Check its spelling.")
     if len(faults) and (since > last or until < faults.select(pl.min("time")).item()):
         raise InputError(
             "The fault log has no row between --since and --until, so it may not cover that "
-            f"time at all. Its last time is {clock_time(last)}. Give a period that it covers."
+            f"time at all. Its last time is {format_timestamp(last)}. Give a period that it covers."
         )
     return Fleet(inputs.fleet or 0, since, until)
 
@@ -144,8 +144,8 @@ def _findings(faults: pl.DataFrame, fleet: Fleet, inputs: LogInputs) -> list[Fin
     if inputs.since_s is None or inputs.until_s is None:
         messages["window_assumed"] = (
             "A fault log does not say what period it covers, so that was taken to be "
-            f"{clock_time(fleet.since_s)} to {clock_time(fleet.until_s)}. Quiet time before or "
-            "after would lower the rate. To count it: --since and --until"
+            f"{format_timestamp(fleet.since_s)} to {format_timestamp(fleet.until_s)}. Quiet time "
+            "before or after would lower the rate. To count it: --since and --until"
         )
     if for_faults := len(faults.filter(drain="fault")):
         messages["drains_counted"] = (

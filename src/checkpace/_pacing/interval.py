@@ -11,7 +11,7 @@ from checkpace._core import intervals
 from checkpace._core.documents.plan import Costs, Limits, Plan
 from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.ledger import Cost, Pacing
-from checkpace._core.wording import span
+from checkpace._core.wording import format_duration
 from checkpace._planning.constraints import Constraints
 
 REMEMBERED_SAVES = 5
@@ -135,7 +135,7 @@ class Interval:
                 Finding(
                     code="limits_broken",
                     message=f"At the measured cost, no interval meets all of the plan's limits. "
-                    f"Saving every {span(best_s)} breaks: "
+                    f"Saving every {format_duration(best_s)} breaks: "
                     f"{', '.join(constraints.rejected_by(best_s))}. Plan again.",
                 )
             )

@@ -4,7 +4,7 @@ import math
 
 from checkpace._core.errors import SaveError
 from checkpace._core.findings import Finding, FindingLog
-from checkpace._core.wording import span
+from checkpace._core.wording import format_duration
 
 INTERVALS_AT_RISK = 5
 """The job stops when this many intervals of work are unsaved, unless its plan has an RPO."""
@@ -36,7 +36,7 @@ class Outage:
             Finding(
                 code="save_failed",
                 message=f"{error} Training goes on, and the save is tried again in "
-                f"{span(pause_s)}. The job stops if {self._limit} is unsaved.",
+                f"{format_duration(pause_s)}. The job stops if {self._limit} is unsaved.",
             )
         )
 
@@ -51,5 +51,5 @@ class Outage:
     @property
     def _limit(self) -> str:
         if self._rpo_s:
-            return f"more than the plan's recovery point of {span(self._rpo_s)}"
+            return f"more than the plan's recovery point of {format_duration(self._rpo_s)}"
         return f"the work of {INTERVALS_AT_RISK} intervals"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from checkpace._core.documents.plan import Decision, PlanInputs, Sensitivity, TimeLimit
 from checkpace._core.findings import Finding
-from checkpace._core.wording import flag_span, span, volume
+from checkpace._core.wording import format_bytes, format_duration, format_duration_for_flag
 from checkpace._planning.losses import LossModel
 
 _WORTH_SAYING = 0.005
@@ -17,10 +17,10 @@ def check_inputs(inputs: PlanInputs) -> Iterator[Finding]:
     if size and bandwidth and size / bandwidth > 1.01 * (inputs.save_s + inputs.lag_s):
         yield Finding(
             code="save_outruns_bandwidth",
-            message=f"Writing {volume(size)} at {volume(bandwidth)}/s takes "
-            f"{span(size / bandwidth)}, longer than --save and --lag together, so the loss is "
-            "understated. If the save is asynchronous: "
-            f"--lag {flag_span(size / bandwidth - inputs.save_s)}",
+            message=f"Writing {format_bytes(size)} at {format_bytes(bandwidth)}/s takes "
+            f"{format_duration(size / bandwidth)}, longer than --save and --lag together, so the "
+            "loss is understated. If the save is asynchronous: "
+            f"--lag {format_duration_for_flag(size / bandwidth - inputs.save_s)}",
         )
     if inputs.capacity_bytes and not (inputs.keep or inputs.retain_s):
         yield Finding(
@@ -56,7 +56,7 @@ def check_decision(decision: Decision, inputs: PlanInputs, model: LossModel) -> 
     if model.cap_s:
         yield Finding(
             code="near_a_cliff",
-            message=f"Many attempts are interrupted at about {span(model.cap_s)} after "
+            message=f"Many attempts are interrupted at about {format_duration(model.cap_s)} after "
             "their launch, as at a cap on a machine's lifetime. An interval that saves just before "
             "that age loses far more once it runs late or the cap moves, so each choice was "
             "judged by its worst loss within 5% of it.",
@@ -99,19 +99,24 @@ def _check_time_limit(
     if decision.last_save_s is None:
         yield Finding(
             code="time_limit_too_short",
-            message=f"A time limit of {span(limit.limit_s)} leaves no safe time for a restore, a "
-            "step and a save. Ask for a longer one.",
+            message=f"A time limit of {format_duration(limit.limit_s)} leaves no safe time for a restore, "
+            "a step and a save. Ask for a longer one.",
         )
         return
     relaunch_s = inputs.save_s + inputs.restore_s + limit.wait_s
     share = relaunch_s / (limit.limit_s + limit.wait_s)
     if limit.from_log or share > _WORTH_SAYING:
-        seen = f"The time limit is {span(limit.limit_s)}."
+        seen = f"The time limit is {format_duration(limit.limit_s)}."
         remedy = "A longer limit would lower that."
         if limit.from_log:
-            seen = f"Jobs of this size in the log end at a time limit of {span(limit.limit_s)}."
+            seen = (
+                "Jobs of this size in the log end at a time limit of "
+                f"{format_duration(limit.limit_s)}."
+            )
             remedy = "If your job's limit differs: --time-limit"
-        wait = f"a wait of {span(limit.wait_s)}" if limit.wait_s else "no wait (--downtime)"
+        wait = (
+            f"a wait of {format_duration(limit.wait_s)}" if limit.wait_s else "no wait (--downtime)"
+        )
         yield Finding(
             code="time_limit_loss",
             message=f"{seen} The goodput counts a last save, a restore and {wait} for each "

@@ -9,7 +9,7 @@ from checkpace._core.documents.fit import CauseFit, Estimate, Mtbf
 from checkpace._core.documents.plan import PlanInputs, TimeLimit
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Model
-from checkpace._core.wording import counted, span
+from checkpace._core.wording import counted, format_duration
 from checkpace._failures.estimate import Fitted
 from checkpace._failures.lives import Lives, lives_like
 from checkpace._failures.rates import rate
@@ -135,9 +135,9 @@ class _Own:
         finding = Finding(
             code="like_sized_differ",
             message=f"The {counted(len(self.lives), 'attempt')} nearest to the job's size were "
-            f"interrupted about every {span(mtbf_s)}, where the trend over all sizes gives "
-            f"{span(fitted.planning_s)}. The plan goes by those attempts. To choose others: "
-            "--where",
+            f"interrupted about every {format_duration(mtbf_s)}, where the trend over all sizes "
+            f"gives {format_duration(fitted.planning_s)}. The plan goes by those attempts. To "
+            "choose others: --where",
         )
         return Mtbf(mtbf_s=mtbf_s, low_s=own.low_s, high_s=own.high_s), [finding]
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from checkpace._core.documents.plan import Decision, Improvement, PlanInputs
 from checkpace._core.units import SHORTEST_S, read_duration
-from checkpace._core.wording import flag_span, span
+from checkpace._core.wording import format_duration, format_duration_for_flag
 from checkpace._planning.adoption import adopt
 from checkpace._planning.bill import job_gpus
 from checkpace._planning.outlook import Outlook
@@ -69,7 +69,7 @@ def _changes(outlook: Outlook, decision: Decision, inputs: PlanInputs) -> Iterat
 
 def _with_times(inputs: PlanInputs, **times_s: float) -> tuple[str, PlanInputs]:
     """Give the flags for these times, and the inputs that typing those flags would give."""
-    texts = {name: flag_span(time_s) for name, time_s in times_s.items()}
+    texts = {name: format_duration_for_flag(time_s) for name, time_s in times_s.items()}
     flags = " ".join(f"--{name} {text}" for name, text in texts.items())
     update = {f"{name}_s": read_duration(text) for name, text in texts.items()}
     return flags, inputs.model_copy(update=update)
@@ -81,8 +81,8 @@ def _asynchronous_save(inputs: PlanInputs) -> _Change:
     save_s = max(_ASYNCHRONOUS_COST * inputs.save_s, SHORTEST_S)
     flags, changed = _with_times(inputs, save=save_s, lag=inputs.save_s)
     assumes = (
-        f"a save then adds {_ASYNCHRONOUS_COST:.0%} of its present {span(inputs.save_s)}, and "
-        "takes as long as now to become durable"
+        f"a save then adds {_ASYNCHRONOUS_COST:.0%} of its present "
+        f"{format_duration(inputs.save_s)}, and takes as long as now to become durable"
     )
     return _Change("asynchronous_save", assumes, flags, changed)
 
@@ -96,10 +96,10 @@ def _faster_restart(outlook: Outlook, decision: Decision, inputs: PlanInputs) ->
     parts = []
     if inputs.restore_s:
         halved["restore"] = inputs.restore_s / 2
-        parts.append(f"the restore ({span(inputs.restore_s)})")
+        parts.append(f"the restore ({format_duration(inputs.restore_s)})")
     if wait_s:
         halved["downtime"] = wait_s / 2
-        parts.append(f"the wait for a relaunch ({span(wait_s)})")
+        parts.append(f"the wait for a relaunch ({format_duration(wait_s)})")
     if not halved:
         return _Change("faster_restart", "the plan has no --restore or --downtime to shorten")
     flags, changed = _with_times(inputs, **halved)
@@ -119,7 +119,8 @@ def _notices(outlook: Outlook, decision: Decision, inputs: PlanInputs) -> _Chang
     source = "a guess, as there is no log" if preempted is None else "as in the log"
     assumes = (
         f"{share / _NOTICES_SAVED:.0%} of interruptions are preemptions ({source}), each gives "
-        f"{span(needed_s, up=True)} of notice, and {_NOTICES_SAVED:.0%} of those saves succeed"
+        f"{format_duration(needed_s, up=True)} of notice, and {_NOTICES_SAVED:.0%} of those saves "
+        "succeed"
     )
     changed = changed.model_copy(update={"notice_share": share})
     return _Change("notices", assumes, f"--notice-share {share:.0%} {flags}", changed)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from checkpace._core.documents.plan import Candidate
 from checkpace._core.findings import Finding
-from checkpace._core.wording import flag_span, listing, span, volume
+from checkpace._core.wording import format_bytes, format_duration, format_duration_for_flag, listing
 from checkpace._planning.constraints import Constraints
 
 _ADJUSTABLE = {"bandwidth", "capacity", "rpo"}
@@ -15,7 +15,8 @@ def explain(constraints: Constraints, candidates: Sequence[Candidate], optimum_s
     floors = {name: floor for name, floor in constraints.floors.items() if 0 < floor < math.inf}
     shortest_s, longest_s = max(floors.values(), default=0.0), constraints.longest_s
     binding = [
-        f"--{name.replace('_', '-')} needs an interval of at least {span(floor, up=True)}"
+        f"--{name.replace('_', '-')} needs an interval of at least "
+        f"{format_duration(floor, up=True)}"
         for name, floor in floors.items()
         if floor > longest_s or (constraints.feasible and floor == shortest_s)
     ]
@@ -25,11 +26,12 @@ def explain(constraints: Constraints, candidates: Sequence[Candidate], optimum_s
     if longest_s <= 0:
         binding.append("--rpo leaves no time beyond one save and its lag")
     elif longest_s < math.inf and (constraints.feasible or longest_s < shortest_s):
-        binding.append(f"--rpo allows an interval of at most {span(longest_s)}")
+        binding.append(f"--rpo allows an interval of at most {format_duration(longest_s)}")
 
     if not binding:
         binding.append(
-            f"no whole number of steps lies between {span(shortest_s)} and {span(longest_s)}"
+            f"no whole number of steps lies between {format_duration(shortest_s)} and "
+            f"{format_duration(longest_s)}"
         )
 
     if constraints.feasible:
@@ -58,8 +60,8 @@ def _flags_for(constraints: Constraints, interval_s: float) -> str | None:
         return None
     costs, size = constraints.costs, constraints.limits.size_bytes or 1
     needed = {
-        "bandwidth": f"{volume(size / interval_s, up=True)}/s",
-        "capacity": volume(constraints.retained(interval_s) or 1, up=True),
-        "rpo": flag_span(interval_s + costs.save_s + costs.lag_s),
+        "bandwidth": f"{format_bytes(size / interval_s, up=True)}/s",
+        "capacity": format_bytes(constraints.retained(interval_s) or 1, up=True),
+        "rpo": format_duration_for_flag(interval_s + costs.save_s + costs.lag_s),
     }
     return " ".join(f"--{name} {needed[name]}" for name in rejected_by)

@@ -6,7 +6,7 @@ from checkpace._core.documents.plan import Decision, PlanInputs, PlanSegment
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Progress
-from checkpace._core.wording import counted, span
+from checkpace._core.wording import counted, format_duration
 from checkpace._failures.estimate import Part, as_document, fit_segments, fit_whole, read_subject
 from checkpace._planning.decision import decide
 from checkpace._planning.from_log import outlook_of
@@ -24,7 +24,7 @@ def study_logs(
     if whole.estimate.mtbf is None:
         raise InputError(
             "The log has no exposure to these causes: its attempts took no time, or none "
-            f"outlasted the burn-in of {span(inputs.burn_in_s)}. Export a longer period."
+            f"outlasted the burn-in of {format_duration(inputs.burn_in_s)}. Export a longer period."
         )
     estimate = whole.estimate
     outlooks = [outlook_of(fitted, inputs, estimate.downtime_s) for fitted in whole.readings]

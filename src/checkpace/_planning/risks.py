@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from checkpace._core.documents.fit import Estimate
 from checkpace._core.documents.plan import Costs, Limits, LoadRisk, Notices
 from checkpace._core.findings import Finding
-from checkpace._core.wording import flag_span, span
+from checkpace._core.wording import format_duration, format_duration_for_flag
 from checkpace._planning.constraints import Constraints
 
 _NEVER_S = 1e15
@@ -36,9 +36,10 @@ def notice_findings(costs: Costs, limits: Limits, estimate: Estimate | None) -> 
     if counted.fits is False:
         yield Finding(
             code="grace_too_short",
-            message=f"A save after a notice needs {span(counted.needed_s)} to be durable, and the "
-            f"grace period is {span(costs.grace_s or 0)}, so no notice is counted. Make the save "
-            f"faster, or get a grace period of at least {flag_span(counted.needed_s)}.",
+            message=f"A save after a notice needs {format_duration(counted.needed_s)} to be durable, and "
+            f"the grace period is {format_duration(costs.grace_s or 0)}, so no notice is counted. "
+            "Make the save faster, or get a grace period of at least "
+            f"{format_duration_for_flag(counted.needed_s)}.",
         )
     elif not counted.share:
         yield Finding(

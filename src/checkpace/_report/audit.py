@@ -14,7 +14,7 @@ from checkpace._core.documents.audit import (
     Row,
     Trend,
 )
-from checkpace._core.wording import counted, figure, listing, seconds, volume
+from checkpace._core.wording import counted, format_bytes, format_number, format_seconds, listing
 from checkpace._report import audit_comparison
 from checkpace._report.audit_common import clipped, numbered, tally
 from checkpace._report.layout import notes, page, paragraph, table
@@ -88,10 +88,10 @@ def timing_row(row: Row, width: int) -> dict[str, str]:
     return {
         "Line": str(row.line),
         "Timed": clipped(", ".join(filter(None, (row.model, row.system))), width),
-        "Size": volume(row.bytes) if row.bytes else "",
+        "Size": format_bytes(row.bytes) if row.bytes else "",
         "Clock": row.clock,
-        "Time": seconds(row.time_s),
-        "Baseline": seconds(row.baseline_s) if row.baseline_s else "",
+        "Time": format_seconds(row.time_s),
+        "Baseline": format_seconds(row.baseline_s) if row.baseline_s else "",
     }
 
 
@@ -137,7 +137,11 @@ def _ratio_rows(ratio: Ratio) -> Iterator[dict[str, str]]:
 
 
 def computed(ratio: Ratio, value: float) -> str:
-    return f"{figure(value * 100)}%" if ratio.form in ("change", "share") else f"{figure(value)}x"
+    return (
+        f"{format_number(value * 100)}%"
+        if ratio.form in ("change", "share")
+        else f"{format_number(value)}x"
+    )
 
 
 def _short(claimed: str) -> str:
@@ -184,7 +188,7 @@ def _scaling(audit: Audited) -> Iterator[str]:
     )
 
     def line(trend: Trend, each: float, unit: str) -> str:
-        slope = f"{'-+'[trend.slope_s >= 0]} {figure(abs(trend.slope_s) * each)}s"
+        slope = f"{'-+'[trend.slope_s >= 0]} {format_number(abs(trend.slope_s) * each)}s"
         p = f"p = {trend.p_value:.2g}" if trend.p_value >= 0.001 else "p < 0.001"
         return f"{trend.intercept_s:.3g}s {slope} {unit} ({counted(trend.rows, 'row')}, {p})."
 
@@ -196,7 +200,7 @@ def _scaling(audit: Audited) -> Iterator[str]:
         yield f"Too few rows give {'parameters' if found.by_bytes else 'a size'} to test that."
     rates = [e.bytes / e.time_s for e in audit.rows if e.bytes and e.clock != "save"]
     if rates:
-        ends = dict.fromkeys(f"{volume(each)}/s" for each in (min(rates), max(rates)))
+        ends = dict.fromkeys(f"{format_bytes(each)}/s" for each in (min(rates), max(rates)))
         yield f"The rows imply {' to '.join(ends)}."
 
 

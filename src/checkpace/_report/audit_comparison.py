@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from checkpace._core.documents.audit import Aspect, AuditComparison, Audited
-from checkpace._core.wording import seconds
+from checkpace._core.wording import format_seconds
 from checkpace._report.audit_common import clipped, numbered, tally
 from checkpace._report.layout import WIDTH, Row, command, page, paragraph, table
 
@@ -105,7 +105,7 @@ def ranking_rows(found: AuditComparison, width: int) -> list[Row]:
             "Clock": ranking.clock * (not place),
             "Fastest first": clipped(names[each.file], width),
             "System": clipped(each.system or "", width - 4),
-            "Time": seconds(each.time_s),
+            "Time": format_seconds(each.time_s),
         }
         for ranking in found.rankings
         for place, each in enumerate(ranking.fastest_first)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from checkpace._core.documents.bench import CLOCKS, LIMIT_OF, MACHINE, Bench, Result
 from checkpace._core.documents.measured import Comparison, Samples
-from checkpace._core.wording import listing, seconds, volume
+from checkpace._core.wording import format_bytes, format_seconds, listing
 from checkpace._report import measured
 from checkpace._report.layout import notes, page, paragraph
 from checkpace._report.measured import times
@@ -39,12 +39,14 @@ def headline(bench: Bench) -> Iterator[str]:
         assert each.added_s
         assert each.durable_s
         restores = (
-            f", and a restore takes {seconds(each.restore_s.median)}" if each.restore_s else ""
+            f", and a restore takes {format_seconds(each.restore_s.median)}"
+            if each.restore_s
+            else ""
         )
         yield (
             f"With {_name(bench, each)}, a save of {bench.workload.name} "
-            f"({volume(bench.workload.bytes)}) adds {seconds(each.added_s.median)} and is durable "
-            f"after {seconds(each.durable_s.median)}{restores}."
+            f"({format_bytes(bench.workload.bytes)}) adds {format_seconds(each.added_s.median)} "
+            f"and is durable after {format_seconds(each.durable_s.median)}{restores}."
         )
 
 
@@ -125,7 +127,8 @@ def _slowdown(bench: Bench) -> Iterator[str]:
     if found:
         yield f"Of {found[0][1].workload}'s steps on {found[0][1].hardware}:"
         shares = (
-            f"{_name(bench, each)} {measured.share(overhead)} over {seconds(overhead.window_s)}"
+            f"{_name(bench, each)} {measured.share(overhead)} over "
+            f"{format_seconds(overhead.window_s)}"
             for each, overhead in found
         )
         yield f"{'; '.join(shares)}. The window is {found[0][1].window}."
@@ -133,8 +136,8 @@ def _slowdown(bench: Bench) -> Iterator[str]:
 
 def _warm_up(bench: Bench) -> Iterator[str]:
     firsts = [
-        f"{_name(bench, each)} {seconds(first.blocked_s.median)} and "
-        f"{seconds(first.durable_s.median)}"
+        f"{_name(bench, each)} {format_seconds(first.blocked_s.median)} and "
+        f"{format_seconds(first.durable_s.median)}"
         for each in bench.results
         if (first := each.warm_up)
     ]
@@ -144,7 +147,7 @@ def _warm_up(bench: Bench) -> Iterator[str]:
 
 def _pace(bench: Bench) -> Iterator[str]:
     if bench.fresh:
-        yield f"{seconds(bench.fresh.step_s.median)} after a fresh start."
+        yield f"{format_seconds(bench.fresh.step_s.median)} after a fresh start."
     paces = [(_name(bench, each), each.step_over_fresh) for each in bench.results]
     if shown := [f"{name} {times(pace)}" for name, pace in paces if pace]:
         yield f"After a restore: {'; '.join(shown)}."

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from checkpace._core.documents.checkpoints import Checkpoint, Checkpoints
-from checkpace._core.wording import counted, volume
+from checkpace._core.wording import counted, format_bytes
 from checkpace._report.layout import Row, page, paragraph, table
 
 
@@ -17,7 +17,7 @@ def rows(document: Checkpoints) -> list[Row]:
         {
             "Step": f"{each.step:,}",
             "Saved (UTC)": f"{each.saved_at:%Y-%m-%d %H:%M}" if each.saved_at else "",
-            "Size": volume(each.bytes),
+            "Size": format_bytes(each.bytes),
             "Ranks": f"{each.world_size:,}" if each.world_size else "",
             "Status": _status(each),
             "Folder": each.folder,
@@ -72,5 +72,5 @@ def _what_was_done(document: Checkpoints) -> Iterator[str]:
     if made := document.exported:
         yield (
             f"Exported {made.part} at step {made.step:,} to {made.file}: "
-            f"{counted(made.tensors, 'tensor')}, {volume(made.bytes)}."
+            f"{counted(made.tensors, 'tensor')}, {format_bytes(made.bytes)}."
         )

@@ -6,7 +6,7 @@ from typing import TypeVar
 from checkpace._core.documents.fit import FitSegment, Mtbf
 from checkpace._core.documents.logs import Rows
 from checkpace._core.documents.plan import Costs, Outcome, PlanSegment
-from checkpace._core.wording import counted, figure, listing, span, volume
+from checkpace._core.wording import counted, format_bytes, format_duration, format_number, listing
 from checkpace._report.layout import Row, table
 
 Segment = TypeVar("Segment", FitSegment, PlanSegment)
@@ -34,21 +34,28 @@ def points(share: float) -> str:
 
 def mean_time(mtbf: Mtbf | None) -> str:
     if mtbf and mtbf.mtbf_s:
-        return span(mtbf.mtbf_s)
-    return f"over {span(mtbf.low_s)}" if mtbf and mtbf.low_s else "unknown"
+        return format_duration(mtbf.mtbf_s)
+    return f"over {format_duration(mtbf.low_s)}" if mtbf and mtbf.low_s else "unknown"
 
 
 def mean_time_range(mtbf: Mtbf | None) -> str:
     return (
-        f"{span(mtbf.low_s)} to {span(mtbf.high_s)}" if mtbf and mtbf.low_s and mtbf.high_s else ""
+        f"{format_duration(mtbf.low_s)} to {format_duration(mtbf.high_s)}"
+        if mtbf and mtbf.low_s and mtbf.high_s
+        else ""
     )
 
 
 def rate_sentence(mtbf: Mtbf) -> str:
     if not mtbf.mtbf_s:
-        return f"at most one interruption every {span(mtbf.low_s or 0)} (the log only bounds it)"
+        return (
+            f"at most one interruption every {format_duration(mtbf.low_s or 0)} (the log only "
+            "bounds it)"
+        )
     ends = mean_time_range(mtbf)
-    return f"one interruption every {span(mtbf.mtbf_s)}" + (f" (95%: {ends})" if ends else "")
+    return f"one interruption every {format_duration(mtbf.mtbf_s)}" + (
+        f" (95%: {ends})" if ends else ""
+    )
 
 
 def outcome_row(name: str, outcome: Outcome, note: str) -> dict[str, str]:
@@ -58,36 +65,41 @@ def outcome_row(name: str, outcome: Outcome, note: str) -> dict[str, str]:
         "Rework": f"{outcome.rework_loss:.2%}",
         "Restart": f"{outcome.restart_loss:.2%}",
         "Total": f"{outcome.total_loss:.2%}",
-        "Saves/d": figure(outcome.saves_per_day),
-        "Bytes/d": volume(outcome.bytes_per_day) if outcome.bytes_per_day else "",
-        "Held": volume(outcome.bytes_retained) if outcome.bytes_retained else "",
+        "Saves/d": format_number(outcome.saves_per_day),
+        "Bytes/d": format_bytes(outcome.bytes_per_day) if outcome.bytes_per_day else "",
+        "Held": format_bytes(outcome.bytes_retained) if outcome.bytes_retained else "",
         "": f"no: {outcome.rejected_by[0]}" if outcome.rejected_by else note,
     }
 
 
 def cost_sentences(costs: Costs, downtime_s: float | None) -> Iterator[str]:
-    parts = [f"Save {span(costs.save_s)}"]
-    parts += [f"lag {span(costs.lag_s)}"] * bool(costs.lag_s)
-    parts += [f"restore {span(costs.restore_s)}"] * bool(costs.restore_s)
+    parts = [f"Save {format_duration(costs.save_s)}"]
+    parts += [f"lag {format_duration(costs.lag_s)}"] * bool(costs.lag_s)
+    parts += [f"restore {format_duration(costs.restore_s)}"] * bool(costs.restore_s)
     if downtime_s:
         parts.append(
-            f"downtime {span(downtime_s)}" + " (from the log)" * (costs.downtime_s is None)
+            f"downtime {format_duration(downtime_s)}"
+            + " (from the log)" * (costs.downtime_s is None)
         )
     yield f"{', '.join(parts)}."
     if (found := costs.costs) and found.used:
-        scaled = f", scaled {figure(found.scale)} times by bytes" * (found.scale != 1)
+        scaled = f", scaled {format_number(found.scale)} times by bytes" * (found.scale != 1)
         count = counted(found.saves, "save") if found.saves else counted(found.runs, "run")
         yield f"From {found.file}: {found.source}{f', {count}' * bool(found.runs)}{scaled}."
         if "save_s" in found.used and found.save_high_s:
-            ends = f"{span(found.save_low_s or 0)} to {span(found.save_high_s)}"
+            ends = (
+                f"{format_duration(found.save_low_s or 0)} to {format_duration(found.save_high_s)}"
+            )
             if found.saves:
                 yield f"Their median is {ends} (95%)."
             elif found.runs > 1:
                 yield f"Their saves range from {ends}."
     for tier in costs.restore_tiers:
-        which = f"Checkpoints up to {span(tier.up_to_age_s)} old" if tier.up_to_age_s else ""
+        which = (
+            f"Checkpoints up to {format_duration(tier.up_to_age_s)} old" if tier.up_to_age_s else ""
+        )
         which = which or f"{tier.share or 0:.0%} of checkpoints"
-        yield f"{which} restore in {span(tier.restore_s)}."
+        yield f"{which} restore in {format_duration(tier.restore_s)}."
     missing = ["--restore"] * (not costs.restore_s)
     missing += ["--downtime"] * (costs.downtime_s is None and not downtime_s)
     if missing:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from checkpace._core.documents.drill import Check, Receipt, Recovery
-from checkpace._core.wording import counted, listing, seconds, span, volume
+from checkpace._core.wording import counted, format_bytes, format_duration, format_seconds, listing
 from checkpace._report.layout import Notes, notes, page, paragraph, table
 
 _MARKS = {"passed": "passed", "failed": "FAILED", "inconclusive": "inconclusive"}
@@ -40,9 +40,11 @@ def headline(receipt: Receipt) -> Iterator[str]:
     else:
         yield f"The drill is inconclusive, on {names}."
     if found := receipt.restores_s:
-        spread = f"{seconds(found.min)} to {seconds(found.max)} in {len(found.samples)}"
+        spread = (
+            f"{format_seconds(found.min)} to {format_seconds(found.max)} in {len(found.samples)}"
+        )
         spread = spread if len(found.samples) > 1 else "timed once"
-        yield f"A restore takes {seconds(found.median)} through the first step ({spread})."
+        yield f"A restore takes {format_seconds(found.median)} through the first step ({spread})."
 
 
 def _check(check: Check) -> str:
@@ -55,7 +57,7 @@ def recovery_row(row: Recovery) -> dict[str, str]:
         return "" if value is None else f"{value:,}"
 
     def time(value: float | None) -> str:
-        return "" if value is None else seconds(value)
+        return "" if value is None else format_seconds(value)
 
     return {
         "Interruption": "kill in a save" if row.in_save else row.kind,
@@ -73,8 +75,8 @@ def _reference(receipt: Receipt) -> Iterator[str]:
     ranks = f" on {counted(found.ranks, 'rank')}" if found.ranks else ""
     source = _SOURCES.get(found.progress, f"the {found.progress} preset")
     yield (
-        f"{found.runs} runs to step {found.last_step:,}{ranks}, at {seconds(found.step_s)} a step, "
-        f"read from {source}."
+        f"{found.runs} runs to step {found.last_step:,}{ranks}, at {format_seconds(found.step_s)} "
+        f"a step, read from {source}."
     )
     if found.deterministic:
         yield "Their losses are identical."
@@ -84,10 +86,11 @@ def _reference(receipt: Receipt) -> Iterator[str]:
 
 def _saves(receipt: Receipt) -> Iterator[str]:
     if saves := receipt.saves:
-        size, added = f" of {volume(saves.bytes)}" if saves.bytes else "", saves.added_s
+        size, added = f" of {format_bytes(saves.bytes)}" if saves.bytes else "", saves.added_s
         yield (
-            f"One{size} {'adds' if saves.lag_s else 'pauses training for'} {seconds(added.median)} "
-            f"({seconds(added.min)} to {seconds(added.max)} in {len(added.samples):,})."
+            f"One{size} {'adds' if saves.lag_s else 'pauses training for'} "
+            f"{format_seconds(added.median)} ({format_seconds(added.min)} to "
+            f"{format_seconds(added.max)} in {len(added.samples):,})."
         )
 
 
@@ -98,8 +101,8 @@ def _notices(receipt: Receipt) -> Iterator[str]:
             f"to {found.high:.0%} at 95% confidence."
         )
     if budget := receipt.budget:
-        chain = listing(f"{each.source} {span(each.grace_s)}" for each in budget.chain)
-        needs = f" A notice needs {seconds(budget.needed_s)}." if budget.needed_s else ""
+        chain = listing(f"{each.source} {format_duration(each.grace_s)}" for each in budget.chain)
+        needs = f" A notice needs {format_seconds(budget.needed_s)}." if budget.needed_s else ""
         yield f"Grace periods: {chain}.{needs}"
 
 
@@ -107,7 +110,7 @@ def _machine(receipt: Receipt) -> Iterator[str]:
     machine = receipt.machine
     gpus = "".join(f", {count} x {name}" for name, count in machine.accelerators.items())
     yield (
-        f"{counted(machine.cores, 'core')}, {volume(machine.memory_bytes)} of memory{gpus}, "
+        f"{counted(machine.cores, 'core')}, {format_bytes(machine.memory_bytes)} of memory{gpus}, "
         f"{machine.os}, scratch on {receipt.storage.file_system}."
     )
     if receipt.reference.hosts:

@@ -5,7 +5,14 @@ from functools import partial
 
 from checkpace._core.documents.fit import AgeFit, CauseFit, Fit, FitSegment, Rate
 from checkpace._core.vocabulary import DAY, HOUR
-from checkpace._core.wording import clock_time, counted, figure, job_size, listing, span
+from checkpace._core.wording import (
+    counted,
+    format_duration,
+    format_job_size,
+    format_number,
+    format_timestamp,
+    listing,
+)
 from checkpace._report import common
 from checkpace._report.doubts import caveat
 from checkpace._report.layout import Notes, Row, notes, page, paragraph, table
@@ -30,7 +37,7 @@ def headline(fit: Fit) -> Iterator[str]:
     yield _answer(fit)
     drifts = [c.calendar.drift for c in fit.causes.values() if c.calendar and c.calendar.drift]
     if drifts and fit.mtbf:
-        since = listing(sorted({clock_time(drift.from_s)[:10] for drift in drifts}))
+        since = listing(sorted({format_timestamp(drift.from_s)[:10] for drift in drifts}))
         yield f"That is the present rate, which changed on about {since}."
     for reading in fit.readings:
         if reading.mtbf != fit.mtbf:
@@ -48,12 +55,12 @@ def _answer(fit: Fit) -> str:
     if fit.incidents < fit.events:
         seen += f" ({counted(fit.incidents, 'incident')})"
     among = (
-        f"on {job_size(fit.inputs.fleet, 'nodes')}"
+        f"on {format_job_size(fit.inputs.fleet, 'nodes')}"
         if fit.inputs.fleet
         else f"in {counted(fit.attempts, 'attempt')}"
     )
     if fit.mtbf and fit.inputs.job:
-        job = job_size(*fit.inputs.job)
+        job = format_job_size(*fit.inputs.job)
         return f"A job on {job} can expect {common.rate_sentence(fit.mtbf)}, from {seen} {among}."
     hint = "" if fit.inputs.job else " For the rate of one job, add --gpus or --nodes."
     return f"The log has {seen} {among}.{hint}"
@@ -80,10 +87,12 @@ def rate_tables(fit: Fit) -> Iterator[list[Row]]:
 
 
 def _rate_cells(rate: Rate, unit_s: float) -> dict[str, str]:
-    mean, low, high = (figure((x or 0) / unit_s) for x in (rate.mtbf_s, rate.low_s, rate.high_s))
+    mean, low, high = (
+        format_number((x or 0) / unit_s) for x in (rate.mtbf_s, rate.low_s, rate.high_s)
+    )
     return {
         "Events": f"{rate.events:,}",
-        "Exposure": figure(rate.exposure_s / unit_s),
+        "Exposure": format_number(rate.exposure_s / unit_s),
         "Mean between": mean if rate.mtbf_s else "-",
         "95% interval": f"{low} to {high}" if rate.mtbf_s else f"over {low}" if rate.low_s else "-",
     }
@@ -96,7 +105,9 @@ def _cause(cause: CauseFit) -> Iterator[str]:
     if cause.mtbf and cause.mtbf.mtbf_s:
         yield f"For this job, {common.rate_sentence(cause.mtbf)}."
     if cause.widening > 1.05:
-        yield f"As independent events they count for {figure(cause.events / cause.widening)}."
+        yield (
+            f"As independent events they count for {format_number(cause.events / cause.widening)}."
+        )
     low, high = cause.size_exponent_low, cause.size_exponent_high
     if high - low == 1:
         yield "The log does not show how the rate grows with size."
@@ -112,7 +123,7 @@ def _age(age: AgeFit) -> Iterator[str]:
     if fit := age.weibull:
         yield (
             f"Weibull shape {fit.shape:.2f} ({fit.shape_low:.2f} to {fit.shape_high:.2f}), "
-            f"scale {span(fit.scale_s)}."
+            f"scale {format_duration(fit.scale_s)}."
         )
     elif age.piecewise:
         yield "A Weibull fit did not converge."
@@ -120,14 +131,15 @@ def _age(age: AgeFit) -> Iterator[str]:
         point = age.kaplan_meier[len(age.kaplan_meier) // 2]
         yield (
             f"Kaplan-Meier: {point.survival:.0%} ({point.low:.0%} to {point.high:.0%}) "
-            f"reach {span(point.age_s)}."
+            f"reach {format_duration(point.age_s)}."
         )
 
 
 def _downtime(fit: Fit) -> Iterator[str]:
     if fit.downtime_s is not None:
         yield (
-            f"Mean {span(fit.downtime_s)}, median {span(fit.downtime_median_s or 0)}, from "
+            f"Mean {format_duration(fit.downtime_s)}, median "
+            f"{format_duration(fit.downtime_median_s or 0)}, from "
             f"{counted(fit.downtime_gaps, 'gap')} between an interruption and the next attempt."
         )
 
@@ -141,5 +153,5 @@ def segment_row(fit: Fit, segment: FitSegment) -> Row:
         for cause, each in segment.causes.items():
             row[cause.capitalize()] = f"{each.events:,}"
         rate = next(iter(segment.causes.values())).per_node
-        row["Node-days"] = figure(rate.exposure_s / DAY) if rate else ""
+        row["Node-days"] = format_number(rate.exposure_s / DAY) if rate else ""
     return row

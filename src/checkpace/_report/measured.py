@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from checkpace._core.documents.measured import Comparison, Measurement, Overhead, Ratio, Samples
-from checkpace._core.wording import figure, listing
+from checkpace._core.wording import format_number, listing
 from checkpace._report.common import shortened
 from checkpace._report.layout import WIDTH, command, table
 
@@ -69,7 +69,13 @@ def times(found: Ratio | None) -> str:
 
 
 def _number(ratio: float) -> str:
-    return f"{ratio:.2f}" if 0.01 <= ratio < 10 else f"{ratio:,.1f}" if ratio > 1 else figure(ratio)
+    return (
+        f"{ratio:.2f}"
+        if 0.01 <= ratio < 10
+        else f"{ratio:,.1f}"
+        if ratio > 1
+        else format_number(ratio)
+    )
 
 
 def inverse(found: Ratio) -> Ratio:

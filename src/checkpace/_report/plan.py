@@ -11,7 +11,7 @@ from checkpace._core.documents.plan import (
     PlanSegment,
     TimeLimit,
 )
-from checkpace._core.wording import counted, exact_span, figure, span
+from checkpace._core.wording import counted, format_duration, format_exact_duration, format_number
 from checkpace._planning.choice import rounded
 from checkpace._report import common
 from checkpace._report.doubts import caveat
@@ -60,7 +60,9 @@ def _fixed_interval(plan: Plan) -> str:
     assert plan.interval_s
     # At one of the user's limits, rounding could carry the interval past it.
     at_a_limit = plan.optimum and plan.optimum.rejected_by
-    every = exact_span(plan.interval_s) if at_a_limit else span(plan.interval_s)
+    every = (
+        format_exact_duration(plan.interval_s) if at_a_limit else format_duration(plan.interval_s)
+    )
     return f"{every} ({counted(plan.interval_steps, 'step')})" if plan.interval_steps else every
 
 
@@ -91,11 +93,14 @@ def headline(plan: Plan) -> Iterator[str]:
 
 def _at_time_limit(plan: Plan, limit: TimeLimit, last_save_s: float) -> str:
     if any(finding.code == "only_last_save" for finding in plan.findings):
-        return f"The time limit comes first, so save once, {span(last_save_s)} after launch."
+        return (
+            f"The time limit comes first, so save once, {format_duration(last_save_s)} after "
+            "launch."
+        )
     seen = " that the log shows" if limit.from_log else ""
     return (
-        f"Save once more just before the time limit of {span(limit.limit_s)}{seen}. The goodput "
-        "counts the relaunches."
+        f"Save once more just before the time limit of {format_duration(limit.limit_s)}{seen}. The "
+        "goodput counts the relaunches."
     )
 
 
@@ -106,14 +111,14 @@ def _instruction(plan: Plan) -> str:
         return f"Checkpoint every {_fixed_interval(plan)}."
     if list(schedule_s) == sorted(schedule_s):
         return (
-            f"Checkpoint on the schedule below: after {span(schedule_s[0])} at first, and less "
-            "often as a launch proves sound."
+            f"Checkpoint on the schedule below: after {format_duration(schedule_s[0])} at first, "
+            "and less often as a launch proves sound."
         )
     return "Checkpoint on the schedule below: more often at the ages when jobs are interrupted."
 
 
 def _against_current(current: Candidate) -> str:
-    sentence = f"Your current {span(current.interval_s)} gives {goodput(current)}"
+    sentence = f"Your current {format_duration(current.interval_s)} gives {goodput(current)}"
     if current.rejected_by:
         return f"{sentence}, but breaks the {_limit(current)} limit."
     return f"{sentence}."
@@ -141,9 +146,9 @@ def schedule_rows(plan: Plan) -> list[Row]:
         shown_s = mean_s if min(stage) == max(stage) else rounded(mean_s)
         rows.append(
             {
-                "After launch": f"from {span(age_s)}" if rows else "at first",
+                "After launch": f"from {format_duration(age_s)}" if rows else "at first",
                 "Saves": "the rest" if stage is last else str(len(stage)),
-                "Interval": exact_span(shown_s),
+                "Interval": format_exact_duration(shown_s),
                 "Steps": f"{mean_s / step_s:,.1f}".removesuffix(".0") if step_s else "",
             }
         )
@@ -179,10 +184,15 @@ def candidate_rows(plan: Plan) -> list[Row]:
         )
         del shown[_MOST_CANDIDATES:]
     # The optimum stands beside the user's own candidates, unless one of them reads the same.
-    if best and all(span(c.interval_s) != span(best.interval_s) for c in shown):
+    if best and all(
+        format_duration(c.interval_s) != format_duration(best.interval_s) for c in shown
+    ):
         shown.append(best)
     shown.sort(key=lambda candidate: candidate.interval_s)
-    rows = [common.outcome_row(span(c.interval_s), c, names.get(c.interval_s, "")) for c in shown]
+    rows = [
+        common.outcome_row(format_duration(c.interval_s), c, names.get(c.interval_s, ""))
+        for c in shown
+    ]
     if plan.schedule_s and plan.expected:
         rows.append(common.outcome_row("schedule", plan.expected, "adopted"))
     return rows
@@ -197,7 +207,7 @@ def segment_row(segment: PlanSegment) -> Row:
         "Events": f"{segment.events:,}",
         "Mean between": common.mean_time(segment.mtbf) if segment.candidates else "",
         "95%": common.mean_time_range(segment.mtbf) if segment.candidates else "",
-        "Interval": span(fixed.interval_s) if fixed else "",
+        "Interval": format_duration(fixed.interval_s) if fixed else "",
         "Goodput": goodput(fixed) if fixed else "",
         "": remark,
     }
@@ -218,16 +228,16 @@ def improvement_rows(plan: Plan) -> list[Row]:
 
 
 def _hours(hours: float | None) -> str:
-    return "" if hours is None else figure(hours)
+    return "" if hours is None else format_number(hours)
 
 
 def worth(improvement: Improvement) -> str:
     """Say what a change would gain, in points and in the hours of whatever the job runs on."""
     gain = f"{_CHANGES[improvement.name]}: {common.points(improvement.gain)}"
     if improvement.gpu_hours_per_day:
-        return f"{gain}, or {figure(improvement.gpu_hours_per_day)} GPU-hours a day"
+        return f"{gain}, or {format_number(improvement.gpu_hours_per_day)} GPU-hours a day"
     if improvement.node_hours_per_day:
-        return f"{gain}, or {figure(improvement.node_hours_per_day)} node-hours a day"
+        return f"{gain}, or {format_number(improvement.node_hours_per_day)} node-hours a day"
     return gain
 
 

@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 
 from checkpace._core.documents.plan import Plan, PlannedReading, Scenario
-from checkpace._core.wording import counted, figure, job_size, listing, span, volume
+from checkpace._core.wording import (
+    counted,
+    format_bytes,
+    format_duration,
+    format_job_size,
+    format_number,
+    listing,
+)
 from checkpace._report import common
 
 _SCENARIOS = {
@@ -39,14 +46,17 @@ def _choice(plan: Plan) -> Iterator[str]:
     best = f"The best {'fixed ' if plan.schedule_s else ''}interval"
     if plan.optimum.rejected_by:
         limit = plan.optimum.rejected_by[0].replace("_", " ")
-        yield f"{best} is {span(plan.optimum.interval_s)}, but the {limit} limit rules it out."
+        yield (
+            f"{best} is {format_duration(plan.optimum.interval_s)}, but the {limit} limit rules it "
+            "out."
+        )
     elif plan.inputs.tolerance and plan.tolerance_from_s and not plan.schedule_s:
-        upper = f"to {span(plan.tolerance_to_s)}" if plan.tolerance_to_s else "up"
+        upper = f"to {format_duration(plan.tolerance_to_s)}" if plan.tolerance_to_s else "up"
         rate = " at the likeliest rate" if plan.fit else ""
-        yield f"{best}{rate} is {span(plan.optimum.interval_s)}."
+        yield f"{best}{rate} is {format_duration(plan.optimum.interval_s)}."
         if plan.tolerance_from_s != plan.tolerance_to_s:
             yield (
-                f"Anything from {span(plan.tolerance_from_s)} {upper} is within "
+                f"Anything from {format_duration(plan.tolerance_from_s)} {upper} is within "
                 f"{common.tolerance(plan.inputs.tolerance)} of it, and longer is easier on storage."
             )
 
@@ -63,15 +73,15 @@ def _replay(plan: Plan) -> Iterator[str]:
 
 def _failures(plan: Plan) -> Iterator[str]:
     if plan.mtbf:
-        job = f"On {job_size(*plan.inputs.job)}, " if plan.inputs.job else "As given, "
+        job = f"On {format_job_size(*plan.inputs.job)}, " if plan.inputs.job else "As given, "
         yield f"{job}{common.rate_sentence(plan.mtbf)}."
     if plan.readings:
         yield f"That is if {plan.readings[0].assumes}."
     elif plan.fit and plan.fit.events:
         causes = (f"{fit.events:,} {cause}" for cause, fit in plan.fit.causes.items() if fit.events)
         yield f"Events: {', '.join(causes)}."
-    yield f"Model: {plan.model}. Young's interval is {span(plan.young_s or 0)},"
-    yield f"Daly's {span(plan.daly_s or 0)}."
+    yield f"Model: {plan.model}. Young's interval is {format_duration(plan.young_s or 0)},"
+    yield f"Daly's {format_duration(plan.daly_s or 0)}."
 
 
 def _sureness(plan: Plan) -> Iterator[str]:
@@ -85,8 +95,8 @@ def _sureness(plan: Plan) -> Iterator[str]:
         yield f"If {reading.assumes} ({common.mean_time(reading.mtbf)}), {_fares(reading)}."
     low_s, high_s = sure.holds_from_mtbf_s, sure.holds_to_mtbf_s
     if plan.inputs.tolerance and (low_s or high_s) and not (plan.fit and sure.holds):
-        ends = [f"from {span(low_s)}"] if low_s else []
-        ends += [f"up to {span(high_s)}"] if high_s else ["up"]
+        ends = [f"from {format_duration(low_s)}"] if low_s else []
+        ends += [f"up to {format_duration(high_s)}"] if high_s else ["up"]
         yield f"It holds for a mean time {' '.join(ends)}."
     if sure.exposure_factor:
         factor = sure.exposure_factor
@@ -95,7 +105,7 @@ def _sureness(plan: Plan) -> Iterator[str]:
 
 
 def _scenario(scenario: Scenario) -> str:
-    return f"{_SCENARIOS[scenario.name]} ({span(scenario.mtbf_s)}) {_fares(scenario)}."
+    return f"{_SCENARIOS[scenario.name]} ({format_duration(scenario.mtbf_s)}) {_fares(scenario)}."
 
 
 def _fares(case: Scenario | PlannedReading) -> str:
@@ -111,20 +121,24 @@ def _schedule(plan: Plan) -> Iterator[str]:
 def _notices(plan: Plan) -> Iterator[str]:
     if notices := plan.notices:
         yield f"{notices.share:.0%} of interruptions count as ending in a durable save."
-        needs = f"That save needs {span(notices.needed_s)}"
+        needs = f"That save needs {format_duration(notices.needed_s)}"
         if notices.fits is None:
             yield f"{needs}; check it against --grace."
         else:
             fits = "fits" if notices.fits else "does not fit"
-            yield f"{needs}, which {fits} the grace period of {span(plan.inputs.grace_s or 0)}."
+            yield (
+                f"{needs}, which {fits} the grace period of "
+                f"{format_duration(plan.inputs.grace_s or 0)}."
+            )
 
 
 def _time_limit(plan: Plan) -> Iterator[str]:
     limit_s = plan.time_limit.limit_s if plan.time_limit else plan.inputs.time_limit_s
     if plan.last_save_s and limit_s:
         yield (
-            f"Start the last save {span(limit_s - plan.last_save_s, up=True)} before the limit, "
-            f"{span(plan.last_save_s)} after launch. That allows a save twice as slow as usual."
+            f"Start the last save {format_duration(limit_s - plan.last_save_s, up=True)} before "
+            f"the limit, {format_duration(plan.last_save_s)} after launch. That allows a save "
+            "twice as slow as usual."
         )
 
 
@@ -132,27 +146,32 @@ def _compute(plan: Plan) -> Iterator[str]:
     if not (bill := plan.bill):
         return
     if bill.gpu_hours_lost_per_day is not None:
-        yield f"{figure(bill.gpu_hours_lost_per_day)} GPU-hours lost a day."
+        yield f"{format_number(bill.gpu_hours_lost_per_day)} GPU-hours lost a day."
     elif bill.node_hours_lost_per_day is not None:
-        yield f"{figure(bill.node_hours_lost_per_day)} node-hours lost a day."
+        yield f"{format_number(bill.node_hours_lost_per_day)} node-hours lost a day."
     if bill.tolerance_gpu_hours_per_day:
-        yield f"The best interval would save {figure(bill.tolerance_gpu_hours_per_day)} of them."
+        yield (
+            f"The best interval would save {format_number(bill.tolerance_gpu_hours_per_day)} of "
+            "them."
+        )
     if plan.downtime_s and (bill.gpu_hours_lost_per_day or bill.node_hours_lost_per_day):
         yield "Downtime counts as lost, and as paid for."
     if plan.gain and plan.gain > 0:
         hours = bill.gained_gpu_hours_per_day
-        also = f", or {figure(hours)} GPU-hours a day" if hours else ""
+        also = f", or {format_number(hours)} GPU-hours a day" if hours else ""
         yield f"Changing gains {common.points(plan.gain)}{also}."
 
 
 def _storage(plan: Plan) -> Iterator[str]:
     if plan.expected and plan.expected.bytes_per_day:
         held = plan.expected.bytes_retained
-        yield f"{volume(plan.expected.bytes_per_day)} written a day."
+        yield f"{format_bytes(plan.expected.bytes_per_day)} written a day."
         if held and (plan.inputs.keep or plan.inputs.retain_s):
-            yield f"{volume(held)} held."
+            yield f"{format_bytes(held)} held."
         elif held:
-            yield f"At most {volume(held)} held, with the history that a Run keeps by default."
+            yield (
+                f"At most {format_bytes(held)} held, with the history that a Run keeps by default."
+            )
 
 
 def _load_risk(plan: Plan) -> Iterator[str]:
@@ -160,9 +179,9 @@ def _load_risk(plan: Plan) -> Iterator[str]:
         return
 
     def often(between_s: float | None) -> str:
-        return f"once in {span(between_s)}" if between_s else "almost never"
+        return f"once in {format_duration(between_s)}" if between_s else "almost never"
 
-    price = f" ({volume(risk.one_more_bytes)})" if risk.one_more_bytes else ""
+    price = f" ({format_bytes(risk.one_more_bytes)})" if risk.one_more_bytes else ""
     kept = counted(risk.keep, "checkpoint")
     yield f"With {kept} kept, a restore finds none that loads {often(risk.between_losses_s)}."
     yield f"One more{price} makes that {often(risk.between_losses_with_one_more_s)}."

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from checkpace._core.documents.plan import Replay, Replayed
-from checkpace._core.wording import counted, listing, span
+from checkpace._core.wording import counted, format_duration, listing
 from checkpace._report import common
 from checkpace._report.layout import Notes, Row, notes, page, paragraph, table
 
@@ -66,7 +66,7 @@ def remarks(replay: Replay) -> Notes:
 
 
 def _name(each: Replayed) -> str:
-    return "schedule" if each.schedule_s else span(each.interval_s)
+    return "schedule" if each.schedule_s else format_duration(each.interval_s)
 
 
 def _range(each: Replayed) -> str:

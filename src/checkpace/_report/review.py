@@ -3,7 +3,13 @@
 from collections.abc import Iterator
 
 from checkpace._core.documents.review import Check, Loss, Measured, Review
-from checkpace._core.wording import clock_time, counted, figure, listing, span
+from checkpace._core.wording import (
+    counted,
+    format_duration,
+    format_number,
+    format_timestamp,
+    listing,
+)
 from checkpace._report.common import percent
 from checkpace._report.layout import Notes, command, notes, page, paragraph, table
 
@@ -57,7 +63,7 @@ def headline(review: Review) -> Iterator[str]:
         hours = review.gpu_hours_lost
         yield (
             f"The largest loss is {_LOSSES[largest]}: {percent(review.losses[largest])} of "
-            f"{span(review.wall_s)}"
+            f"{format_duration(review.wall_s)}"
             + (f", or {_hours(hours[largest])} GPU-hours." if hours else ".")
         )
         yield review.remedy
@@ -72,7 +78,7 @@ def verdict(review: Review) -> Iterator[str]:
     elif review.verdict == "too_early":
         yield "It is too early to tell whether the plan holds."
         if more_s:
-            yield f"That takes about {span(more_s)} more of running."
+            yield f"That takes about {format_duration(more_s)} more of running."
         else:
             yield "That takes more saves."
     elif review.verdict == "no_plan":
@@ -87,11 +93,12 @@ def verdict(review: Review) -> Iterator[str]:
         before = review.planned_interval_s
         change = ""
         if before:
-            same = span(before) == span(proposal.interval_s)
-            change = ", as planned" if same else f", not the plan's {span(before)}"
+            same = format_duration(before) == format_duration(proposal.interval_s)
+            change = ", as planned" if same else f", not the plan's {format_duration(before)}"
         yield (
-            f"On what this run has shown, save every {span(proposal.interval_s)}{change}, for a "
-            f"goodput of {percent(proposal.goodput)}:"
+            "On what this run has shown, save every "
+            f"{format_duration(proposal.interval_s)}{change}, for a goodput of "
+            f"{percent(proposal.goodput)}:"
         )
     else:
         yield "No interval is within your limits any more. This says which to raise:"
@@ -99,7 +106,7 @@ def verdict(review: Review) -> Iterator[str]:
 
 def _afterwards(review: Review) -> str:
     """Held against what came before it, the new plan would fail as the old one did."""
-    last = clock_time(review.attempts[-1].end_s)
+    last = format_timestamp(review.attempts[-1].end_s)
     return f"From then on, review with --plan new-plan.json --since {last}."
 
 
@@ -109,7 +116,7 @@ def part_rows(review: Review) -> Iterator[dict[str, str]]:
     def row(name: str, time_s: float, lost: float | None) -> dict[str, str]:
         return {
             "Part": name,
-            "Time": span(time_s),
+            "Time": format_duration(time_s),
             "Share": f"{time_s / review.wall_s:.2%}",
             "GPU-hours": "" if lost is None else _hours(lost),
         }
@@ -120,7 +127,7 @@ def part_rows(review: Review) -> Iterator[dict[str, str]]:
 
 
 def _hours(hours: float) -> str:
-    return figure(round(hours, 3))
+    return format_number(round(hours, 3))
 
 
 def against_the_plan(review: Review) -> Iterator[dict[str, str]]:
@@ -141,11 +148,11 @@ def _check(check: Check, review: Review) -> Iterator[str]:
     if check.name == "failure_rate" and (rate := review.evidence.observed).exposure_s:
         if rate.mtbf_s and rate.high_s:
             yield (
-                f"In all, one every {span(rate.mtbf_s)} "
-                f"(95%: {span(rate.low_s or 0)} to {span(rate.high_s)})."
+                f"In all, one every {format_duration(rate.mtbf_s)} "
+                f"(95%: {format_duration(rate.low_s or 0)} to {format_duration(rate.high_s)})."
             )
         else:
-            yield f"The mean time between them is over {span(rate.low_s or 0)} (95%)."
+            yield f"The mean time between them is over {format_duration(rate.low_s or 0)} (95%)."
 
 
 def _at_risk(review: Review) -> Iterator[str]:
@@ -155,17 +162,17 @@ def _at_risk(review: Review) -> Iterator[str]:
         return
     steps = f" (about {counted(risk.steps, 'step')})" if risk.steps is not None else ""
     if last.ended == "running":
-        yield f"{span(risk.work_s)} of work{steps} is not saved yet."
-        yield f"That holds if it still runs: its last record is of {clock_time(last.end_s)}."
+        yield f"{format_duration(risk.work_s)} of work{steps} is not saved yet."
+        yield f"That holds if it still runs: its last record is of {format_timestamp(last.end_s)}."
     else:
-        left = f"{span(risk.work_s)} of work{steps}" if risk.work_s else "nothing"
+        left = f"{format_duration(risk.work_s)} of work{steps}" if risk.work_s else "nothing"
         yield (
-            f"The last attempt is over, as of {clock_time(risk.seen_at_s)}, and left {left} "
+            f"The last attempt is over, as of {format_timestamp(risk.seen_at_s)}, and left {left} "
             "unsaved."
         )
     if risk.durable_at_s:
         step = f", of step {risk.durable_step:,}," if risk.durable_step else ""
-        yield f"The last durable save{step} was at {clock_time(risk.durable_at_s)}."
+        yield f"The last durable save{step} was at {format_timestamp(risk.durable_at_s)}."
     else:
         yield "No save is known to be durable."
 
@@ -173,7 +180,7 @@ def _at_risk(review: Review) -> Iterator[str]:
 def _goodput(review: Review) -> Iterator[str]:
     between = "allocations" if review.inputs.scheduler_log else "attempts"
     yield (
-        f"The ETTR is {percent(review.goodput)} with the {span(review.queue_s)} between "
+        f"The ETTR is {percent(review.goodput)} with the {format_duration(review.queue_s)} between "
         f"{between}, and {percent(review.goodput_without_queue)} without."
     )
     if review.interruptions:
@@ -196,20 +203,20 @@ def _costs(review: Review) -> Iterator[str]:
         "restore": costs.restore,
     }
     parts = [
-        f"{name} {span(each.median_s)}{_range(each)}"
+        f"{name} {format_duration(each.median_s)}{_range(each)}"
         for name, each in found.items()
         if each and each.median_s
     ]
     if parts:
         yield f"Medians: {', '.join(parts)}."
     if costs.downtime_s:
-        yield f"The mean downtime is {span(costs.downtime_s)}."
+        yield f"The mean downtime is {format_duration(costs.downtime_s)}."
 
 
 def _range(measured: Measured) -> str:
     if measured.low_s is None or measured.high_s is None:
         return f" (of {measured.count})"
-    low, high = span(measured.low_s), span(measured.high_s)
+    low, high = format_duration(measured.low_s), format_duration(measured.high_s)
     return f" (95%: {low} to {high})" if low != high else ""
 
 
@@ -217,7 +224,7 @@ def _run(review: Review) -> Iterator[str]:
     causes = [f"{count:,} {cause}" for cause, count in review.causes.items() if count]
     yield (
         f"{review.run}: {counted(len(review.attempts), 'attempt')} from "
-        f"{clock_time(review.attempts[0].start_s)}, with "
+        f"{format_timestamp(review.attempts[0].start_s)}, with "
         f"{counted(review.interruptions, 'interruption')}"
         + (f" ({', '.join(causes)})." if causes else ".")
     )

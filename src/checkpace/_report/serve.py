@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from checkpace._core.documents.measured import Samples
 from checkpace._core.documents.serve import BenchServe, ServeResult
-from checkpace._core.wording import listing, seconds
+from checkpace._core.wording import format_seconds, listing
 from checkpace._report import measured
 from checkpace._report.layout import notes, page, paragraph
 from checkpace._report.measured import times
@@ -28,12 +28,16 @@ def headline(bench: BenchServe) -> Iterator[str]:
     if failed := [_name(bench, e) for e in bench.results if e.error or e.equal_answers is False]:
         yield f"Failed: {listing(failed)}."
     cold = bench.baseline.cold_start_s
-    yield f"A cold start takes {seconds(cold.median)}." if cold else "No run got past the warm-up."
+    yield (
+        f"A cold start takes {format_seconds(cold.median)}."
+        if cold
+        else "No run got past the warm-up."
+    )
     for each in bench.results:
         if each.restore_s and each.speedup and each.equal_answers is not False:
             yield (
-                f"With {_name(bench, each)}, a restore takes {seconds(each.restore_s.median)}: "
-                f"{times(each.speedup)} as fast."
+                f"With {_name(bench, each)}, a restore takes "
+                f"{format_seconds(each.restore_s.median)}: {times(each.speedup)} as fast."
             )
 
 
@@ -81,10 +85,11 @@ def _overhead(bench: BenchServe) -> Iterator[str]:
 
 
 def _warm_up(bench: BenchServe) -> Iterator[str]:
-    yield f"The first cold start took {seconds(bench.baseline.warm_up['cold_start_s'])}."
+    yield f"The first cold start took {format_seconds(bench.baseline.warm_up['cold_start_s'])}."
     for each in bench.results:
         if first := each.warm_up:
             yield (
                 f"With {_name(bench, each)}, the first snapshot took "
-                f"{seconds(first['snapshot_s'])} and its restore {seconds(first['restore_s'])}."
+                f"{format_seconds(first['snapshot_s'])} and its restore "
+                f"{format_seconds(first['restore_s'])}."
             )

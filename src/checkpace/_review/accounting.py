@@ -9,7 +9,7 @@ import numpy as np
 
 from checkpace._core.documents.review import Loss
 from checkpace._core.findings import Finding
-from checkpace._core.wording import clock_time, counted, span
+from checkpace._core.wording import counted, format_duration, format_timestamp
 from checkpace._history.runs import windows
 from checkpace._history.runs.mending import JITTER_S, clock_finding
 from checkpace._history.runs.timeline import Attempt, Floats, Timeline
@@ -68,8 +68,8 @@ def account(timeline: Timeline) -> tuple[list[Spent], list[Finding]]:
             Finding(
                 code="attempts_overlap",
                 message=f"{counted(len(overlaps), 'attempt')} began before the last had ended, the "
-                f"first at {clock_time(overlaps[0].start_s)}. That time counts once. Either the "
-                "old job outlived its relaunch, or a clock stepped back: check both.",
+                f"first at {format_timestamp(overlaps[0].start_s)}. That time counts once. Either "
+                "the old job outlived its relaunch, or a clock stepped back: check both.",
             )
         )
     return spent, findings
@@ -187,7 +187,7 @@ def _discarded(spent: list[Spent]) -> Iterator[Finding]:
         yield Finding(
             code="went_back",
             message=f"A later attempt began before the newest checkpoint of "
-            f"{counted(len(passed), 'attempt')}, which adds {span(max(lost_s, 0))} to the rework. "
-            "A checkpoint did not load, someone rolled back, or these are several runs. Check "
-            "with: checkpace checkpoints --verify",
+            f"{counted(len(passed), 'attempt')}, which adds {format_duration(max(lost_s, 0))} to "
+            "the rework. A checkpoint did not load, someone rolled back, or these are several "
+            "runs. Check with: checkpace checkpoints --verify",
         )

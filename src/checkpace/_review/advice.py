@@ -7,7 +7,7 @@ from checkpace._core.documents.fit import Rate
 from checkpace._core.documents.review import Loss, RunCosts
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import MINUTE
-from checkpace._core.wording import span
+from checkpace._core.wording import format_duration
 from checkpace._review.accounting import Spent
 from checkpace._review.basis import Basis
 
@@ -28,7 +28,10 @@ def remedy(
     interval_s = costs.interval.median_s if costs.interval else 0
     best_s = intervals.exact(costs.save.median_s, mtbf_s) if costs.save and mtbf_s else 0
     near_s = round(best_s / MINUTE) * MINUTE if best_s > 5 * MINUTE else best_s
-    better = f"It saves every {span(interval_s)}, and the best interval is near {span(near_s)}"
+    better = (
+        f"It saves every {format_duration(interval_s)}, and the best interval is near "
+        f"{format_duration(near_s)}"
+    )
     # Within a plan's tolerance, the plan that the review proposes would keep the interval.
     excess = (interval_s - best_s) ** 2 / (2 * interval_s * mtbf_s) if interval_s and mtbf_s else 0
     best_s *= excess > _WORTH_TELLING
@@ -50,7 +53,11 @@ def remedy(
             return f"{better}. Save more often, and on a notice."
         return "Save on a notice, and make saves cheaper, which allows a shorter interval."
     if loss == "restore":
-        each = f"Each launch takes {span(costs.restore.median_s)}. " if costs.restore else ""
+        each = (
+            f"Each launch takes {format_duration(costs.restore.median_s)}. "
+            if costs.restore
+            else ""
+        )
         return (
             f"{each}Cache the image, the compiled kernels and the data's index, and keep a "
             "checkpoint on local disk."
@@ -76,14 +83,15 @@ def beyond_the_plan(spent: Sequence[Spent], costs: RunCosts, basis: Basis) -> It
     if is_judged and planned_s and seen and not 1 / _FAR <= seen.median_s / planned_s <= _FAR:
         yield Finding(
             code="plan_not_followed",
-            message=f"The run saves every {span(seen.median_s)}, and the plan says "
-            f"{span(planned_s)}. Change the run's interval, or the plan's goodput will not be its.",
+            message=f"The run saves every {format_duration(seen.median_s)}, and the plan says "
+            f"{format_duration(planned_s)}. Change the run's interval, or the plan's goodput will "
+            "not be its.",
         )
     lost_s = sum(map(_lost_at_a_stop, spent))
     if lost_s > _WORTH_TELLING * sum(each.wall_s for each in spent):
         yield Finding(
             code="stopped_unsaved",
-            message=f"{span(lost_s)} of rework followed a time limit or a cancellation. A plan "
+            message=f"{format_duration(lost_s)} of rework followed a time limit or a cancellation. A plan "
             "expects a save before each, so its goodput leaves this out. checkpace.Run saves "
             "before Slurm's limit; for another script, use sbatch --signal.",
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 from checkpace._core.documents.review import Check, Measured, Verdict
 from checkpace._core.errors import quote
-from checkpace._core.wording import counted, job_size, span
+from checkpace._core.wording import counted, format_duration, format_job_size
 from checkpace._history.runs.timeline import Attempt
 from checkpace._review.basis import Basis
 from checkpace._review.costs import ENOUGH_SAVES
@@ -13,7 +13,7 @@ from checkpace._review.costs import ENOUGH_SAVES
 _Fact = tuple[Callable[[Attempt], object], Callable[[Any], str]]
 """How to get it from an attempt, and how to word it."""
 _FACTS: list[_Fact] = [
-    (lambda each: each.gpus, lambda size: job_size(size, "gpus")),
+    (lambda each: each.gpus, lambda size: format_job_size(size, "gpus")),
     (lambda each: each.ranks, lambda size: counted(size, "rank")),
     (lambda each: each.layout, str),
 ]
@@ -23,13 +23,13 @@ def save_cost(save: Measured | None, planned_s: float | None, threshold: float) 
     if not save:
         verdict: Verdict = "too_early" if planned_s else "no_plan"
         return Check(name="save_cost", verdict=verdict, detail="No save was timed.")
-    detail = f"The median of {counted(save.count, 'save')} is {span(save.median_s)}"
+    detail = f"The median of {counted(save.count, 'save')} is {format_duration(save.median_s)}"
     if save.low_s is not None and save.high_s is not None:
-        detail += f" (95%: {span(save.low_s)} to {span(save.high_s)})"
+        detail += f" (95%: {format_duration(save.low_s)} to {format_duration(save.high_s)})"
     if not planned_s:
         return Check(name="save_cost", verdict="no_plan", detail=f"{detail}.")
     ratio = save.median_s / planned_s
-    detail += f", {ratio:,.0%} of the plan's {span(planned_s)}."
+    detail += f", {ratio:,.0%} of the plan's {format_duration(planned_s)}."
     if save.count < ENOUGH_SAVES:
         verdict = "too_early"
         detail += f" It takes {ENOUGH_SAVES - save.count} more to tell."
@@ -50,15 +50,15 @@ def topology(attempts: Sequence[Attempt], basis: Basis, gpus: int | None) -> Che
     planned = _planned_gpus(basis)
     if planned and size and _ranks_tell(last, planned, gpus):
         if size == planned:
-            return _changed(attempts, _FACTS[2:]) or _holds(job_size(size, "gpus"))
-        detail = f"The plan is for {job_size(planned, 'gpus')}, and the run has {size:,}."
+            return _changed(attempts, _FACTS[2:]) or _holds(format_job_size(size, "gpus"))
+        detail = f"The plan is for {format_job_size(planned, 'gpus')}, and the run has {size:,}."
         return Check(name="topology", verdict="replan", detail=detail, ratio=size / planned)
     if changed := _changed(attempts, _FACTS):
         return changed
     if planned and last.ranks and last.ranks != planned:
         return _holds(
             f"{counted(last.ranks, 'rank')} throughout, taken to drive the plan's "
-            f"{job_size(planned, 'gpus')}. If not, give --gpus"
+            f"{format_job_size(planned, 'gpus')}. If not, give --gpus"
         )
     known = [word(fact(last)) for fact, word in _FACTS if fact(last)]
     return _holds(f"{known[0]} throughout" if known else "The record shows no change")

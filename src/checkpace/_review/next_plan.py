@@ -3,7 +3,7 @@
 from checkpace._core.documents.plan import PlanInputs
 from checkpace._core.documents.review import Review
 from checkpace._core.units import SHORTEST_S, read_duration
-from checkpace._core.wording import exact_span, flag_span, volume
+from checkpace._core.wording import format_bytes, format_duration_for_flag, format_exact_duration
 from checkpace._review.advice import FEWEST_EVENTS
 from checkpace._review.reviewing import Reviewed
 
@@ -25,13 +25,13 @@ def next_flags(reviewed: Reviewed) -> Flags:
         "restore": costs.restore.median_s if costs.restore else old and old.restore_s,
         "downtime": costs.downtime_s or (basis.plan and basis.plan.downtime_s),
     }
-    flags: Flags = {name: flag_span(each) for name, each in times.items() if each}
+    flags: Flags = {name: format_duration_for_flag(each) for name, each in times.items() if each}
     if old and (gpus := review.attempts[-1].gpus if _resized(review) else old.gpus):
         flags["gpus"] = gpus
     if share := _notice_share(review, old):
         flags["notice_share"] = f"{share:.0%}"
     if old and old.size_bytes:
-        flags["size"] = volume(costs.bytes or old.size_bytes, up=True)
+        flags["size"] = format_bytes(costs.bytes or old.size_bytes, up=True)
     if old and old.step_time_s:
         flags["step_time"] = f"{max(costs.step_s or old.step_time_s, SHORTEST_S):.4g}s"
     if basis.plan and basis.plan.time_limit:
@@ -91,5 +91,5 @@ def _limits(old: PlanInputs) -> Flags:
 
 def _exact(seconds: float) -> str:
     """A limit that was rounded would admit other intervals than it did."""
-    text = exact_span(seconds).replace(" ", "")
+    text = format_exact_duration(seconds).replace(" ", "")
     return text if read_duration(text) == seconds else f"{seconds:.9g}s"

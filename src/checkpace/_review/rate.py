@@ -9,7 +9,7 @@ import numpy as np
 from checkpace._core.documents.fit import Rate
 from checkpace._core.documents.review import Check, Evidence, Verdict
 from checkpace._core.solve import boundary
-from checkpace._core.wording import clock_time, counted, figure, span
+from checkpace._core.wording import counted, format_duration, format_number, format_timestamp
 from checkpace._review import drift
 from checkpace._review.accounting import Spent
 from checkpace._review.basis import Basis
@@ -28,7 +28,7 @@ class Judged:
 def judge_rate(spent: Sequence[Spent], basis: Basis, threshold: float, since_s: float) -> Judged:
     record, from_s = _record(spent, basis, since_s)
     observed = rate(len(record.incidents), float(record.exposure[-1]))
-    seen = f"{counted(observed.events, 'interruption')} in {span(observed.exposure_s)}"
+    seen = f"{counted(observed.events, 'interruption')} in {format_duration(observed.exposure_s)}"
     if not (mtbf_s := basis.pacing.mtbf_s):
         none = Evidence(from_s=from_s, observed=observed)
         return Judged(Check(name="failure_rate", verdict="no_plan", detail=f"{seen}."), none)
@@ -36,16 +36,16 @@ def judge_rate(spent: Sequence[Spent], basis: Basis, threshold: float, since_s: 
     side, moved = found.stronger, None
     ratio = observed.events * mtbf_s / observed.exposure_s if observed.exposure_s else None
     verdict: Verdict = "too_early" if found.more_exposure_s else "holds"
-    detail = f"{seen}, where the plan expects {figure(observed.exposure_s / mtbf_s)}."
+    detail = f"{seen}, where the plan expects {format_number(observed.exposure_s / mtbf_s)}."
     if side.strength >= 1 and side.exposure_s:
         ratio, verdict = side.incidents * mtbf_s / side.exposure_s, "holds"
         if abs(ratio - 1) > threshold:
             moved, verdict = rate(side.incidents, side.exposure_s), "replan"
         detail = (
-            f"{counted(side.incidents, 'interruption')} in {span(side.exposure_s)} since "
-            f"{clock_time(from_s + side.from_s)[:10]}, where the plan expects "
-            f"{figure(side.exposure_s / mtbf_s)}"
-            f"{f': {figure(ratio)} times the rate' if ratio else ''}"
+            f"{counted(side.incidents, 'interruption')} in {format_duration(side.exposure_s)} "
+            f"since {format_timestamp(from_s + side.from_s)[:10]}, where the plan expects "
+            f"{format_number(side.exposure_s / mtbf_s)}"
+            f"{f': {format_number(ratio)} times the rate' if ratio else ''}"
             f"{'' if moved else ', which is within the threshold'}."
         )
     evidence = Evidence(

@@ -11,7 +11,7 @@ from checkpace._audit.claims import shipped
 from checkpace._bench.serving.answers import differing, fields
 from checkpace._bench.serving.systems import read_system
 from checkpace._core.documents.drill import DrillInputs, Grace
-from checkpace._core.wording import span
+from checkpace._core.wording import format_duration
 from checkpace._drill.grace import NoticeRoute
 from checkpace._drill.manifests import read_manifest
 from checkpace._drill.scripts import scancel_flags
@@ -147,7 +147,9 @@ def chained(command, pod):
     route = NoticeRoute(DRILL.model_copy(update={"command": command}), EMPTY_REFERENCE, pod)
     route.obstacles()
     for period in route.grace_periods:
-        span(Grace(source=period.source, grace_s=period.grace_s, remedy=period.remedy(1)).grace_s)
+        format_duration(
+            Grace(source=period.source, grace_s=period.grace_s, remedy=period.remedy(1)).grace_s
+        )
 
 
 @target(lambda: files(EXAMPLES / "job.yaml") + encoded(POD))

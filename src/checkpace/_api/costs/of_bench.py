@@ -11,7 +11,7 @@ from checkpace._core.documents.bench import Bench, Result
 from checkpace._core.documents.plan import MeasuredCosts
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
-from checkpace._core.wording import counted, figure, listing, volume
+from checkpace._core.wording import counted, format_bytes, format_number, listing
 
 _SCALED = {"save_s": "save", "lag_s": "lag", "restore_s": "load"}
 _FAR = 100
@@ -72,7 +72,9 @@ def _chosen(bench: Bench, path: str, engine: str | None, storage: str | None) ->
 
 def _of_size(bench: Bench, given: dict[str, Any], costs: MeasuredCosts) -> Iterator[Finding]:
     workload = bench.workload
-    where = f"{workload.name} ({volume(costs.bytes or 0)}) on {counted(workload.ranks, 'rank')}"
+    where = (
+        f"{workload.name} ({format_bytes(costs.bytes or 0)}) on {counted(workload.ranks, 'rank')}"
+    )
     sizes = {"gpus": workload.ranks, "nodes": bench.machine.nodes}
     resized = any(given.get(key, size) != size for key, size in sizes.items())
     if not (used := [word for key, word in _SCALED.items() if key in costs.used]):
@@ -81,8 +83,8 @@ def _of_size(bench: Bench, given: dict[str, Any], costs: MeasuredCosts) -> Itera
         far = "Fixed delays and noise grow with it, so the costs are likely far too high. "
         yield Finding(
             code="costs_scaled",
-            message=f"{costs.file} measured {where}. For {volume(given['size_bytes'])}, its "
-            f"{listing(used)} time was scaled by bytes, {figure(costs.scale)} times. "
+            message=f"{costs.file} measured {where}. For {format_bytes(given['size_bytes'])}, its "
+            f"{listing(used)} time was scaled by bytes, {format_number(costs.scale)} times. "
             f"{far * (costs.scale > _FAR)}That assumes the same throughput, where more nodes may "
             "write faster or fill the storage's bandwidth. To be sure, run checkpace bench at the "
             "job's size.",

@@ -10,7 +10,7 @@ from checkpace._core.documents.audit import Audit, Claim, Row
 from checkpace._core.documents.plan import MeasuredCosts
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
-from checkpace._core.wording import figure, listing, seconds, volume
+from checkpace._core.wording import format_bytes, format_number, format_seconds, listing
 
 
 def of_claim(path: str, given: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
@@ -93,7 +93,7 @@ def _findings(
         for key, row in (("save_s", save), ("restore_s", restore))
     )
     taken = [
-        f"a {each.clock} of {seconds(each.time_s)} (line {each.line})"
+        f"a {each.clock} of {format_seconds(each.time_s)} (line {each.line})"
         for each in (save, restore)
         if each
     ]
@@ -118,6 +118,6 @@ def _findings(
     if costs.scale != 1:
         yield Finding(
             code="costs_scaled",
-            message=f"{costs.file} is for {volume(costs.bytes or 0)}. Its times were scaled by "
-            f"bytes, {figure(costs.scale)} times, which assumes the same throughput.",
+            message=f"{costs.file} is for {format_bytes(costs.bytes or 0)}. Its times were scaled by "
+            f"bytes, {format_number(costs.scale)} times, which assumes the same throughput.",
         )

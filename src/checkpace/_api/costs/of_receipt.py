@@ -9,7 +9,7 @@ from checkpace._core.documents.drill import Receipt
 from checkpace._core.documents.plan import MeasuredCosts
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
-from checkpace._core.wording import counted, figure, job_size, listing, volume
+from checkpace._core.wording import counted, format_bytes, format_job_size, format_number, listing
 
 _MUCH_LARGER = 4
 
@@ -45,14 +45,14 @@ def of_receipt(receipt: Receipt, given: dict[str, Any]) -> tuple[dict[str, Any],
 
 def _of_size(receipt: Receipt, given: dict[str, Any], costs: MeasuredCosts) -> Iterator[Finding]:
     ranks = receipt.reference.ranks or 1
-    drilled = counted(ranks, "rank") + (f" and {volume(costs.bytes)}" if costs.bytes else "")
+    drilled = counted(ranks, "rank") + (f" and {format_bytes(costs.bytes)}" if costs.bytes else "")
     larger = [
-        job_size(given[unit], unit)
+        format_job_size(given[unit], unit)
         for unit in ("gpus", "nodes")
         if given.get(unit, 0) >= _MUCH_LARGER * ranks
     ]
     if "size_bytes" in given and (costs.scale >= _MUCH_LARGER or not costs.bytes):
-        larger.append(volume(given["size_bytes"]))
+        larger.append(format_bytes(given["size_bytes"]))
     if larger:
         yield Finding(
             code="small_drill",
@@ -65,7 +65,7 @@ def _of_size(receipt: Receipt, given: dict[str, Any], costs: MeasuredCosts) -> I
         yield Finding(
             code="costs_scaled",
             message=f"{costs.file} measured {drilled}. Its {load}save and lag were scaled by "
-            f"bytes, {figure(costs.scale)} times, which assumes the same throughput.",
+            f"bytes, {format_number(costs.scale)} times, which assumes the same throughput.",
         )
 
 

@@ -8,7 +8,7 @@ from checkpace._core.documents.review import RunInputs
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.units import SHORTEST_S
-from checkpace._core.wording import figure, volume
+from checkpace._core.wording import format_bytes, format_number
 from checkpace._history.runs.read import read_run
 from checkpace._review import costs as run_costs
 from checkpace._review.accounting import account
@@ -64,8 +64,9 @@ def of_run(inputs: RunInputs, given: dict[str, Any]) -> tuple[dict[str, Any], li
         findings.append(
             Finding(
                 code="costs_scaled",
-                message=f"{path} saved {volume(size)}. Its save and lag were scaled by bytes, "
-                f"{figure(scale)} times, which assumes the same throughput. Its restore was not.",
+                message=f"{path} saved {format_bytes(size)}. Its save and lag were scaled by bytes, "
+                f"{format_number(scale)} times, which assumes the same throughput. Its restore was "
+                "not.",
             )
         )
     return found | {"costs": costs}, findings

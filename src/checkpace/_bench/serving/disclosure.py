@@ -15,7 +15,7 @@ from checkpace._bench.disclosure import (
 from checkpace._bench.serving.rounds import ServingRounds
 from checkpace._core.documents.measured import Disclosure, Item, Machine
 from checkpace._core.documents.serve import Baseline, ServeResult
-from checkpace._core.wording import counted, figure, listing, seconds, volume
+from checkpace._core.wording import counted, format_bytes, format_number, format_seconds, listing
 
 _CLOCKS = (
     "The cold start begins at the command's launch, and the restore at the launch of the "
@@ -59,7 +59,7 @@ def _size(results: Sequence[ServeResult]) -> Item:
     sizes = {result.system: result.bytes for result in results if result.bytes}
     if not sizes:
         return missing("No snapshot was found in the storage.")
-    phrases = [f"{volume(size)} with {system}" for system, size in sizes.items()]
+    phrases = [f"{format_bytes(size)} with {system}" for system, size in sizes.items()]
     all_known = all(result.bytes for result in results if result.restore_s)
     return stated(f"The snapshot's size is {listing(phrases)}.", in_full=all_known)
 
@@ -108,16 +108,16 @@ def _after_restore(
 ) -> Item:
     sentences = [
         f"After the restore by {result.system} the server gave {_ANSWERS[result.equal_answers]}, "
-        f"with a latency of {seconds(result.after.latency_s.median)} and a throughput of "
-        f"{figure(result.after.requests_per_s.median)} requests a second."
+        f"with a latency of {format_seconds(result.after.latency_s.median)} and a throughput of "
+        f"{format_number(result.after.requests_per_s.median)} requests a second."
         for result in results
         if result.after
     ]
     if not (sentences and baseline.service):
         return missing("No restore finished.")
     sentences.append(
-        f"After a cold start those were {seconds(baseline.service.latency_s.median)} and "
-        f"{figure(baseline.service.requests_per_s.median)}, over "
+        f"After a cold start those were {format_seconds(baseline.service.latency_s.median)} and "
+        f"{format_number(baseline.service.requests_per_s.median)}, over "
         f"{counted(rounds.inputs.requests, 'request')} a run."
     )
     return stated(" ".join(sentences), in_full=rounds.inputs.request is not None)

@@ -16,7 +16,7 @@ from checkpace._core import host
 from checkpace._core.documents.measured import Disclosure
 from checkpace._core.documents.serve import COLD_START, Baseline, ServeResult
 from checkpace._core.findings import Finding
-from checkpace._core.wording import listing, volume
+from checkpace._core.wording import format_bytes, listing
 
 _WHAT_TO_DISCLOSE = {
     "model": "NAME, N parameters",
@@ -71,7 +71,7 @@ def _system_findings(rounds: ServingRounds, case: SystemCase) -> Iterator[Findin
     if case.mapped_files and case.runs and not case.system.keeps_process:
         yield Finding(
             code="mapped_files",
-            message=f"The server maps {volume(sum(case.mapped_files.values()))} from "
+            message=f"The server maps {format_bytes(sum(case.mapped_files.values()))} from "
             f"{listing(map(str, case.mapped_files), 3)}. {name}'s snapshot may only refer to that, "
             "and its restore finds it in the page cache. To time a node that lacks it there: "
             "--evict PATH",

@@ -20,7 +20,7 @@ from checkpace._core.endings import ending, last_lines
 from checkpace._core.errors import quote
 from checkpace._core.files import sync_tree
 from checkpace._core.stopping import undisturbed
-from checkpace._core.wording import span
+from checkpace._core.wording import format_duration
 
 _POLL_S = 0.01
 _REQUEST_ERRORS_S = 30
@@ -193,7 +193,7 @@ class Server:
                     f"{last_lines(command.log)}"
                 )
             if now > deadline:
-                raise self._no_answer(f"within --timeout {span(self._inputs.timeout_s)}")
+                raise self._no_answer(f"within --timeout {format_duration(self._inputs.timeout_s)}")
             if now > errors_since + _REQUEST_ERRORS_S:
                 raise self._no_answer("the request")
             time.sleep(_POLL_S)
@@ -211,5 +211,5 @@ def _wait_for_success(command: _StartedCommand, timeout_s: float) -> None:
         time.sleep(_POLL_S / 5)
     status = command.process.poll()
     if status != 0:
-        how = f"ran past {span(timeout_s)}" if status is None else ending(status)
+        how = f"ran past {format_duration(timeout_s)}" if status is None else ending(status)
         raise ServingError(f"{command.name} {how}. {last_lines(command.log)}")

@@ -9,7 +9,7 @@ from checkpace._bench.training.messages import WorkloadFacts
 from checkpace._core import host
 from checkpace._core.errors import InputError
 from checkpace._core.locations.folder import Folder
-from checkpace._core.wording import counted, volume
+from checkpace._core.wording import counted, format_bytes
 
 _DISK_MARGIN = 1.05
 """This allows for headers, padding, and the space that a file system keeps back."""
@@ -38,9 +38,9 @@ def check_memory(
     if needed > free:
         included = ", its checkpoints in tmpfs included" if in_memory else ""
         raise InputError(
-            f"--workload {workload} will not fit: it needs about {volume(needed)} of host memory "
-            f"on a node{included}, and {volume(free)} is free. Start it on more nodes with "
-            "torchrun, or take a smaller one."
+            f"--workload {workload} will not fit: it needs about {format_bytes(needed)} of host "
+            f"memory on a node{included}, and {format_bytes(free)} is free. Start it on more nodes "
+            "with torchrun, or take a smaller one."
         )
 
 
@@ -55,6 +55,7 @@ def check_disks(workload: str, facts: WorkloadFacts, uses: Sequence[FolderUse]) 
         if count * facts.bytes * _DISK_MARGIN > free:
             raise InputError(
                 f"--workload {workload} will not fit in {use.name}: it needs room for "
-                f"{counted(count, 'checkpoint')} of {volume(facts.bytes)}, one for each engine and "
-                f"one more, and {volume(free)} is free. Make room, or give fewer engines."
+                f"{counted(count, 'checkpoint')} of {format_bytes(facts.bytes)}, one for each "
+                f"engine and one more, and {format_bytes(free)} is free. Make room, or give fewer "
+                "engines."
             )

@@ -14,7 +14,7 @@ from checkpace._bench.training.engines import KNOWN
 from checkpace._bench.training.rounds import EngineCase, TrainingRounds
 from checkpace._core.documents.bench import Result, Workload
 from checkpace._core.documents.measured import Disclosure, Item, Machine
-from checkpace._core.wording import counted, listing, volume
+from checkpace._core.wording import counted, format_bytes, listing
 
 _CLOCKS = (
     "Blocked starts at the call to save, and stops when it returns. Added is blocked plus the "
@@ -62,11 +62,11 @@ def _model(workload: Workload) -> Item:
 
 def _size(workload: Workload, results: Sequence[Result]) -> Item:
     sizes = [result.bytes for result in results if result.bytes]
-    text = f"The checkpoint holds {volume(workload.bytes)} ({workload.bytes:,} bytes)"
+    text = f"The checkpoint holds {format_bytes(workload.bytes)} ({workload.bytes:,} bytes)"
     if workload.tensors:
         text += f" in {counted(workload.tensors, 'tensor')}"
     if sizes:
-        text += f", and takes {_range(sizes, volume)} in storage"
+        text += f", and takes {_range(sizes, format_bytes)} in storage"
     return stated(f"{text}.", in_full=bool(sizes))
 
 

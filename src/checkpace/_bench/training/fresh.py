@@ -15,7 +15,7 @@ from checkpace._bench.training.lockstep import STEPS_AFTER_A_START, RankBarrier,
 from checkpace._bench.training.messages import StartReport, WorkerJob, WorkerReport, WorkloadFacts
 from checkpace._bench.training.shapes import SHAPES
 from checkpace._core.errors import InputError
-from checkpace._core.wording import counted, volume
+from checkpace._core.wording import counted, format_bytes
 from checkpace._store.state.tensors import local
 
 
@@ -69,9 +69,9 @@ def _facts_from_shape(name: str, world_size: int) -> WorkloadFacts:
         host_bytes += needed
     elif needed > (free := torch.cuda.mem_get_info()[0]):
         raise InputError(
-            f"--workload {name} needs about {volume(needed)} on each of "
-            f"{counted(world_size, 'GPU')}, and {volume(free)} is free. Start more ranks with "
-            "torchrun, or take a smaller one."
+            f"--workload {name} needs about {format_bytes(needed)} on each of "
+            f"{counted(world_size, 'GPU')}, and {format_bytes(free)} is free. Start more ranks "
+            "with torchrun, or take a smaller one."
         )
     return WorkloadFacts(
         description=shape.description,

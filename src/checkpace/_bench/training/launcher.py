@@ -24,7 +24,7 @@ from checkpace._core import processes
 from checkpace._core.endings import ending, last_lines
 from checkpace._core.files import sync_tree
 from checkpace._core.locations.base import described
-from checkpace._core.wording import span
+from checkpace._core.wording import format_duration
 from checkpace._distributed.environment import (
     leads_a_machine,
     local_world_size,
@@ -148,7 +148,10 @@ class WorkerLauncher:
             while process.poll() is None:
                 _receive(ours, reports, _POLL_S)
                 if time.monotonic() - job.launched_s > self._timeout_s:
-                    late = f"Its {_stage(job, reports)} outlasted --timeout {span(self._timeout_s)}"
+                    late = (
+                        f"Its {_stage(job, reports)} outlasted --timeout "
+                        f"{format_duration(self._timeout_s)}"
+                    )
                     return FailureReport(late, time.time())
                 if self._has_failed_elsewhere(job):
                     return None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from checkpace._core.documents.drill import Budget, Grace
-from checkpace._core.wording import seconds, span
+from checkpace._core.wording import format_duration, format_seconds
 from checkpace._drill.grace import GracePeriod
 from checkpace._drill.judging.judgement import Judgement
 from checkpace._drill.reference import Reference
@@ -51,18 +51,21 @@ def notice_budget(
 
 def judge_budget(budget: Budget) -> Judgement:
     """Fail a budget in which any grace period is too short, and name each remedy."""
-    allowed = f"The shortest grace period is {span(budget.grace_s)}, from {budget.chain[0].source}."
+    allowed = (
+        f"The shortest grace period is {format_duration(budget.grace_s)}, from "
+        f"{budget.chain[0].source}."
+    )
     if budget.needed_s is None:
         return Judgement(
             "inconclusive", f"{allowed} No save was timed. Give --saved, or --notice TERM."
         )
     parts = {"a step": budget.step_s, "agreement": budget.agreement_s, "a save": budget.save_s}
     known = {name: part_s for name, part_s in parts.items() if part_s}
-    breakdown = " + ".join(f"{name} {seconds(part_s)}" for name, part_s in known.items())
+    breakdown = " + ".join(f"{name} {format_seconds(part_s)}" for name, part_s in known.items())
     sum_s = sum(known.values())
     if budget.needed_s > sum_s and not math.isclose(budget.needed_s, sum_s):
         breakdown = f"as timed; {breakdown}"
-    needed = f"A notice needs {seconds(budget.needed_s)} ({breakdown})."
+    needed = f"A notice needs {format_seconds(budget.needed_s)} ({breakdown})."
     if remedies := [grace.remedy for grace in budget.chain if grace.remedy]:
         return Judgement("failed", f"{allowed} {needed} To fix it: {'; '.join(remedies)}")
     return Judgement("passed", f"{allowed} {needed}")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from checkpace._core.documents.drill import Check, Kind
 from checkpace._core.documents.measured import NoticeShare
 from checkpace._core.samples import notice_share
-from checkpace._core.wording import counted, seconds, span
+from checkpace._core.wording import counted, format_duration, format_seconds
 from checkpace._drill.judging import losses, notice, resume, state
 from checkpace._drill.judging.damage import judge_damage
 from checkpace._drill.judging.judgement import Judgement, combine
@@ -121,6 +121,7 @@ class TrialJudge:
         )
         summary = (
             f"{sent} of {sent} notices by SIG{self._signal_name} led to a durable save, "
-            f"in at most {seconds(slowest_s)} of the {span(self._grace_s)} allowed."
+            f"in at most {format_seconds(slowest_s)} of the {format_duration(self._grace_s)} "
+            "allowed."
         )
         return combine(self._notices, "notices", summary)

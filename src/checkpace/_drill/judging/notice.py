@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from checkpace._core import ledger
 from checkpace._core.endings import ending
-from checkpace._core.wording import seconds, span
+from checkpace._core.wording import format_duration, format_seconds
 from checkpace._drill.judging.judgement import PASSED, Judgement
 from checkpace._drill.judging.resume import NOT_INTERRUPTED, find_relaunch_failure
 from checkpace._drill.reference import Reference
@@ -34,8 +34,8 @@ def judge_notice(
     if took_s > grace_s:
         return Judgement(
             "failed",
-            f"{opening} the save was durable in {seconds(took_s)}, which outlasts the grace period "
-            f"of {span(grace_s)}.",
+            f"{opening} the save was durable in {format_seconds(took_s)}, which outlasts the grace "
+            f"period of {format_duration(grace_s)}.",
         )
     if trace.steps.last >= reference.last_step and not relaunch.steps.seen and not relaunch.status:
         # The save was of the last step, so the relaunch had nothing left to do.
@@ -151,8 +151,11 @@ def _explain_missing_save(trial: DrillTrial, reference: Reference, grace_s: floa
         )
     if _kept_training(trial, reference):
         return "training went on with no save. The signal is ignored, or never reaches the workers."
-    waited = seconds(max(trace.ended - trial.notified_at, 0))
+    waited = format_seconds(max(trace.ended - trial.notified_at, 0))
     if time_to_cut_off_s(trial, reference, grace_s):
-        return f"no save had finished {waited} later, past the grace period of {span(grace_s)}."
+        return (
+            f"no save had finished {waited} later, past the grace period of "
+            f"{format_duration(grace_s)}."
+        )
     how = "still ran" if trace.status is None else ending(trace.status)
     return f"the command {how} {waited} later, with no save that the relaunch could use."

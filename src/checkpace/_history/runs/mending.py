@@ -10,7 +10,7 @@ import numpy as np
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import MINUTE
-from checkpace._core.wording import clock_time, counted, span
+from checkpace._core.wording import counted, format_duration, format_timestamp
 from checkpace._history.runs import windows
 from checkpace._history.runs.timeline import Attempt, Timeline
 
@@ -44,8 +44,8 @@ def clock_finding(time_s: float, count: int) -> Finding:
     return Finding(
         code="clock_stepped_back",
         message=f"The clock stepped back in or before {counted(count, 'attempt')}, the first from "
-        f"{clock_time(time_s)}. Across each such step, training is timed by its steps, and a wait "
-        "counts as no time. Keep the nodes' clocks in step, and log in UTC.",
+        f"{format_timestamp(time_s)}. Across each such step, training is timed by its steps, and a "
+        "wait counts as no time. Keep the nodes' clocks in step, and log in UTC.",
     )
 
 
@@ -167,9 +167,9 @@ def missing_finding(attempts: list[Attempt]) -> Iterator[Finding]:
         yield Finding(
             code="attempt_missing",
             message=f"An attempt, or the end of one, left no record in {counted(len(gaps), 'gap')}"
-            f", the first from {clock_time(min(gaps)[0])}. That {span(time_s)} is unaccounted, so "
-            "the goodput is a lower bound, and only the scheduler's log can count its "
-            "interruptions. Give every attempt's record.",
+            f", the first from {format_timestamp(min(gaps)[0])}. That {format_duration(time_s)} is "
+            "unaccounted, so the goodput is a lower bound, and only the scheduler's log can count "
+            "its interruptions. Give every attempt's record.",
         )
 
 

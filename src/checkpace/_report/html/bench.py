@@ -7,7 +7,7 @@ import numpy as np
 from checkpace._core.documents.bench import CLOCKS, Bench
 from checkpace._core.documents.measured import Measurement, Samples
 from checkpace._core.documents.serve import BenchServe
-from checkpace._core.wording import counted, seconds
+from checkpace._core.wording import counted, format_seconds
 from checkpace._report import bench as training
 from checkpace._report import measured
 from checkpace._report import serve as serving
@@ -70,8 +70,8 @@ def _tiles(bench: Bench) -> Iterator[Tile]:
 
 def sampled(label: str, timed: Samples) -> Tile:
     runs = len(timed.samples)
-    spread = f"{seconds(timed.min)} to {seconds(timed.max)} in {counted(runs, 'run')}"
-    return Tile(label, seconds(timed.median), spread if runs > 1 else "timed once")
+    spread = f"{format_seconds(timed.min)} to {format_seconds(timed.max)} in {counted(runs, 'run')}"
+    return Tile(label, format_seconds(timed.median), spread if runs > 1 else "timed once")
 
 
 def of_serve(bench: BenchServe) -> View:
@@ -111,7 +111,9 @@ def _samples(title: str, groups: Sequence[tuple[str, list[tuple[str, Samples]]]]
             axes.plot(timed.median, row, "|", color=charts.INK, ms=11, mew=1.6, label="Median")
         charts.name_rows(axes, [each for each, _ in rows])
         axes.set(title=name, xlim=(0, 1.04 * max(timed.max for _, timed in rows)))
-        axes.xaxis.set_major_formatter(lambda time_s, _: seconds(time_s) if time_s > 0 else "0")
+        axes.xaxis.set_major_formatter(
+            lambda time_s, _: format_seconds(time_s) if time_s > 0 else "0"
+        )
     return charts.finished(panels, title, "Shorter is better. Each scale starts at zero.")
 
 

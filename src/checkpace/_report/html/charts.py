@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from checkpace._core.vocabulary import DAY, HOUR, MINUTE
-from checkpace._core.wording import span
+from checkpace._core.wording import format_duration
 from checkpace._report.common import shortened
 from checkpace._report.html.parts import Chart
 from checkpace._report.layout import printable
@@ -127,7 +127,7 @@ def in_counts(axis: Axis) -> None:
 def duration(time_s: float) -> str:
     if time_s >= 30 * DAY:
         return f"{time_s / DAY:,.0f}d"
-    return f"{time_s * 1000:g}ms" if 0 < time_s < 0.1 else span(time_s)
+    return f"{time_s * 1000:g}ms" if 0 < time_s < 0.1 else format_duration(time_s)
 
 
 def in_durations(axis: Axis, most: int = 9) -> None:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from checkpace._core.documents.fit import Fit
-from checkpace._core.wording import counted, listing, span
+from checkpace._core.wording import counted, format_duration, listing
 from checkpace._report import common
 from checkpace._report import fit as worded
 from checkpace._report.html import fit_charts, segments
@@ -20,8 +20,8 @@ def of_fit(fit: Fit) -> View:
         else:
             tiles.append(Tile(name.capitalize(), events))
     burn_in = (
-        f"A crash within {span(fit.inputs.burn_in_s)} of a launch is a start-up error, and does "
-        "not count."
+        f"A crash within {format_duration(fit.inputs.burn_in_s)} of a launch is a start-up error, "
+        "and does not count."
     )
     return View(
         title="How often jobs are interrupted",

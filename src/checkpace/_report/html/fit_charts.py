@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from checkpace._core.documents.fit import AgeFit, Estimate, Fit, Mtbf, Period
-from checkpace._core.wording import counted, job_size
+from checkpace._core.wording import counted, format_job_size
 from checkpace._planning.survival import Floats
 from checkpace._report.common import segment_name
 from checkpace._report.html import charts, segments
@@ -23,7 +23,10 @@ def survival(fit: Fit) -> Chart | None:
         return None
     panels = charts.panels(0.6 + 2.2 * len(causes), rows=len(causes))
     for axes, (name, cause, age) in zip(panels, causes, strict=True):
-        size, best = job_size(age.size, cause.size_unit), age.best.replace("weibull", "Weibull")
+        size, best = (
+            format_job_size(age.size, cause.size_unit),
+            age.best.replace("weibull", "Weibull"),
+        )
         axes.set_title(
             f"{name.capitalize()}, for a job on {size}: {counted(cause.events, 'event')}, "
             f"{best} hazard {'assumed' if age.p_value is None else 'chosen'}"
@@ -126,7 +129,7 @@ def by_segment(fit: Fit) -> Chart | None:
 def _rates(fit: Fit, estimates: list[Estimate]) -> dict[str, list[Mtbf | None]]:
     """For the job where one is named. Causes grow apart with size, so else each has its own."""
     if fit.inputs.job and fit.mtbf:
-        title = f"For a job on {job_size(*fit.inputs.job)}"
+        title = f"For a job on {format_job_size(*fit.inputs.job)}"
         if any(segment.gpus or segment.nodes for segment in fit.segments):
             title += ", and for each row at its own size"
         return {title: [estimate.mtbf for estimate in estimates]}

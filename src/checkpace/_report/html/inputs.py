@@ -5,7 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from checkpace._core.documents.base import Record
-from checkpace._core.wording import clock_time, exact_span, figure, listing, volume
+from checkpace._core.wording import (
+    format_bytes,
+    format_exact_duration,
+    format_number,
+    format_timestamp,
+    listing,
+)
 from checkpace._report.common import tolerance
 
 _SHARES = ("notice_share", "load_risk", "threshold", "share")
@@ -44,13 +50,13 @@ def _text(key: str, value: Any) -> str:
 
 def _number(key: str, value: float) -> str:
     if key in ("since_s", "until_s"):
-        return clock_time(value)
+        return format_timestamp(value)
     if key.endswith(("bytes", "bytes_per_s")):
-        return volume(value) + "/s" * key.endswith("_s")
+        return format_bytes(value) + "/s" * key.endswith("_s")
     if key.endswith("_s"):
-        return exact_span(value)
+        return format_exact_duration(value)
     if key == "tolerance":
         return tolerance(value)
     if key in _SHARES:
-        return f"{figure(value * 100)}%"
+        return f"{format_number(value * 100)}%"
     return f"{value:,}" if isinstance(value, int) else f"{value:,.6g}"

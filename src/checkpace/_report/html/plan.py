@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from checkpace._core.documents.plan import Plan, Replay, Scenario
-from checkpace._core.wording import figure, job_size, span
+from checkpace._core.wording import format_duration, format_job_size, format_number
 from checkpace._planning.losses import LossModel
 from checkpace._planning.outlook import stored_model
 from checkpace._report import common
@@ -37,7 +37,7 @@ def of_plan(plan: Plan) -> View:
     model = stored_model(plan)
     tolerance, job = common.tolerance(plan.inputs.tolerance), plan.inputs.job
     return View(
-        title="How often to checkpoint" + (f" on {job_size(*job)}" if job else ""),
+        title="How often to checkpoint" + (f" on {format_job_size(*job)}" if job else ""),
         decision=[*worded.headline(plan), *_for_the_payer(plan, model)],
         tone=_tone(plan),
         tiles=list(_tiles(plan)),
@@ -102,25 +102,27 @@ def _for_the_payer(plan: Plan, model: LossModel) -> Iterator[str]:
         gains = (model.at_mtbf(e.mtbf_s).total(current_s) + added - e.total_loss for e in ends)
         spread = _between(why, (hours * each / plan.gain for each in gains), _signed)
         price = plan.inputs.gpu_price
-        sentence = f"The change gains about {figure(hours)} GPU-hours a day"
+        sentence = f"The change gains about {format_number(hours)} GPU-hours a day"
         if spread:
             sentence += f" ({spread})"
         if price:
-            sentence += f", worth {figure(hours * price)} a day at your price"
+            sentence += f", worth {format_number(hours * price)} a day at your price"
         yield f"{sentence}."
     if plan.improvements and plan.improvements[0].gain:
         yield f"What would help most? {worded.worth(plan.improvements[0])}."
 
 
 def _signed(hours: float) -> str:
-    return f"-{figure(-hours)}" if hours < 0 else figure(hours)
+    return f"-{format_number(-hours)}" if hours < 0 else format_number(hours)
 
 
 def _tiles(plan: Plan) -> Iterator[Tile]:
     if (expected := plan.expected) and plan.interval_s:
         current_s = plan.inputs.current_s
-        now = f"now {span(current_s)}" if current_s else ""
-        yield Tile("Interval", "a schedule" if plan.schedule_s else span(plan.interval_s), now)
+        now = f"now {format_duration(current_s)}" if current_s else ""
+        yield Tile(
+            "Interval", "a schedule" if plan.schedule_s else format_duration(plan.interval_s), now
+        )
         why, ends = _ends(plan)
         spread = _between(why, (max(1 - each.total_loss, 0) for each in ends), common.percent)
         if plan.readings:
@@ -128,9 +130,9 @@ def _tiles(plan: Plan) -> Iterator[Tile]:
         yield Tile("Expected goodput", worded.goodput_range(plan), spread or "or better")
         if plan.bill and (hours := plan.bill.gpu_hours_lost_per_day):
             spread = _between(
-                why, (hours * e.total_loss / expected.total_loss for e in ends), figure
+                why, (hours * e.total_loss / expected.total_loss for e in ends), format_number
             )
-            yield Tile("GPU-hours lost a day", figure(hours), spread or "or fewer")
+            yield Tile("GPU-hours lost a day", format_number(hours), spread or "or fewer")
     spread = common.mean_time_range(plan.mtbf)
     sure = f"95%: {spread}" if spread else "none in the log" if plan.fit else "as given"
     yield Tile("Time between interruptions", common.mean_time(plan.mtbf), sure)
@@ -171,7 +173,9 @@ def _replayed(replay: Replay) -> Chart:
     for each in replay.candidates if len(at) <= _MOST_NAMED else ():
         # Upright, as neighbouring intervals may lie close together.
         point = (each.interval_s, each.total_loss_high or each.total_loss)
-        name = span(each.interval_s) + ", planned" * (each.interval_s == replay.planned_interval_s)
+        name = format_duration(each.interval_s) + ", planned" * (
+            each.interval_s == replay.planned_interval_s
+        )
         axes.annotate(name, point, (0, 4), textcoords="offset points", ha="center", rotation=90)
     axes.margins(y=0.35)
     axes.set(xscale="log", xlim=(min(at) / 1.5, max(at) * 1.5), ylim=(0, None))

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from checkpace._core.documents.plan import Plan
 from checkpace._core.vocabulary import DAY
-from checkpace._core.wording import figure, span, volume
+from checkpace._core.wording import format_bytes, format_duration, format_number
 from checkpace._planning.constraints import Constraints
 from checkpace._planning.losses import LossModel
 from checkpace._planning.survival import Floats
@@ -66,7 +66,7 @@ def _loss(plan: Plan, model: LossModel, constraints: Constraints, grid: Floats) 
         label = f"The adopted schedule: {percent(plan.expected.total_loss)}"
         axes.axhline(plan.expected.total_loss, color=GREEN, linewidth=1.8, label=label)
     if best := plan.optimum:
-        label, loss = f"Best: {span(best.interval_s)}", best.total_loss - best.added_loss
+        label, loss = f"Best: {format_duration(best.interval_s)}", best.total_loss - best.added_loss
         axes.plot(best.interval_s, loss, "o", color=INK, mfc="w", label=label, zorder=5)
     replayed = [(c.interval_s, c.replayed_loss) for c in plan.candidates if c.replayed_loss]
     if replayed:
@@ -82,7 +82,7 @@ def _loss(plan: Plan, model: LossModel, constraints: Constraints, grid: Floats) 
         if found := plan.candidate(interval_s):
             axes.plot(interval_s, found.total_loss, "o", color=colour, zorder=6)
             axes.annotate(
-                f"{name} {span(interval_s)}\n{percent(found.total_loss)} lost",
+                f"{name} {format_duration(interval_s)}\n{percent(found.total_loss)} lost",
                 (interval_s, 1),
                 xycoords=("data", "axes fraction"),
                 xytext=(-4 * (side := _side(plan, interval_s)), 4),
@@ -166,7 +166,7 @@ def _storage(plan: Plan, constraints: Constraints, grid: Floats) -> Chart:
     if constraints.retained(grid[0]):
         held = np.array([constraints.retained(each) for each in grid])
         shown.append(("Held", held, limits.capacity_bytes, 1))
-    spelled = volume if size else figure
+    spelled = format_bytes if size else format_number
     panels = charts.panels(3.0, columns=len(shown))
     for axes, (title, values, limit, scale) in zip(panels, shown, strict=True):
         axes.plot(grid, values, color=INK, linewidth=1.8)
@@ -177,7 +177,9 @@ def _storage(plan: Plan, constraints: Constraints, grid: Floats) -> Chart:
         levels = [np.median(values), *filter(None, [limit and limit * scale])]
         for name, interval_s, colour in _marks(plan):
             levels.append(value := float(np.interp(interval_s, grid, values)))
-            axes.plot(interval_s, value, "o", color=colour, label=f"{name} {span(interval_s)}")
+            axes.plot(
+                interval_s, value, "o", color=colour, label=f"{name} {format_duration(interval_s)}"
+            )
             # There is no room on the left near the axis.
             left = _side(plan, interval_s) < 0 and interval_s > 3 * grid[0]
             offset, side = ((-5, -12), "right") if left else ((5, 5), "left")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from checkpace._core.documents.review import Review, ReviewedAttempt, Verdict
-from checkpace._core.wording import clock_time, counted, figure, span
+from checkpace._core.wording import counted, format_duration, format_number, format_timestamp
 from checkpace._report import common
 from checkpace._report import review as worded
 from checkpace._report.html import review_charts
@@ -48,8 +48,8 @@ def _tiles(review: Review) -> Iterator[Tile]:
     planned = review.predicted and f"the plan expects {common.percent(review.predicted.goodput)}"
     yield Tile("Goodput", common.percent(review.goodput), planned or "")
     if hours := review.gpu_hours_lost:
-        lost = figure(round(sum(hours.values()), 3))
-        yield Tile("GPU-hours lost", lost, f"in {span(review.wall_s)}")
+        lost = format_number(round(sum(hours.values()), 3))
+        yield Tile("GPU-hours lost", lost, f"in {format_duration(review.wall_s)}")
     yield Tile(
         "Interruptions",
         f"{review.interruptions:,}",
@@ -62,12 +62,12 @@ def _row(attempt: ReviewedAttempt) -> Row:
         return "" if value is None else f"{value:,}"
 
     return {
-        "Start": clock_time(attempt.start_s),
+        "Start": format_timestamp(attempt.start_s),
         "Job": attempt.job_id or "",
         "Ended": attempt.ended,
-        "Length": span(attempt.end_s - attempt.start_s),
+        "Length": format_duration(attempt.end_s - attempt.start_s),
         "From step": step(attempt.first_step),
         "To step": step(attempt.last_step),
         "Saves": step(attempt.saves),
-        "Rework": span(attempt.losses_s["rework"]),
+        "Rework": format_duration(attempt.losses_s["rework"]),
     }

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from checkpace._core.documents.review import Loss, Review, ReviewedAttempt
-from checkpace._core.wording import figure, span
+from checkpace._core.wording import format_duration, format_number
 from checkpace._report import review as worded
 from checkpace._report.html import charts
 from checkpace._report.html.charts import BLUE, GREY, INK, ORANGE, PALE, RED, SKY, in_days
@@ -33,7 +33,7 @@ def timeline(review: Review) -> Chart:
     if len(attempts) > _MOST_BARS:
         panels = charts.panels(4.2, rows=2, sharex=True, height_ratios=(2, 1))
         _by_period(panels, attempts, list(np.linspace(from_s, to_s, _PERIODS + 1)))
-        period = span((to_s - from_s) / _PERIODS)
+        period = format_duration((to_s - from_s) / _PERIODS)
         caption = f"{len(attempts):,} attempts, summed over periods of {period}."
     else:
         stepped = any(each.last_step for each in attempts)
@@ -126,8 +126,8 @@ def losses(review: Review) -> Chart:
     bars = axes.barh(range(len(shares)), shares, 0.66, color=list(_COLOURS.values()))
     hours = review.gpu_hours_lost
     labels = [
-        f"{review.losses[each]:.2%}, {span(review.losses_s[each])}"
-        + (f", {figure(round(hours[each], 3))} GPU-hours" if hours else "")
+        f"{review.losses[each]:.2%}, {format_duration(review.losses_s[each])}"
+        + (f", {format_number(round(hours[each], 3))} GPU-hours" if hours else "")
         if review.losses_s[each]
         else "none"
         for each in _COLOURS
@@ -136,5 +136,5 @@ def losses(review: Review) -> Chart:
     charts.name_rows(axes, [worded.PARTS[each].capitalize() for each in _COLOURS])
     axes.set(xlim=(0, 1.55 * max(shares) or 0.01), xlabel="Share of wall time")
     charts.in_percent(axes.xaxis)
-    caption = f"The other {review.goodput:.2%} of {span(review.wall_s)} was productive."
+    caption = f"The other {review.goodput:.2%} of {format_duration(review.wall_s)} was productive."
     return charts.finished([axes], "Where the time went", caption)
