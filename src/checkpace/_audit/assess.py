@@ -195,9 +195,12 @@ def _check_bandwidth(claim: Claim) -> Iterator[_Concern]:
     others = f", as do {counted(len(too_fast) - 1, 'more row')}" if len(too_fast) > 1 else ""
     yield _Concern(
         code="bandwidth_beyond_storage",
-        message=f"Line {fastest.line} moves {moved}, or {format_bytes(bytes_per_s(fastest))}/s, which "
-        f"exceeds the {format_bytes(limit)}/s that {storage} can give{others}. The bytes came from "
-        "a cache, or were not all read when the clock stopped. Ask for a run with a cold cache.",
+        message=(
+            f"Line {fastest.line} moves {moved}, or {format_bytes(bytes_per_s(fastest))}/s, which "
+            f"exceeds the {format_bytes(limit)}/s that {storage} can give{others}. The bytes came "
+            "from a cache, or were not all read when the clock stopped. Ask for a run with a cold "
+            "cache."
+        ),
         question=f"How were {moved} moved on storage that gives {format_bytes(limit)}/s?",
     )
 

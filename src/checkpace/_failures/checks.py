@@ -73,9 +73,11 @@ def _sizes(subject: Subject, causes: Mapping[Cause, CauseFit]) -> Iterator[Findi
     if job > _FAR_LARGER * largest:
         yield Finding(
             code="job_larger_than_log",
-            message=f"A job on {format_job_size(job, unit)} is {format_number(job / largest)} times the "
-            f"largest that the log covers ({largest:,.0f}). From there on, its rate was taken "
-            "to grow in proportion to size. Fit again once it has run for a while.",
+            message=(
+                f"A job on {format_job_size(job, unit)} is {format_number(job / largest)} times "
+                f"the largest that the log covers ({largest:,.0f}). From there on, its rate was "
+                "taken to grow in proportion to size. Fit again once it has run for a while."
+            ),
         )
     if unknown := subject.attempts[unit].null_count():
         yield Finding(

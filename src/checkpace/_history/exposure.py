@@ -60,10 +60,12 @@ def without_runaways(
     ages = attempts["duration"].filter(runaway).to_numpy()
     finding = Finding(
         code="runaway_jobs",
-        message=f"{counted(len(ages), 'attempt')} still ran after {format_duration(ages.min())} or more, "
-        "over twice as long as any that ended. The scheduler has probably lost such records (see "
-        "sacctmgr show runawayjobs), so they were left out. To count them: "
-        "--treat RUNNING=censored",
+        message=(
+            f"{counted(len(ages), 'attempt')} still ran after {format_duration(ages.min())} or "
+            "more, over twice as long as any that ended. The scheduler has probably lost such "
+            "records (see sacctmgr show runawayjobs), so they were left out. To count them: "
+            "--treat RUNNING=censored"
+        ),
     )
     return without(attempts, runaway, "was never closed", left_out), [finding]
 

@@ -99,8 +99,10 @@ def _check_time_limit(
     if decision.last_save_s is None:
         yield Finding(
             code="time_limit_too_short",
-            message=f"A time limit of {format_duration(limit.limit_s)} leaves no safe time for a restore, "
-            "a step and a save. Ask for a longer one.",
+            message=(
+                f"A time limit of {format_duration(limit.limit_s)} leaves no safe time for a "
+                "restore, a step and a save. Ask for a longer one."
+            ),
         )
         return
     relaunch_s = inputs.save_s + inputs.restore_s + limit.wait_s

@@ -36,10 +36,12 @@ def notice_findings(costs: Costs, limits: Limits, estimate: Estimate | None) -> 
     if counted.fits is False:
         yield Finding(
             code="grace_too_short",
-            message=f"A save after a notice needs {format_duration(counted.needed_s)} to be durable, and "
-            f"the grace period is {format_duration(costs.grace_s or 0)}, so no notice is counted. "
-            "Make the save faster, or get a grace period of at least "
-            f"{format_duration_for_flag(counted.needed_s)}.",
+            message=(
+                f"A save after a notice needs {format_duration(counted.needed_s)} to be durable, "
+                f"and the grace period is {format_duration(costs.grace_s or 0)}, so no notice is "
+                "counted. Make the save faster, or get a grace period of at least "
+                f"{format_duration_for_flag(counted.needed_s)}."
+            ),
         )
     elif not counted.share:
         yield Finding(

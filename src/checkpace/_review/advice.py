@@ -91,7 +91,9 @@ def beyond_the_plan(spent: Sequence[Spent], costs: RunCosts, basis: Basis) -> It
     if lost_s > _WORTH_TELLING * sum(each.wall_s for each in spent):
         yield Finding(
             code="stopped_unsaved",
-            message=f"{format_duration(lost_s)} of rework followed a time limit or a cancellation. A plan "
-            "expects a save before each, so its goodput leaves this out. checkpace.Run saves "
-            "before Slurm's limit; for another script, use sbatch --signal.",
+            message=(
+                f"{format_duration(lost_s)} of rework followed a time limit or a cancellation. A "
+                "plan expects a save before each, so its goodput leaves this out. checkpace.Run "
+                "saves before Slurm's limit; for another script, use sbatch --signal."
+            ),
         )

@@ -118,6 +118,8 @@ def _findings(
     if costs.scale != 1:
         yield Finding(
             code="costs_scaled",
-            message=f"{costs.file} is for {format_bytes(costs.bytes or 0)}. Its times were scaled by "
-            f"bytes, {format_number(costs.scale)} times, which assumes the same throughput.",
+            message=(
+                f"{costs.file} is for {format_bytes(costs.bytes or 0)}. Its times were scaled by "
+                f"bytes, {format_number(costs.scale)} times, which assumes the same throughput."
+            ),
         )

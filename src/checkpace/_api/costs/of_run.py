@@ -64,9 +64,11 @@ def of_run(inputs: RunInputs, given: dict[str, Any]) -> tuple[dict[str, Any], li
         findings.append(
             Finding(
                 code="costs_scaled",
-                message=f"{path} saved {format_bytes(size)}. Its save and lag were scaled by bytes, "
-                f"{format_number(scale)} times, which assumes the same throughput. Its restore was "
-                "not.",
+                message=(
+                    f"{path} saved {format_bytes(size)}. Its save and lag were scaled by bytes, "
+                    f"{format_number(scale)} times, which assumes the same throughput. Its restore "
+                    "was not."
+                ),
             )
         )
     return found | {"costs": costs}, findings
