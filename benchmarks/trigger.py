@@ -12,10 +12,10 @@ import checkpace
 from benchmarks.harness import DATA
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.ledger import Pacing
-from checkpace._history.runs.timeline import Attempt
 from checkpace._review.accounting import Spent
 from checkpace._review.basis import Basis
 from checkpace._review.rate import judge_rate
+from checkpace._runlogs.timeline import Attempt
 
 DAY = 86400
 DAYS, FAILURES, RUNS, THRESHOLD = 90, 60, 1000, 0.2

@@ -67,7 +67,7 @@ def is_the_tested_sacct(_, line):
 
 def is_the_tested_sacctmgr(_, line):
     columns, file = re.fullmatch(r"sacctmgr -P show event \S+ format=(\S+) > (\S+)", line).groups()
-    tested = (ROOT / "tests/history/test_real_slurm.py").read_text()
+    tested = (ROOT / "tests/schedulers/test_real_slurm.py").read_text()
     assert f'"format={columns}"' in re.sub(r"%\d+", "", tested)
     row = "node1|2026-01-02T00:00:00|2026-01-03T00:00:00|DOWN|Not responding"
     Path(file).write_text(f"{columns.replace(',', '|')}\n{row}\n")

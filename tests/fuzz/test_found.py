@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 import checkpace
-from checkpace._history.hostlist import expand
+from checkpace._schedulers.hostlist import expand
 from tests.fuzz.targets.documents import LOG
 from tests.report.documents import edited
 

@@ -6,8 +6,8 @@ import polars as pl
 from benchmarks.synthetic import EPOCH
 from checkpace._api.options import FitOptions, read_options
 from checkpace._core.documents.logs import LogInputs
-from checkpace._history.read import read_history
-from checkpace._history.states import End
+from checkpace._schedulers.read import read_history
+from checkpace._schedulers.states import End
 
 
 def read(*paths, **options):

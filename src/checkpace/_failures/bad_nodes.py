@@ -7,7 +7,7 @@ from checkpace._core.documents.fit import BadNode
 from checkpace._failures.calendar import SIGNIFICANCE
 from checkpace._failures.events import Events
 from checkpace._failures.expected import Expected
-from checkpace._history import hostlist
+from checkpace._schedulers import hostlist
 
 FAR_MORE = 3.0
 _FEWEST_INCIDENTS = 4

@@ -5,8 +5,8 @@ import polars as pl
 
 from checkpace._core.vocabulary import DAY
 from checkpace._failures.sample import Floats
-from checkpace._history.merge import job_columns
-from checkpace._history.states import End, Stop
+from checkpace._schedulers.merge import job_columns
+from checkpace._schedulers.states import End, Stop
 
 LONGEST_GAP_S = 14 * DAY
 """A longer gap is taken for a job id that was used again."""

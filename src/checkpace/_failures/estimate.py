@@ -18,9 +18,9 @@ from checkpace._failures.pattern_findings import pattern_findings
 from checkpace._failures.rates import job_mtbf
 from checkpace._failures.size import JobExposure
 from checkpace._failures.subject import Subject
-from checkpace._history import columns
-from checkpace._history.history import History
-from checkpace._history.read import read_history
+from checkpace._schedulers.history import History
+from checkpace._schedulers.read import read_history
+from checkpace._tables import columns
 
 _WORTH_THREADS = 200_000
 _WORTH_A_READING = 1.05

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from checkpace._core.vocabulary import Cause
 from checkpace._failures.sample import Floats, Indices, Sample
-from checkpace._history.states import End
+from checkpace._schedulers.states import End
 
 TOGETHER_S = 60.0
 _ONE_BATCH_S = 1800.0

@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from checkpace._failures.events import TOGETHER_S
-from checkpace._history.history import Fleet
-from checkpace._history.states import End
+from checkpace._schedulers.history import Fleet
+from checkpace._schedulers.states import End
 
 
 def as_jobs(spells: pl.DataFrame, fleet: Fleet, nodes: int) -> pl.DataFrame:

@@ -18,7 +18,7 @@ from checkpace._failures.fleet_jobs import as_jobs
 from checkpace._failures.sample import Floats
 from checkpace._failures.subject import Subject
 from checkpace._failures.time_limit import NEAR, find_limit
-from checkpace._history.states import End
+from checkpace._schedulers.states import End
 
 SIMILAR = 2.0
 _SAME = 1.4

@@ -13,7 +13,7 @@ from checkpace._core.wording import listing
 from checkpace._failures.lives import like_sized
 from checkpace._failures.subject import Subject
 from checkpace._failures.time_limit import NEAR, find_limit
-from checkpace._history.states import End, Stop, usual_end
+from checkpace._schedulers.states import End, Stop, usual_end
 
 _FEWEST_CRASHES = 5
 _UNCLEAR: dict[Stop, tuple[str, Cause, str]] = {

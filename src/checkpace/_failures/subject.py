@@ -12,7 +12,7 @@ from checkpace._core.vocabulary import Cause, SizeUnit
 from checkpace._failures.events import Events, interrupted
 from checkpace._failures.sample import Floats, Indices, Sample
 from checkpace._failures.size import log_likelihood
-from checkpace._history.history import History
+from checkpace._schedulers.history import History
 
 _SHARED_NODE_TIME = 0.05
 _CLEAR_EVIDENCE = 2.0

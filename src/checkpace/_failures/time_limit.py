@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from checkpace._core.vocabulary import MINUTE
 from checkpace._failures.downtime import LONGEST_GAP_S
 from checkpace._failures.sample import Floats
-from checkpace._history.states import End, Stop
+from checkpace._schedulers.states import End, Stop
 
 NEAR = 0.03
 """A job stops a little before its limit, and Slurm ends one a little after."""

@@ -10,9 +10,9 @@ import numpy as np
 from checkpace._core.documents.review import Loss
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, format_duration, format_timestamp
-from checkpace._history.runs import windows
-from checkpace._history.runs.mending import JITTER_S, clock_finding
-from checkpace._history.runs.timeline import Attempt, Floats, Timeline
+from checkpace._runlogs import windows
+from checkpace._runlogs.mending import JITTER_S, clock_finding
+from checkpace._runlogs.timeline import Attempt, Floats, Timeline
 
 LOSSES: tuple[Loss, ...] = get_args(Loss)
 _PAUSE_SHARE, _PAUSE_STEPS = 0.5, 4

@@ -13,9 +13,9 @@ from checkpace._core.documents.review import Predicted, RunCosts
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.ledger import Pacing
-from checkpace._history.runs.timeline import Timeline
 from checkpace._planning.losses import LossModel
 from checkpace._planning.survival import Survival
+from checkpace._runlogs.timeline import Timeline
 
 _WIDTH = 2 * 1.96
 _SHORTEST_S = 1e-6

@@ -6,9 +6,9 @@ from typing import Any
 from checkpace._core.documents.review import Check, Measured, Verdict
 from checkpace._core.errors import quote
 from checkpace._core.wording import counted, format_duration, format_job_size
-from checkpace._history.runs.timeline import Attempt
 from checkpace._review.basis import Basis
 from checkpace._review.costs import ENOUGH_SAVES
+from checkpace._runlogs.timeline import Attempt
 
 _Fact = tuple[Callable[[Attempt], object], Callable[[Any], str]]
 """How to get it from an attempt, and how to word it."""

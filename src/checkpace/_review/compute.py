@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from checkpace._core.documents.review import ReviewInputs
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
-from checkpace._history.runs.timeline import Timeline
 from checkpace._review.accounting import Spent
+from checkpace._runlogs.timeline import Timeline
 
 
 def gpus_of(spent: Sequence[Spent], given: int | None) -> list[int]:

@@ -9,9 +9,9 @@ from checkpace._core.documents.review import Measured, RunCosts
 from checkpace._core.findings import Finding
 from checkpace._core.samples import Z_95
 from checkpace._core.vocabulary import DAY
-from checkpace._history.runs import windows
-from checkpace._history.runs.timeline import Save, Timeline
 from checkpace._review.accounting import Spent
+from checkpace._runlogs import windows
+from checkpace._runlogs.timeline import Save, Timeline
 
 ENOUGH_SAVES = 10
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from checkpace._core.vocabulary import DAY
-from checkpace._history.runs.timeline import Floats
+from checkpace._runlogs.timeline import Floats
 
 _LIMIT = 6.5
 _DAYS_TO_ALARM = 3

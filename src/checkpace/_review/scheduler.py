@@ -13,9 +13,9 @@ from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY, HOUR, MINUTE, Ending, Progress
 from checkpace._core.wording import counted, listing
-from checkpace._history.read import read_history
-from checkpace._history.runs.timeline import Attempt, Timeline
-from checkpace._history.states import End
+from checkpace._runlogs.timeline import Attempt, Timeline
+from checkpace._schedulers.read import read_history
+from checkpace._schedulers.states import End
 
 _SLACK_S = 2.0
 _LONGEST_START_UP_S = 30 * MINUTE

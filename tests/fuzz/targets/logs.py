@@ -10,11 +10,11 @@ import pytest
 
 from checkpace._api.fit import fit
 from checkpace._api.review import review
-from checkpace._history.hostlist import LONGEST_LIST, expand
 from checkpace._report import fit as fit_text
 from checkpace._report import review as review_text
+from checkpace._schedulers.hostlist import LONGEST_LIST, expand
 from tests.fuzz.campaign import ROOT, target
-from tests.history.listed import job, period, pod, wrapped
+from tests.schedulers.listed import job, period, pod, wrapped
 from tests.support import runs
 from tests.support.runs import START, Job, Life
 

@@ -9,9 +9,9 @@ from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.units import SHORTEST_S
 from checkpace._core.wording import format_bytes, format_number
-from checkpace._history.runs.read import read_run
 from checkpace._review import costs as run_costs
 from checkpace._review.accounting import account
+from checkpace._runlogs.read import read_run
 
 _SOURCES = {"ledger": "a ledger", "megatron": "Megatron's log", "events": "a table of events"}
 _TO_TIME = {

@@ -1,1 +1,0 @@
-"""What one training run did, from its ledger, its log or a table of events."""

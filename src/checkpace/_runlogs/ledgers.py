@@ -1,0 +1,198 @@
+"""A ledger's launches as attempts."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from checkpace._core import ledger
+from checkpace._core.errors import InputError
+from checkpace._core.findings import Finding
+from checkpace._core.vocabulary import Ending, Progress
+from checkpace._core.wording import counted
+from checkpace._runlogs.ledger_files import Beat, Files, records
+from checkpace._runlogs.timeline import Attempt, Floats, Save, Timeline
+
+_PLANNED = {"time_limit", "deadline", "stop_file", "SIGUSR1", "SIGUSR2", "SIGXCPU"}
+"""The last three are what schedulers are asked to send before a time limit."""
+_NEAR_THE_LIMIT = 0.1
+_NOT_A_MARK = Beat(np.nan, np.nan)
+_SAME_PROCESS_S = 0.015
+
+
+def read_ledger(files: Files, progress: Progress | None) -> Timeline:
+    url, contents = files.location.url, files.contents()
+    timeline = Timeline(url, "ledger", [], time.time())
+    torn, lacking, before = [], [], None
+    for done, names in enumerate(files.launches):
+        if progress:
+            progress(url, done, len(files.launches))
+        launch, expected = _Launch(), 0
+        for name in names:
+            number = int(name[:-6].rpartition("-")[2]) if ledger.FILE.fullmatch(name) else 0
+            found, is_torn = records(next(contents), f"{url}/{name}")
+            torn += [name] * is_torn
+            lacking += [name] * (number != expected)
+            launch.take(found, f"{url}/{name}", after_a_hole=number != expected)
+            expected = number + 1
+        timeline.attempts += launch.attempts(before)
+        before = launch.record
+    if torn:
+        timeline.findings.append(
+            Finding(
+                code="torn_line",
+                message=f"The last line is cut short in {counted(len(torn), 'file')}, the first "
+                f"being {torn[0]}. A kill or a write under way leaves that. It was left out, so "
+                "that attempt ends at the record before it.",
+            )
+        )
+    if lacking:
+        timeline.findings.append(
+            Finding(
+                code="ledger_incomplete",
+                message=f"The file before {lacking[0]} is missing"
+                f"{f', as are {len(lacking) - 1} more' * (len(lacking) > 1)}. The time that it "
+                "covered is unaccounted, or left out if it was the run's first. Copy the whole "
+                "ledger.",
+            )
+        )
+    return timeline
+
+
+class _Launch:
+    """One writer's records, file by file."""
+
+    def __init__(self) -> None:
+        self.record: ledger.Launch | None = None
+        self._times: list[Floats] = []
+        self._steps: list[Floats] = []
+        self._marks = 0
+        self._saves: list[Save] = []
+        self._by_step: dict[int, Save] = {}
+        self._restores: dict[int, ledger.Restore] = {}
+        self._holes: list[int] = []
+        self._notice: ledger.Notice | None = None
+        self._failure: ledger.Failure | None = None
+        self._end: ledger.End | None = None
+        self._first_s: float | None = None
+        self._last_s = 0.0
+
+    def take(self, found: list[Any], place: str, *, after_a_hole: bool) -> None:
+        if not found:
+            return
+        self._holes += [self._marks] * after_a_hole
+        self._first_s = found[0].time_s if self._first_s is None else self._first_s
+        self._last_s = found[-1].time_s
+        skipped = 0
+        for index in [index for index, each in enumerate(found) if type(each) is not Beat]:
+            record, mark = found[index], self._marks + index - skipped
+            if type(record) is ledger.Saving:
+                self._saves.append(Save(record.step, mark))
+                self._by_step[record.step] = self._saves[-1]
+            else:
+                self._note(record, mark, place)
+                found[index] = _NOT_A_MARK
+                skipped += 1
+        times = np.fromiter([each.time_s for each in found], float, len(found))
+        steps = np.fromiter([each.step for each in found], float, len(found))
+        self._times.append(times[~np.isnan(times)])
+        self._steps.append(steps[~np.isnan(times)])
+        self._marks += len(found) - skipped
+
+    def _note(self, record: ledger.Record, mark: int, place: str) -> None:
+        if isinstance(record, ledger.Saved) and (save := self._by_step.get(record.step)):
+            save.durable_s, save.blocked_s = record.durable_s, record.blocked_s
+            save.asynchronous, save.bytes = record.durable_s > record.blocked_s, record.bytes
+        elif isinstance(record, ledger.Cost) and (save := self._by_step.get(record.step)):
+            save.added_s, save.blocked_s = record.added_s, record.blocked_s
+        elif isinstance(record, ledger.Ledger):
+            ledger.check_version(record.version, place)
+        elif isinstance(record, ledger.Launch):
+            if self.record:
+                raise InputError(f"{place}: joins several launches. Give the ledger's own files.")
+            self.record = record
+        elif isinstance(record, ledger.Restore):
+            self._restores[mark] = record
+        elif isinstance(record, ledger.Notice):
+            self._notice = record
+        elif isinstance(record, ledger.Failure) and not record.in_save:
+            self._failure = record
+        elif isinstance(record, ledger.End):
+            self._end = record
+
+    def attempts(self, before: ledger.Launch | None) -> Iterator[Attempt]:
+        """More than one where the script went back to a checkpoint without exiting."""
+        if self._first_s is None:
+            return
+        whole = self._whole(self._first_s, before)
+        times, steps = np.concatenate(self._times), np.concatenate(self._steps)
+        # By one is only a script that numbers a save by the step that will follow it.
+        back = (np.flatnonzero(np.diff(steps) < -1) + 1).tolist()
+        cuts = sorted({0, *back, *(mark for mark in self._restores if mark < len(steps))})
+        saves = iter(self._saves)
+        save = next(saves, None)
+        for first, last in pairwise([*cuts, len(steps)]):
+            part = replace(
+                whole,
+                times=times[first:last],
+                steps=np.maximum.accumulate(steps[first:last]),
+                saves=[],
+                holes=[mark - first for mark in self._holes if first < mark < last],
+            )
+            while save and save.mark < last:
+                save.mark -= first
+                part.saves.append(save)
+                save = next(saves, None)
+            if restore := self._restores.get(first):
+                part.restored, part.ready_s = restore.step, restore.time_s
+            if first:
+                part.start_s = float(times[first - 1])
+            if last < len(steps):
+                part.end_s, part.ended, part.noticed = float(times[last - 1]), "stopped", False
+            yield part
+
+    def _whole(self, first_s: float, before: ledger.Launch | None) -> Attempt:
+        attempt = Attempt(
+            first_s,
+            self._last_s,
+            self._ending(),
+            quiet_s=ledger.HEARTBEAT_S,
+            said_end=bool(self._end or self._notice or self._failure),
+            noticed=self._notice is not None,
+            launch_seen=self.record is not None,
+        )
+        if launch := self.record:
+            began_s, earlier_s = launch.process_start_s, before and before.process_start_s
+            # A process that trains twice, as a notebook's does, starts up only once.
+            if began_s and not (earlier_s and abs(began_s - earlier_s) < _SAME_PROCESS_S):
+                attempt.start_s = min(began_s, first_s)
+            attempt.ranks, attempt.format = launch.world_size, launch.format
+            attempt.job_id, attempt.pacing = launch.job_id, launch.pacing
+            if launch.job_id and len(count := launch.restart_count or "0") < 10:
+                attempt.restart_count = int(count) if count.isdecimal() else None
+        return attempt
+
+    def _ending(self) -> Ending:
+        how, launch = self._end and self._end.how, self.record
+        if how == "finished":
+            return "finished"
+        if notice := self._notice:
+            if notice.source in _PLANNED or self._at_the_limit(notice.time_s):
+                return "stopped"
+            return "signal" if notice.source.startswith("SIG") else "preemption"
+        if self._failure or how == "failed":
+            by_hand = self._failure and self._failure.exception == "KeyboardInterrupt"
+            return "stopped" if by_hand else "crash"
+        if how:
+            # A Pacer by itself is never told that the last step was the last.
+            return "finished" if launch and launch.format in ("own", "orbax") else "stopped"
+        return "stopped" if self._at_the_limit(self._last_s, ledger.HEARTBEAT_S) else "silent"
+
+    def _at_the_limit(self, time_s: float, within_s: float = 600) -> bool:
+        if not (self.record and (deadline_s := self.record.deadline_s)):
+            return False
+        allowed_s = deadline_s - self.record.time_s
+        return abs(deadline_s - time_s) < min(within_s, _NEAR_THE_LIMIT * allowed_s)

@@ -1,0 +1,122 @@
+"""The stretches between an attempt's marks: what saves took of each, and its steps' pace."""
+
+from statistics import median
+
+import numpy as np
+
+from checkpace._runlogs.timeline import Attempt, Floats, Save
+
+_SAMPLED = 512
+_NEIGHBOURS = 32
+_FAR = 5
+
+
+def save_time(attempt: Attempt, at: Floats) -> tuple[Floats, Floats]:
+    """Time blocked and time slowed down, up to each moment."""
+    saves = attempt.saves
+    if not saves:
+        return np.zeros(len(at)), np.zeros(len(at))
+    began = np.maximum.accumulate(attempt.times[[each.mark for each in saves]])
+    blocked, added, durable = np.array(
+        [(each.blocked_s or 0, each.added_s or 0, each.durable_s or 0) for each in saves]
+    ).T
+    if is_final(attempt, saves[-1]) and attempt.steps[saves[-1].mark] >= saves[-1].step:
+        # No step followed, so the job did nothing but wait for it.
+        blocked[-1] = max(blocked[-1], durable[-1])
+    room = np.maximum(np.diff(began, append=attempt.end_s), 0)
+    blocked = blocked.clip(0, room)
+    writing = np.maximum(np.maximum(durable, added).clip(0, room) - blocked, 0)
+    slowed = (added - blocked).clip(0, writing)
+    return _total(at, began, blocked, blocked), _total(at, began + blocked, writing, slowed)
+
+
+def is_final(attempt: Attempt, save: Save) -> bool:
+    left = attempt.noticed or attempt.ended in ("finished", "stopped")
+    return left and save.step >= (attempt.last_step or 0)
+
+
+def _total(at: Floats, begins: Floats, lengths: Floats, amounts: Floats) -> Floats:
+    """Of amounts that are each spread over their own stretch of time."""
+    moments, sums = np.empty((2, 2 * len(begins)))
+    moments[::2], moments[1::2] = begins, begins + lengths
+    sums[1::2] = amounts.cumsum()
+    sums[::2] = sums[1::2] - amounts
+    return np.asarray(np.interp(at, moments, sums))
+
+
+def disturbed(attempt: Attempt, save: Save) -> slice:
+    """The windows from a save until the first step after it was durable."""
+    times, steps = attempt.times, attempt.steps
+    ended = int(times.searchsorted(times[save.mark] + (save.durable_s or 0)))
+    advanced = int(steps.searchsorted(steps[save.mark], "right"))
+    return slice(save.mark, min(max(ended, advanced), len(times) - 1))
+
+
+def usual_pace(attempt: Attempt) -> float:
+    """Seconds a step, at the median step that no save of unknown cost disturbed. 0 if unknown."""
+    if len(attempt.times) < 2:
+        return 0.0
+    blocked, slowed = save_time(attempt, attempt.times)
+    lengths, steps = np.diff(attempt.times - blocked - slowed), np.diff(attempt.steps)
+    usable = (lengths > 0) & (steps > 0)
+    clean = usable.copy()
+    for save in attempt.saves:
+        if save.added_s is None and (save.durable_s is not None or save.asynchronous):
+            clean[disturbed(attempt, save)] = False
+    if not len(rows := np.flatnonzero(clean if clean.any() else usable)):
+        return 0.0
+    rows = rows[:: len(rows) // _SAMPLED + 1]
+    paces = lengths[rows] / steps[rows]
+    order = paces.argsort()
+    weights = steps[rows][order].cumsum()
+    typical = paces[order[weights.searchsorted(weights[-1] / 2)]]
+    # The mean of those near it is finer than a log's whole seconds.
+    near = rows[paces <= 2 * typical] if len(rows) > _NEIGHBOURS else rows[paces <= 1.2 * typical]
+    return float(lengths[near].sum() / steps[near].sum())
+
+
+def local_pace(lengths: Floats, steps: Floats, usual_s: float) -> Floats | float:
+    """For each window. A long attempt's steps may slow down for good, as when its batch grows."""
+    if len(lengths) < 2 * _NEIGHBOURS:
+        return usual_s
+    paces = np.divide(lengths, steps, out=np.full(len(steps), usual_s), where=steps > 0)
+    blocks = len(paces) // _NEIGHBOURS
+    sorted_ = np.sort(paces[: blocks * _NEIGHBOURS].reshape(blocks, -1))
+    middles = np.pad(sorted_[:, _NEIGHBOURS // 2], (1, 2), "edge")
+    slowest = np.maximum(np.maximum(middles[:-2], middles[2:]), middles[1:-1])
+    return np.asarray(slowest.repeat(_NEIGHBOURS)[: len(paces)])
+
+
+def estimate_costs(attempt: Attempt, pace_s: float) -> None:
+    """Where a log does not state them: the time by which a save's windows outlast their steps."""
+    times, steps = attempt.times, attempt.steps
+
+    def excess(first: int, last: int) -> float:
+        return max(float(times[last] - times[first] - (steps[last] - steps[first]) * pace_s), 0)
+
+    estimated = []
+    following = [each.mark for each in attempt.saves[1:]] + [len(times)]
+    for save, next_mark in zip(attempt.saves, following, strict=False):
+        if save.added_s is not None or (save.durable_s is None and not save.asynchronous):
+            continue
+        last = min(disturbed(attempt, save).stop, next_mark)
+        if not pace_s or steps[last] <= steps[save.mark]:
+            continue
+        if save.blocked_s is None:
+            first_step = int(steps.searchsorted(steps[save.mark], "right"))
+            save.blocked_s = excess(save.mark, first_step if save.asynchronous else last)
+        save.added_s = max(excess(save.mark, last), save.blocked_s)
+        if save.durable_s:
+            # An evaluation often follows, and that is no part of a save that is over.
+            save.added_s = min(save.added_s, save.durable_s)
+            save.blocked_s = min(save.blocked_s, save.added_s)
+        elif save.added_s - save.blocked_s > (steps[last] - steps[save.mark]) * pace_s:
+            # A write in the background does not halve the pace.
+            save.added_s = save.blocked_s
+        estimated.append(save)
+    usual_s = median([each.added_s or 0 for each in estimated] or [0])
+    for save in estimated:
+        # A long pause after the save was over, such as a relaunch that left no line, is not its.
+        if save.durable_s is not None and (save.added_s or 0) > _FAR * usual_s:
+            save.added_s = min(save.added_s or 0, max(save.durable_s, usual_s))
+            save.blocked_s = min(save.blocked_s or 0, save.added_s)

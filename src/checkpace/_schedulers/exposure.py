@@ -1,0 +1,134 @@
+"""Take out the time in a log that could never have shown a failure."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from checkpace._core.findings import Finding
+from checkpace._core.vocabulary import DAY
+from checkpace._core.wording import counted, format_duration, format_timestamp
+from checkpace._schedulers.states import End
+from checkpace._tables.table import without
+
+_LONGEST_JOB_S = 180 * DAY
+_ENOUGH_CLOSED = 10
+_MISSING_ENDS = 5.0
+"""With this many ends due before a log's first one, chance explains their absence in 0.7%."""
+_WORTH_CUTTING = 0.005
+_MOST_SAMPLED = 20_000
+
+
+class Period(NamedTuple):
+    """The calendar time in which one file would list an attempt that ended."""
+
+    opens_s: float
+    closes_s: float
+    is_stated: bool
+    """Whether the file records when it opens."""
+
+
+def period_of(attempts: pl.DataFrame, stated_s: float | None) -> Period | None:
+    """No attempt in an export ends before it opens, so its first end stands for that time."""
+    first_s, last_s = attempts["end"].min(), attempts["end"].max()
+    if not (isinstance(first_s, float) and isinstance(last_s, float)):
+        return None
+    if stated_s is None:
+        return Period(first_s, last_s, is_stated=False)
+    return Period(min(stated_s, first_s), last_s, is_stated=True)
+
+
+def without_runaways(
+    attempts: pl.DataFrame, left_out: Counter[str]
+) -> tuple[pl.DataFrame, list[Finding]]:
+    """Leave out records that still run at twice the age of any that was closed."""
+    running = attempts["ended"] == End.RUNNING
+    if not running.any():
+        return attempts, []
+    closed = attempts["duration"].filter(~running).to_numpy()
+    longest_s, floor_s = closed.max(initial=0), _LONGEST_JOB_S
+    if len(closed) >= _ENOUGH_CLOSED:
+        # A job of a few days is ordinary, unless every other one ends within hours.
+        floor_s = np.clip(10 * longest_s, DAY, 7 * DAY)
+    runaway = running & (attempts["duration"] > max(2 * longest_s, floor_s))
+    # A log of nothing else has no interruption either, and a finding says so.
+    if not runaway.any() or runaway.all():
+        return attempts, []
+    ages = attempts["duration"].filter(runaway).to_numpy()
+    finding = Finding(
+        code="runaway_jobs",
+        message=(
+            f"{counted(len(ages), 'attempt')} still ran after {format_duration(ages.min())} or "
+            "more, over twice as long as any that ended. The scheduler has probably lost such "
+            "records (see sacctmgr show runawayjobs), so they were left out. To count them: "
+            "--treat RUNNING=censored"
+        ),
+    )
+    return without(attempts, runaway, "was never closed", left_out), [finding]
+
+
+def within_windows(
+    attempts: pl.DataFrame, periods: Sequence[Period]
+) -> tuple[pl.DataFrame, list[Finding]]:
+    """Count each attempt only from the opening of the export that lists it.
+
+    Of the jobs that began earlier, an export has only the survivors. Their earlier time comes
+    with no failures, and would lower the rate.
+    """
+    start, end = attempts["start"].to_numpy(), attempts["end"].to_numpy()
+    duration = attempts["duration"].to_numpy()
+    entry, findings, covered_s = None, [], -np.inf
+    for period in sorted(periods):
+        opens_s, unseen_from_s = period.opens_s, covered_s
+        covered_s = max(covered_s, period.closes_s)
+        if opens_s <= unseen_from_s:
+            continue
+        rows = np.flatnonzero((start < opens_s) & (end >= opens_s))
+        from_age = np.clip(unseen_from_s - start[rows], 0, duration[rows])
+        to_age = np.minimum(opens_s - start[rows], duration[rows])
+        if (to_age - from_age).sum() <= _WORTH_CUTTING * duration.sum():
+            continue
+        if not period.is_stated and _ends_due(attempts, opens_s, from_age, to_age) < _MISSING_ENDS:
+            # The log may simply begin here, with nothing missing.
+            continue
+        if entry is None:
+            entry = np.zeros(len(attempts))
+        entry[rows] = to_age
+        earliest = format_timestamp(start[rows].min())
+        findings.append(
+            Finding(
+                code="export_window",
+                message=f"The export opens at about {format_timestamp(opens_s)}, and has "
+                f"{counted(len(rows), 'attempt')} that began earlier. Only the survivors of that "
+                "earlier time are listed, so it was left out. To count it: "
+                f"--since {earliest}",
+            )
+        )
+    if entry is None:
+        return attempts, []
+    return attempts.with_columns(entry=pl.Series(entry)), findings
+
+
+def _ends_due(
+    attempts: pl.DataFrame,
+    opens_s: float,
+    from_age: NDArray[np.float64],
+    to_age: NDArray[np.float64],
+) -> float:
+    """Count the ends that attempts meet between these ages, going by the rest of the log.
+
+    The hazard of any end is Nelson and Aalen's, with each attempt at risk from `opens_s` on.
+    """
+    later = attempts.select("start", "end", "duration", "ended")
+    later = later.gather_every(1 + len(later) // _MOST_SAMPLED)
+    later = later.filter(pl.col("end") > opens_s).drop_nulls()
+    exits = later["duration"].to_numpy()
+    entries = np.clip(opens_s - later["start"].to_numpy(), 0, exits)
+    ages = np.sort(exits[later["ended"].to_numpy() != End.RUNNING])
+    at_risk = np.sort(entries).searchsorted(ages) - np.sort(exits).searchsorted(ages)
+    # One more at risk, so that a lone attempt's end does not pass for a certain one.
+    hazard = np.r_[0, np.cumsum(1 / (at_risk + 1))]
+    return float((hazard[ages.searchsorted(to_age)] - hazard[ages.searchsorted(from_age)]).sum())

@@ -1,0 +1,113 @@
+"""The one table of attempts that every log becomes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+import polars as pl
+
+from checkpace._core.documents.logs import Rows
+from checkpace._core.errors import InputError
+from checkpace._core.findings import Finding
+from checkpace._schedulers.selection import label_column
+from checkpace._schedulers.states import End, Stop
+
+MOST_SEGMENTS = 10_000
+_GATHERED_ROWS = 250_000
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """The nodes that a fault log covers, and for how long."""
+
+    nodes: int
+    since_s: float
+    until_s: float
+
+
+@dataclass(frozen=True)
+class History:
+    attempts: pl.DataFrame
+    """Always `ended` (an `End`), `stop` (a `Stop`) and `duration`, which are never null, and
+    `start`, `end`, `gpus` and `nodes`. Where the log has them: `job`, `cluster`, `nodelist`, and
+    hashes of `user` and `name`. After `--since` or an export's window, `entry` is the age at
+    which an attempt came under observation.
+
+    For a fault log, an attempt is one node's time in service.
+    """
+    rows: Rows
+    findings: tuple[Finding, ...]
+    fleet: Fleet | None = None
+    names: Sequence[pl.DataFrame] = ()
+    """The `text` behind each hashed `key` that occurs in a crash."""
+
+    def since(self, time_s: float) -> "History":
+        """Keep only what happened from this time on."""
+        attempts = self.attempts.filter(pl.col("end") > time_s)
+        entry = (time_s - pl.col("start")).clip(0, pl.col("duration")).fill_null(0)
+        if "entry" in attempts:
+            entry = pl.max_horizontal(entry, "entry")
+        fleet = replace(self.fleet, since_s=time_s) if self.fleet else None
+        return replace(self, attempts=attempts.with_columns(entry=entry), fleet=fleet)
+
+    def name(self, key: int) -> str | None:
+        for part in self.names:
+            if len(rows := np.flatnonzero(part["key"].to_numpy() == key)):
+                return cast(str | None, part["text"][int(rows[0])])
+        return None
+
+    def segments(self, by: Sequence[str]) -> Iterator[tuple[dict[str, str], pl.DataFrame]]:
+        """Each segment's labels and attempts. Labels that differ only in case are one."""
+        if not by:
+            return
+        names = [label_column(index) for index in range(len(by))]
+        labels = self.attempts.select(_one_spelling(self.attempts[name]) for name in names)
+        groups = labels.with_row_index("rows").drop_nulls().group_by(names).agg("rows")
+        if len(groups) > MOST_SEGMENTS:
+            raise InputError(
+                f"--by {', '.join(by)} gives {len(groups):,} segments, over the limit of "
+                f"{MOST_SEGMENTS:,}. Choose a coarser column, or narrow the log with --where."
+            )
+        groups = groups.sort(
+            key
+            for name in names
+            for text in [pl.col(name).cast(pl.String)]
+            for key in (text.cast(pl.Float64, strict=False), text)
+        )
+        parts = (
+            map(self._sharing_fleet, groups["rows"]) if self.fleet else self._parts(groups["rows"])
+        )
+        for values, part in zip(groups.select(names).rows(), parts, strict=True):
+            yield dict(zip(by, values, strict=True)), part
+
+    def _parts(self, rows: pl.Series) -> Iterator[pl.DataFrame]:
+        """Small segments are gathered many at once, and then sliced, which copies nothing."""
+        attempts = self.attempts.select(pl.exclude("^label\\d+$"))
+        sized = pl.DataFrame({"rows": rows, "length": rows.list.len()})
+        for _, some in sized.group_by(
+            pl.col("length").cum_sum() // _GATHERED_ROWS, maintain_order=True
+        ):
+            table, first = attempts[some["rows"].explode()].rechunk(), 0
+            for length in some["length"]:
+                yield table.slice(first, length)
+                first += length
+
+    def _sharing_fleet(self, rows: pl.Series) -> pl.DataFrame:
+        # Every node is exposed to every kind of fault, so segments share the whole exposure.
+        ended = self.attempts["ended"]
+        only = pl.repeat(End.CENSORED, len(ended), dtype=pl.UInt8, eager=True)
+        return self.attempts.with_columns(
+            ended=only.scatter(rows, ended.gather(rows)), stop=pl.lit(Stop.PLAIN, pl.UInt8)
+        )
+
+
+def _one_spelling(labels: pl.Series) -> pl.Series:
+    counts = labels.drop_nulls().value_counts(name="\0n").cast({labels.name: pl.String})
+    written = counts.sort("\0n", labels.name, descending=[True, False])[labels.name]
+    usual = written.to_frame("text").select(
+        pl.first("text").over(pl.col("text").str.to_lowercase())
+    )["text"]
+    if (usual == written).all():
+        return labels
+    return labels.cast(pl.String).replace(written, usual).cast(pl.Categorical)
