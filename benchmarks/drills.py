@@ -4,7 +4,7 @@ import os
 import tempfile
 
 import checkpace
-from checkpace._report.drill import render
+from checkpace._report.terminal import render
 from tests.support import jobs
 from tests.support.drills import FAULTS, drill_script, not_passed, script
 

@@ -17,7 +17,7 @@ from checkpace._audit import compare
 from checkpace._bench.training.engines import KNOWN
 from checkpace._bench.training.shapes import SHAPES
 from checkpace._cli.main import app
-from checkpace._report.audit import render
+from checkpace._report.terminal import render
 from tests.audit import pages
 from tests.audit.pages import audited, saved, statuses, verdicts
 from tests.support.logs import codes, message

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import checkpace
 from checkpace import InputError
 from checkpace._cli.main import app
-from checkpace._report.audit import render
+from checkpace._report.terminal import render
 from tests.audit import pages
 from tests.audit.pages import audited, saved, statuses, verdicts
 from tests.support.logs import codes

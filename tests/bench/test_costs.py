@@ -7,7 +7,7 @@ import pytest
 
 import checkpace
 from checkpace import InputError
-from checkpace._report.plan import render
+from checkpace._report.terminal import render
 from tests.support.logs import codes
 
 SAMPLES = Path(__file__).parents[1] / "samples"

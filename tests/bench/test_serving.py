@@ -19,7 +19,7 @@ import checkpace
 from checkpace import InputError
 from checkpace._bench.serving import answers
 from checkpace._bench.serving.systems import read_system
-from checkpace._report.serve import render
+from checkpace._report.terminal import render
 from tests.support import criu as installed
 from tests.support.jobs import EXAMPLES
 from tests.support.logs import codes

@@ -18,7 +18,7 @@ import pytest
 import checkpace
 from checkpace import InputError
 from checkpace._bench.training.engines import KNOWN
-from checkpace._report.bench import render
+from checkpace._report.terminal import render
 from tests.bench import warm_workers
 from tests.support import jobs, object_stores
 from tests.support.logs import codes

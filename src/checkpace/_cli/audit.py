@@ -31,6 +31,6 @@ def audit(files: Annotated[list[str] | None, _FILES] = None, **given: Any) -> No
     checkpace audit page.html --write-claim claim.toml
     checkpace audit claim.toml cedana
     """
-    from checkpace._report.audit import render
+    from checkpace._report.terminal import render
 
     answer(checkpace.audit, render, files, given)

@@ -38,7 +38,7 @@ def bench(**given: Any) -> None:
     checkpace bench --workload gpt2 --storage /mnt/shared -o costs.json
     torchrun --nproc-per-node 8 -m checkpace bench --workload llama-8b
     """
-    from checkpace._report.bench import render
+    from checkpace._report.terminal import render
 
     if torchrun_rank() != 0:
         return in_silence(checkpace.bench, given)

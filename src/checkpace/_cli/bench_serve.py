@@ -47,7 +47,7 @@ def bench_serve(command: Annotated[list[str], _COMMAND], **given: Any) -> None:
         --request request.json --request-url /v1/completions \\
         -- vllm serve MODEL
     """
-    from checkpace._report.serve import render
+    from checkpace._report.terminal import render
 
     function = partial(checkpace.bench_serve, command)
     document = answer(function, render, None, given, progress.stages)

@@ -31,7 +31,7 @@ def checkpoints(location: Annotated[str, _LOCATION], **given: Any) -> None:
     checkpace checkpoints runs/llm --rollback 12000
     checkpace checkpoints s3://bucket/llm --export model.safetensors
     """
-    from checkpace._report.checkpoints import render
+    from checkpace._report.terminal import render
 
     document = answer(checkpace.checkpoints, render, [location], given)
     if any(each.status == "damaged" for each in document.checkpoints):

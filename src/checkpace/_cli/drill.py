@@ -64,7 +64,7 @@ def drill(command: Annotated[list[str], _COMMAND], **given: Any) -> None:
     checkpace drill -- python train.py --output-dir {dir}
     checkpace drill --steps 200 --notice TERM -- sbatch train.sbatch {dir}
     """
-    from checkpace._report.drill import render
+    from checkpace._report.terminal import render
 
     run = partial(checkpace.drill, command)
     if not answer(run, render, None, given, progress.stages).passed:

@@ -19,6 +19,6 @@ def fit(logs: flags.Logs = None, **given: Any) -> None:
     checkpace fit jobs.txt --gpus 64
     checkpace fit faults.csv --fleet 400 --nodes 128
     """
-    from checkpace._report.fit import render
+    from checkpace._report.terminal import render
 
     answer(checkpace.fit, render, logs, given)

@@ -61,7 +61,7 @@ def plan(logs: flags.Logs = None, **given: Any) -> None:
     checkpace plan jobs.txt --gpus 64 --save 90s --restore 5m
     checkpace plan --mtbf 72h --save 6m --size 800GB --keep 2
     """
-    from checkpace._report.plan import render
+    from checkpace._report.terminal import render
 
     if answer(checkpace.plan, render, logs, given).interval_s is None:
         raise typer.Exit(1)

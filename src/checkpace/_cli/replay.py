@@ -27,6 +27,6 @@ def replay(logs: flags.Logs = None, **given: Any) -> None:
     checkpace replay jobs.txt --gpus 64 --save 90s --candidates 30m,1h,2h
     checkpace replay jobs.txt --plan plan.json
     """
-    from checkpace._report.replay import render
+    from checkpace._report.terminal import render
 
     answer(checkpace.replay, render, logs, given)

@@ -55,7 +55,7 @@ def review(sources: Annotated[list[str], _SOURCES], **given: Any) -> None:
     checkpace review runs/llama --scheduler-log jobs.txt
     checkpace review slurm-*.out --plan plan.json
     """
-    from checkpace._report.review import render
+    from checkpace._report.terminal import render
 
     if answer(checkpace.review, render, sources, given).replan:
         raise typer.Exit(1)

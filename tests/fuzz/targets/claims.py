@@ -17,7 +17,7 @@ from checkpace._drill.manifests import read_manifest
 from checkpace._drill.scripts import scancel_flags
 from checkpace._drill.watching.readers import Epochs
 from checkpace._drill.watching.watcher import Watcher
-from checkpace._report.audit import render
+from checkpace._report.terminal import render
 from tests.audit import pages
 from tests.fuzz.campaign import ROOT, target
 from tests.support.drills import EMPTY_REFERENCE

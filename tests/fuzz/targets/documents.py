@@ -2,9 +2,7 @@
 
 import checkpace
 from checkpace._pacing.settings import read_retention, read_settings
-from checkpace._report import plan as plan_text
-from checkpace._report import replay as replay_text
-from checkpace._report import review as review_text
+from checkpace._report.terminal import render
 from tests.fuzz.campaign import ROOT, any_reads, target
 
 SAMPLES = ROOT / "tests/samples"
@@ -22,14 +20,14 @@ def plan(path):
     (log := path.with_name("jobs.csv")).write_text(LOG)
     return any_reads(
         lambda: read_retention(read_settings({"plan": path}), None, None),
-        lambda: review_text.render(checkpace.review(EVENTS, plan=path)),
-        lambda: replay_text.render(checkpace.replay(log, plan=path)),
+        lambda: render(checkpace.review(EVENTS, plan=path)),
+        lambda: render(checkpace.replay(log, plan=path)),
     )
 
 
 @target(samples("drill", "bench", "audit"), name="costs.json")
 def costs(path):
     def planned(**options):
-        plan_text.render(checkpace.plan(mtbf="8h", costs=path, **options))
+        render(checkpace.plan(mtbf="8h", costs=path, **options))
 
     return any_reads(planned, lambda: planned(size="1TB", save="1m"))

@@ -10,8 +10,7 @@ import pytest
 
 from checkpace._api.fit import fit
 from checkpace._api.review import review
-from checkpace._report import fit as fit_text
-from checkpace._report import review as review_text
+from checkpace._report.terminal import render
 from checkpace._schedulers.hostlist import LONGEST_LIST, expand
 from tests.fuzz.campaign import ROOT, target
 from tests.schedulers.listed import job, period, pod, wrapped
@@ -122,7 +121,7 @@ def fitted(path, **options):
         document = fit(path, **options)
     rows = document.rows
     assert rows.read == rows.used + sum(rows.left_out.values())
-    fit_text.render(document)
+    render(document)
 
 
 def reviewed(path):
@@ -131,7 +130,7 @@ def reviewed(path):
     shares = [document.goodput, *document.losses.values()]
     assert sum(shares) == pytest.approx(1)
     assert min(shares) > -1e-6
-    review_text.render(document)
+    render(document)
 
 
 @target(tables)
