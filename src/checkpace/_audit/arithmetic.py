@@ -7,7 +7,7 @@ from statistics import fmean, geometric_mean, median
 from typing import Literal, NamedTuple
 
 from checkpace._audit.figures import ABOUT, ABOUT_ERROR, NOT_INSIDE, NUMBER, Figure, parse_number
-from checkpace._core.documents.audit import Form, Ratio, Verdict
+from checkpace._core.documents.audit import CheckedRatio, Form, Verdict
 
 Pair = tuple[Figure, Figure]
 """A ratio's operands are its numerator and then its denominator."""
@@ -141,7 +141,7 @@ def explains(claimed: ClaimedRatio, pair: Pair, form: Form) -> bool:
 
 def check_ratio(
     line: int, claimed: ClaimedRatio, pairs: Sequence[Pair], form: Form, *, searched: bool = False
-) -> Ratio:
+) -> CheckedRatio:
     """Check a claim for the document. `searched` says that the pairs do not stand beside it."""
     result = verdict(claimed, pairs, form)
     used = _pairs_at_ends(claimed, pairs, form) if pairs else []
@@ -157,7 +157,7 @@ def check_ratio(
     if searched and only_near_whole_number and result == "reproduces":
         result = "within_rounding"
     operands = pairs if form == "mean" else used
-    return Ratio(
+    return CheckedRatio(
         line=line,
         claimed=claimed.text,
         verdict=result,

@@ -7,7 +7,15 @@ from typing import NamedTuple
 
 from checkpace._audit.items import ITEMS
 from checkpace._audit.scaling import scaling
-from checkpace._core.documents.audit import Audited, Claim, Items, Overhead, Ratio, Row, Setup
+from checkpace._core.documents.audit import (
+    Audited,
+    CheckedRatio,
+    Claim,
+    ClaimedOverhead,
+    Items,
+    Row,
+    Setup,
+)
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, format_bytes, format_seconds, listing
 
@@ -87,12 +95,12 @@ def _concerns(claim: Claim) -> Iterator[_Concern]:
     yield from _check_asserted(claim)
 
 
-def _with_lines(claims: Sequence[Ratio | Overhead]) -> str:
+def _with_lines(claims: Sequence[CheckedRatio | ClaimedOverhead]) -> str:
     distinct = dict.fromkeys(f"{claim.claimed} (line {claim.line})" for claim in claims)
     return listing(distinct, _MAX_LISTED)
 
 
-def _without_lines(claims: Sequence[Ratio | Overhead]) -> str:
+def _without_lines(claims: Sequence[CheckedRatio | ClaimedOverhead]) -> str:
     return listing(dict.fromkeys(claim.claimed for claim in claims), _MAX_LISTED)
 
 

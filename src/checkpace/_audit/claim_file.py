@@ -15,14 +15,14 @@ from checkpace._audit.claim_schema import ClaimFile, ClaimTable, ItemTable, stat
 from checkpace._audit.figures import parameters_in
 from checkpace._core import toml
 from checkpace._core.documents.audit import (
+    CheckedRatio,
     Claim,
+    ClaimedOverhead,
     Evidence,
     Form,
     Item,
     Items,
     Names,
-    Overhead,
-    Ratio,
     Row,
     Setup,
 )
@@ -200,9 +200,9 @@ def _rows(typed: ClaimFile, lines: _KeyLines) -> Iterator[Row]:
         )
 
 
-def _overheads(typed: ClaimFile, lines: _KeyLines) -> Iterator[Overhead]:
+def _overheads(typed: ClaimFile, lines: _KeyLines) -> Iterator[ClaimedOverhead]:
     for index, overhead in enumerate(typed.overheads):
-        yield Overhead(
+        yield ClaimedOverhead(
             line=lines.line("overheads", index),
             claimed=overhead.claimed.text,
             workload=overhead.workload,
@@ -285,7 +285,7 @@ def _implied_items(typed: ClaimFile, lines: _KeyLines) -> dict[str, Item]:
     return items
 
 
-def _ratios_of_rows(typed: ClaimFile, lines: _KeyLines) -> Iterator[Ratio]:
+def _ratios_of_rows(typed: ClaimFile, lines: _KeyLines) -> Iterator[CheckedRatio]:
     """Check each row's `claimed` against its own two times."""
     for index, row in enumerate(typed.rows):
         claimed = row.claimed
@@ -299,7 +299,7 @@ def _ratios_of_rows(typed: ClaimFile, lines: _KeyLines) -> Iterator[Ratio]:
         yield check_ratio(line, claimed, [pair] if pair else [], claimed.usual_form)
 
 
-def _other_ratios(typed: ClaimFile, lines: _KeyLines) -> Iterator[Ratio]:
+def _other_ratios(typed: ClaimFile, lines: _KeyLines) -> Iterator[CheckedRatio]:
     """Check each of the `[[ratios]]` against its pairs."""
     for index, ratio in enumerate(typed.ratios):
         if any(above.dimension != below.dimension for above, below in ratio.pairs):

@@ -8,7 +8,7 @@ import tomli_w
 
 from checkpace._audit.figures import whole_figure
 from checkpace._audit.items import ITEMS
-from checkpace._core.documents.audit import Claim, Event, Item, Names, Ratio, Row, Setup
+from checkpace._core.documents.audit import CheckedRatio, Claim, Event, Item, Names, Row, Setup
 from checkpace._core.errors import InputError
 
 _HEAD = """\
@@ -137,7 +137,7 @@ def _result_tables(claim: Claim) -> Iterator[str]:
         yield _format_table(heading, overhead.model_dump(exclude={"line"}))
 
 
-def _line_and_times(ratio: Ratio) -> tuple[float | None, ...]:
+def _line_and_times(ratio: CheckedRatio) -> tuple[float | None, ...]:
     """Return what matches a plain speed-up to its row. Any other ratio matches no row."""
     if ratio.form != "multiple" or ratio.searched or len(ratio.operands) != 1:
         return ()

@@ -10,13 +10,13 @@ from checkpace._audit.arithmetic import check_ratio, ratios_in
 from checkpace._audit.extraction import names
 from checkpace._audit.figures import Figure
 from checkpace._core.documents.audit import (
+    CheckedRatio,
     Claim,
+    ClaimedOverhead,
     Clock,
     Evidence,
     Item,
     Items,
-    Overhead,
-    Ratio,
     Row,
     Setup,
 )
@@ -139,7 +139,7 @@ def _serving_timings(bench: BenchServe) -> _Timings:
     return timings
 
 
-def _ratios(document: Bench | BenchServe, timings: _Timings, text: str) -> Iterator[Ratio]:
+def _ratios(document: Bench | BenchServe, timings: _Timings, text: str) -> Iterator[CheckedRatio]:
     """Check each of the document's ratios against the medians of its raw samples."""
 
     def median_of(timing: Samples | None) -> Figure | None:
@@ -221,10 +221,10 @@ def _rows(
             )
 
 
-def _overheads(results: _ResultsWithLines) -> Iterator[Overhead]:
+def _overheads(results: _ResultsWithLines) -> Iterator[ClaimedOverhead]:
     for line, result in results:
         if overhead := result.overhead:
-            yield Overhead(
+            yield ClaimedOverhead(
                 line=line,
                 claimed=f"{overhead.share:+.0%}",
                 workload=overhead.workload,

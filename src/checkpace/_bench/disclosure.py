@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 
-from checkpace._core.documents.measured import Item, Machine, Storage
+from checkpace._core.documents.measured import DisclosureItem, Machine, Storage
 from checkpace._core.wording import counted, format_bytes, listing
 
 
-def stated(text: str, *, in_full: bool = True) -> Item:
-    return Item(status="disclosed" if in_full else "partial", text=text)
+def stated(text: str, *, in_full: bool = True) -> DisclosureItem:
+    return DisclosureItem(status="disclosed" if in_full else "partial", text=text)
 
 
-def missing(text: str) -> Item:
-    return Item(status="missing", text=text)
+def missing(text: str) -> DisclosureItem:
+    return DisclosureItem(status="missing", text=text)
 
 
 def hardware_in_short(machine: Machine) -> str:
@@ -25,7 +25,7 @@ def hardware_in_short(machine: Machine) -> str:
     return f"{counted(machine.nodes, 'node')} with {processors}"
 
 
-def hardware_item(machine: Machine) -> Item:
+def hardware_item(machine: Machine) -> DisclosureItem:
     gpus, software = "0 GPUs (CPU only)", f"{machine.os}, kernel {machine.kernel}"
     if machine.accelerators:
         gpus = _accelerators(machine)
@@ -43,7 +43,7 @@ def _accelerators(machine: Machine) -> str:
     return listing(f"{count} x {name}" for name, count in machine.accelerators.items())
 
 
-def storage_item(storages: Sequence[Storage], remark: str) -> Item:
+def storage_item(storages: Sequence[Storage], remark: str) -> DisclosureItem:
     """Describe each storage in a sentence, and end with the remark."""
     sentences = [_storage_sentence(storage) for storage in storages]
     all_known = all(storage.file_system != "unknown" for storage in storages)
@@ -59,7 +59,7 @@ def _storage_sentence(storage: Storage) -> str:
     return f"{text}."
 
 
-def runs_item(counts: Iterable[int], method: str) -> Item:
+def runs_item(counts: Iterable[int], method: str) -> DisclosureItem:
     """State how many runs there were, from the count of each case that finished any."""
     counts = list(counts)
     if not counts:

@@ -8,9 +8,9 @@ from checkpace._core.documents.audit import (
     Audit,
     AuditComparison,
     Audited,
+    CheckedRatio,
     Item,
     Names,
-    Ratio,
     Row,
     Trend,
 )
@@ -101,12 +101,12 @@ def _timings(rows: tuple[Row, ...]) -> str:
     return table(shown, left=["Timed", "Clock"]) + f"\n{more:,} more are in --json." * (more > 0)
 
 
-def worst_ratios(ratios: tuple[Ratio, ...], most: int) -> list[Ratio]:
+def worst_ratios(ratios: tuple[CheckedRatio, ...], most: int) -> list[CheckedRatio]:
     worst = sorted(ratios, key=lambda each: list(VERDICTS).index(each.verdict))[:most]
     return sorted(worst, key=lambda each: each.line)
 
 
-def _ratios(ratios: tuple[Ratio, ...]) -> str:
+def _ratios(ratios: tuple[CheckedRatio, ...]) -> str:
     shown = worst_ratios(ratios, _MOST_RATIOS)
     rows = [row for each in shown for row in _ratio_rows(each)]
     legend = ['~ from a rounded or "about" figure.'] * any(each.rounded for each in shown)
@@ -117,7 +117,7 @@ def _ratios(ratios: tuple[Ratio, ...]) -> str:
     return "\n".join(filter(None, blocks))
 
 
-def _ratio_rows(ratio: Ratio) -> Iterator[dict[str, str]]:
+def _ratio_rows(ratio: CheckedRatio) -> Iterator[dict[str, str]]:
     first = {
         "Line": str(ratio.line),
         "Claimed": clipped(_short(ratio.claimed), 14),
@@ -136,7 +136,7 @@ def _ratio_rows(ratio: Ratio) -> Iterator[dict[str, str]]:
         first = dict.fromkeys(first, "")
 
 
-def computed(ratio: Ratio, value: float) -> str:
+def computed(ratio: CheckedRatio, value: float) -> str:
     return (
         f"{format_number(value * 100)}%"
         if ratio.form in ("change", "share")

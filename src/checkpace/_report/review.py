@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from checkpace._core.documents.review import Check, Loss, Measured, Review
+from checkpace._core.documents.review import Loss, MedianTime, PlanCheck, Review
 from checkpace._core.wording import (
     counted,
     format_duration,
@@ -143,7 +143,7 @@ def against_the_plan(review: Review) -> Iterator[dict[str, str]]:
         yield {"": name, "Observed": f"{observed:.2%}", "Predicted": f"{predicted:.2%}"}
 
 
-def _check(check: Check, review: Review) -> Iterator[str]:
+def _check(check: PlanCheck, review: Review) -> Iterator[str]:
     yield from filter(None, (_VERDICTS[check.verdict], check.detail))
     if check.name == "failure_rate" and (rate := review.evidence.observed).exposure_s:
         if rate.mtbf_s and rate.high_s:
@@ -196,7 +196,7 @@ def _goodput(review: Review) -> Iterator[str]:
 
 def _costs(review: Review) -> Iterator[str]:
     costs = review.costs
-    found: dict[str, Measured | None] = {
+    found: dict[str, MedianTime | None] = {
         "interval": costs.interval,
         "save": costs.save,
         "lag": costs.lag,
@@ -213,7 +213,7 @@ def _costs(review: Review) -> Iterator[str]:
         yield f"The mean downtime is {format_duration(costs.downtime_s)}."
 
 
-def _range(measured: Measured) -> str:
+def _range(measured: MedianTime) -> str:
     if measured.low_s is None or measured.high_s is None:
         return f" (of {measured.count})"
     low, high = format_duration(measured.low_s), format_duration(measured.high_s)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from checkpace._core.documents.review import Check, Measured, Verdict
+from checkpace._core.documents.review import MedianTime, PlanCheck, Verdict
 from checkpace._core.errors import quote
 from checkpace._core.wording import counted, format_duration, format_job_size
 from checkpace._review.basis import Basis
@@ -19,15 +19,15 @@ _FACTS: list[_Fact] = [
 ]
 
 
-def save_cost(save: Measured | None, planned_s: float | None, threshold: float) -> Check:
+def save_cost(save: MedianTime | None, planned_s: float | None, threshold: float) -> PlanCheck:
     if not save:
         verdict: Verdict = "too_early" if planned_s else "no_plan"
-        return Check(name="save_cost", verdict=verdict, detail="No save was timed.")
+        return PlanCheck(name="save_cost", verdict=verdict, detail="No save was timed.")
     detail = f"The median of {counted(save.count, 'save')} is {format_duration(save.median_s)}"
     if save.low_s is not None and save.high_s is not None:
         detail += f" (95%: {format_duration(save.low_s)} to {format_duration(save.high_s)})"
     if not planned_s:
-        return Check(name="save_cost", verdict="no_plan", detail=f"{detail}.")
+        return PlanCheck(name="save_cost", verdict="no_plan", detail=f"{detail}.")
     ratio = save.median_s / planned_s
     detail += f", {ratio:,.0%} of the plan's {format_duration(planned_s)}."
     if save.count < ENOUGH_SAVES:
@@ -40,10 +40,10 @@ def save_cost(save: Measured | None, planned_s: float | None, threshold: float) 
         detail += " They vary too much to tell."
     else:
         verdict = "replan"
-    return Check(name="save_cost", verdict=verdict, detail=detail, ratio=ratio)
+    return PlanCheck(name="save_cost", verdict=verdict, detail=detail, ratio=ratio)
 
 
-def topology(attempts: Sequence[Attempt], basis: Basis, gpus: int | None) -> Check:
+def topology(attempts: Sequence[Attempt], basis: Basis, gpus: int | None) -> PlanCheck:
     """`gpus` is the user's word for the last attempt. The ratio is of sizes."""
     last = attempts[-1]
     size = gpus or last.gpus or last.ranks
@@ -52,7 +52,7 @@ def topology(attempts: Sequence[Attempt], basis: Basis, gpus: int | None) -> Che
         if size == planned:
             return _changed(attempts, _FACTS[2:]) or _holds(format_job_size(size, "gpus"))
         detail = f"The plan is for {format_job_size(planned, 'gpus')}, and the run has {size:,}."
-        return Check(name="topology", verdict="replan", detail=detail, ratio=size / planned)
+        return PlanCheck(name="topology", verdict="replan", detail=detail, ratio=size / planned)
     if changed := _changed(attempts, _FACTS):
         return changed
     if planned and last.ranks and last.ranks != planned:
@@ -79,24 +79,24 @@ def _ranks_tell(last: Attempt, planned: int, gpus: int | None) -> bool:
     return not (may_share and last.ranks < planned and planned % last.ranks == 0)
 
 
-def _changed(attempts: Sequence[Attempt], facts: Sequence[_Fact]) -> Check | None:
+def _changed(attempts: Sequence[Attempt], facts: Sequence[_Fact]) -> PlanCheck | None:
     for fact, word in facts:
         if (known := [value for value in map(fact, attempts) if value]) and known[0] != known[-1]:
             first, last = known[0], known[-1]
             ratio = last / first if isinstance(first, int) and isinstance(last, int) else None
             detail = f"The run went from {word(first)} to {word(last)}."
-            return Check(name="topology", verdict="replan", detail=detail, ratio=ratio)
+            return PlanCheck(name="topology", verdict="replan", detail=detail, ratio=ratio)
     return None
 
 
-def _holds(detail: str) -> Check:
-    return Check(name="topology", verdict="holds", detail=f"{detail}.")
+def _holds(detail: str) -> PlanCheck:
+    return PlanCheck(name="topology", verdict="holds", detail=f"{detail}.")
 
 
-def checkpoint_format(attempts: Sequence[Attempt]) -> Check:
+def checkpoint_format(attempts: Sequence[Attempt]) -> PlanCheck:
     known = [each.format for each in attempts if each.format]
     if known and known[0] != known[-1]:
         detail = f"The checkpoints went from {quote(known[0])} to {quote(known[-1])}."
-        return Check(name="format", verdict="replan", detail=detail)
+        return PlanCheck(name="format", verdict="replan", detail=detail)
     detail = f"{quote(known[0])} throughout." if known else "The record shows no change."
-    return Check(name="format", verdict="holds", detail=detail)
+    return PlanCheck(name="format", verdict="holds", detail=detail)

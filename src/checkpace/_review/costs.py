@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise, takewhile
 from statistics import fmean, median
 
-from checkpace._core.documents.review import Measured, RunCosts
+from checkpace._core.documents.review import MedianTime, RunCosts
 from checkpace._core.findings import Finding
 from checkpace._core.samples import Z_95
 from checkpace._core.vocabulary import DAY
@@ -69,14 +69,14 @@ def _recent_saves(spent: Sequence[Spent]) -> list[Save]:
     return whole or partial
 
 
-def _measured(values: Sequence[float]) -> Measured | None:
+def _measured(values: Sequence[float]) -> MedianTime | None:
     if not (count := len(values)):
         return None
     ordered = sorted(values)
     rank = round(count / 2 - Z_95 * math.sqrt(count) / 2 - 0.25) if count > 5 else 0
     rank = max(rank, count > 5)
     low_s, high_s = (ordered[rank - 1], ordered[-rank]) if rank else (None, None)
-    return Measured(median_s=median(ordered), low_s=low_s, high_s=high_s, count=count)
+    return MedianTime(median_s=median(ordered), low_s=low_s, high_s=high_s, count=count)
 
 
 def doubts(timeline: Timeline) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from checkpace._core.documents.fit import Rate
-from checkpace._core.documents.review import Check, Evidence, Verdict
+from checkpace._core.documents.review import PlanCheck, RateEvidence, Verdict
 from checkpace._core.solve import boundary
 from checkpace._core.wording import counted, format_duration, format_number, format_timestamp
 from checkpace._review import drift
@@ -19,8 +19,8 @@ _TAIL = 0.025
 
 @dataclass(frozen=True)
 class Judged:
-    check: Check
-    evidence: Evidence
+    check: PlanCheck
+    evidence: RateEvidence
     moved: Rate | None = None
     """The rate since it moved."""
 
@@ -30,8 +30,8 @@ def judge_rate(spent: Sequence[Spent], basis: Basis, threshold: float, since_s: 
     observed = rate(len(record.incidents), float(record.exposure[-1]))
     seen = f"{counted(observed.events, 'interruption')} in {format_duration(observed.exposure_s)}"
     if not (mtbf_s := basis.pacing.mtbf_s):
-        none = Evidence(from_s=from_s, observed=observed)
-        return Judged(Check(name="failure_rate", verdict="no_plan", detail=f"{seen}."), none)
+        none = RateEvidence(from_s=from_s, observed=observed)
+        return Judged(PlanCheck(name="failure_rate", verdict="no_plan", detail=f"{seen}."), none)
     found = drift.weigh(record, mtbf_s, basis.error, basis.dispersion)
     side, moved = found.stronger, None
     ratio = observed.events * mtbf_s / observed.exposure_s if observed.exposure_s else None
@@ -48,7 +48,7 @@ def judge_rate(spent: Sequence[Spent], basis: Basis, threshold: float, since_s: 
             f"{f': {format_number(ratio)} times the rate' if ratio else ''}"
             f"{'' if moved else ', which is within the threshold'}."
         )
-    evidence = Evidence(
+    evidence = RateEvidence(
         from_s=from_s,
         observed=observed,
         risen=found.risen.strength,
@@ -59,7 +59,7 @@ def judge_rate(spent: Sequence[Spent], basis: Basis, threshold: float, since_s: 
     ended = sum(bool(each.attempt.cause) and each.attempt.end_s >= from_s for each in spent)
     if (others := ended - observed.events) > 0:
         detail += f" A plan leaves out {others:,} more, by cause or as a crash at start-up."
-    check = Check(name="failure_rate", verdict=verdict, detail=detail, ratio=ratio)
+    check = PlanCheck(name="failure_rate", verdict=verdict, detail=detail, ratio=ratio)
     return Judged(check, evidence, moved)
 
 

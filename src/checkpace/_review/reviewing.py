@@ -10,7 +10,7 @@ from checkpace._core.documents.fit import Rate
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.documents.review import (
     AtRisk,
-    Check,
+    PlanCheck,
     Review,
     ReviewedAttempt,
     ReviewInputs,
@@ -148,7 +148,7 @@ def _joined(timeline: Timeline, inputs: ReviewInputs, progress: Progress | None)
     return replace(basis, first=first * bool(basis.first))
 
 
-def _verdict(found: Sequence[Check], *, times_saves: bool) -> Verdict:
+def _verdict(found: Sequence[PlanCheck], *, times_saves: bool) -> Verdict:
     rate, save = found[0].verdict, found[1].verdict
     if any(each.verdict == "replan" for each in found):
         return "replan"

@@ -26,7 +26,7 @@ from checkpace._audit.extraction.table_pairs import TablePairs
 from checkpace._audit.extraction.table_ratios import MAX_RATIO_CELL_LENGTH, MEAN
 from checkpace._audit.extraction.timings import baseline_first
 from checkpace._audit.figures import Figure, figures_in
-from checkpace._core.documents.audit import Form, Ratio
+from checkpace._core.documents.audit import CheckedRatio, Form
 
 _MAX_FIGURES = 8
 # Among many pairs, some give any ratio by chance.
@@ -71,7 +71,7 @@ _OF_BASELINE = words(r"cold|baseline|native|without|before")
 _RANGE_DASH = re.compile(r"\d ?- ?$")
 
 
-def prose_ratios(statements: list[Statement], tables: TablePairs) -> Iterator[Ratio]:
+def prose_ratios(statements: list[Statement], tables: TablePairs) -> Iterator[CheckedRatio]:
     """Yield each ratio in the page's sentences, checked against the operands that were found."""
     distant_pairs = list(islice(_opposed_times(statements), _MAX_DISTANT_PAIRS + 1))
     if len(distant_pairs) > _MAX_DISTANT_PAIRS:
@@ -120,11 +120,11 @@ class _ProseRatio:
     def line(self) -> int:
         return self.statement.sentence.line_at(self.claimed.start)
 
-    def check(self, pair: Pair | None, *, searched: bool = False) -> Ratio:
+    def check(self, pair: Pair | None, *, searched: bool = False) -> CheckedRatio:
         pairs = [pair] if pair else []
         return check_ratio(self.line, self.claimed, pairs, self.form, searched=searched)
 
-    def from_own_sentence(self, figures: list[Figure], *, are_its_own: bool) -> Ratio | None:
+    def from_own_sentence(self, figures: list[Figure], *, are_its_own: bool) -> CheckedRatio | None:
         """Take a pair that gives the ratio, or else the only two figures that it can be about.
 
         `are_its_own` is False if the figures may belong to another ratio of the same sentence.
@@ -143,7 +143,7 @@ class _ProseRatio:
             return self.check(pair)
         return None
 
-    def from_nearby_sentences(self, figures: list[Figure]) -> Ratio | None:
+    def from_nearby_sentences(self, figures: list[Figure]) -> CheckedRatio | None:
         """Take a pair that gives the ratio, or the two figures from which it is said to follow."""
         if self.claimed.is_range:
             return None
@@ -157,7 +157,7 @@ class _ProseRatio:
             return self.check(pair, searched=True) if pair else None
         return None
 
-    def from_tables(self, tables: TablePairs) -> Ratio | None:
+    def from_tables(self, tables: TablePairs) -> CheckedRatio | None:
         """Take the mean of the tables' speed-ups, or the pairs that a search of them gives."""
         claimed, form = self.claimed, self.form
         is_mean = form == "multiple" and not claimed.is_range and MEAN.search(self.context)
@@ -169,7 +169,7 @@ class _ProseRatio:
         pairs = tables.search(claimed, form, self.statement, self._allows, is_speedup=is_speedup)
         return check_ratio(self.line, claimed, pairs, form, searched=True) if pairs else None
 
-    def from_distant_sentences(self, times: list[Pair]) -> Ratio | None:
+    def from_distant_sentences(self, times: list[Pair]) -> CheckedRatio | None:
         """Take a pair of times from anywhere on the page, but only if it gives the ratio."""
         if self.claimed.is_range or self.form == "share":
             return None

@@ -16,7 +16,7 @@ from checkpace._audit.extraction.names import (
     words,
 )
 from checkpace._audit.extraction.statements import Mention, Statements
-from checkpace._core.documents.audit import Capture, Names, Overhead, Purpose, Row, Setup
+from checkpace._core.documents.audit import Capture, ClaimedOverhead, Names, Purpose, Row, Setup
 
 # The words that a page uses most tell its purpose and its capture level, unless it declares that.
 _TRAINING = words(
@@ -205,7 +205,7 @@ def worse_results(statements: Statements) -> tuple[str, ...]:
     return tuple(dict.fromkeys(" ".join(text.split()) for text in texts))[:_MAX_WORSE]
 
 
-def overheads(statements: Statements, setup: Setup) -> Iterator[Overhead]:
+def overheads(statements: Statements, setup: Setup) -> Iterator[ClaimedOverhead]:
     """Yield each overhead percentage, with the workload, hardware and window that stand near it."""
     for index, statement in enumerate(statements.all):
         claimed = _overhead_in(statement.undenied)
@@ -223,7 +223,7 @@ def overheads(statements: Statements, setup: Setup) -> Iterator[Overhead]:
                 workload = setup.models[0]
             if not hardware and setup.hardware:
                 hardware = setup.hardware[0]
-        yield Overhead(
+        yield ClaimedOverhead(
             line=sentence.line_at(claimed.start),
             claimed=claimed.text,
             workload=workload,

@@ -29,7 +29,7 @@ from checkpace._audit.extraction.tables import (
     NumericTable,
 )
 from checkpace._audit.figures import figures_in
-from checkpace._core.documents.audit import Form, Ratio
+from checkpace._core.documents.audit import CheckedRatio, Form
 
 MAX_RATIO_CELL_LENGTH = 50
 """A longer cell is prose, and its ratios are checked as a sentence's."""
@@ -83,7 +83,7 @@ class Formula(NamedTuple):
 class TableRatio(NamedTuple):
     """A checked ratio is kept with its cell, and with the formula of its column."""
 
-    ratio: Ratio
+    ratio: CheckedRatio
     row: int
     column: int
     formula: Formula | None

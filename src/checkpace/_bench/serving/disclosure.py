@@ -13,8 +13,8 @@ from checkpace._bench.disclosure import (
     storage_item,
 )
 from checkpace._bench.serving.rounds import ServingRounds
-from checkpace._core.documents.measured import Disclosure, Item, Machine
-from checkpace._core.documents.serve import Baseline, ServeResult
+from checkpace._core.documents.measured import Disclosure, DisclosureItem, Machine
+from checkpace._core.documents.serve import ColdStarts, ServeResult
 from checkpace._core.wording import counted, format_bytes, format_number, format_seconds, listing
 
 _CLOCKS = (
@@ -31,7 +31,7 @@ _ANSWERS = {
 
 
 def disclose(
-    rounds: ServingRounds, machine: Machine, baseline: Baseline, results: Sequence[ServeResult]
+    rounds: ServingRounds, machine: Machine, baseline: ColdStarts, results: Sequence[ServeResult]
 ) -> Disclosure:
     items = {
         "model": missing("The model and its parameter count cannot be detected."),
@@ -55,7 +55,7 @@ def disclose(
     return Disclosure(**items)
 
 
-def _size(results: Sequence[ServeResult]) -> Item:
+def _size(results: Sequence[ServeResult]) -> DisclosureItem:
     sizes = {result.system: result.bytes for result in results if result.bytes}
     if not sizes:
         return missing("No snapshot was found in the storage.")
@@ -64,14 +64,14 @@ def _size(results: Sequence[ServeResult]) -> Item:
     return stated(f"The snapshot's size is {listing(phrases)}.", in_full=all_known)
 
 
-def _hardware(machine: Machine) -> Item:
+def _hardware(machine: Machine) -> DisclosureItem:
     # Only NVIDIA's GPUs are counted. These devices show AMD's or Intel's, or a TPU.
     has_uncounted = any(Path("/dev").glob("kfd")) or any(Path("/dev").glob("accel*"))
     in_full = bool(machine.accelerators) or not has_uncounted
     return stated(hardware_item(machine).text, in_full=in_full)
 
 
-def _engine(rounds: ServingRounds) -> Item:
+def _engine(rounds: ServingRounds) -> DisclosureItem:
     """State the commands. The item is partial, since the server's version cannot be detected."""
     sentences = [f"The server's command: {shlex.join(rounds.inputs.command)}."]
     # A system has a case on each storage. Its first case is the one that stays in this dict.
@@ -82,7 +82,7 @@ def _engine(rounds: ServingRounds) -> Item:
     return stated(" ".join(sentences), in_full=False)
 
 
-def _baseline(rounds: ServingRounds, machine: Machine, baseline: Baseline) -> Item:
+def _baseline(rounds: ServingRounds, machine: Machine, baseline: ColdStarts) -> DisclosureItem:
     if rounds.inputs.evict:
         cache = f"with {listing(rounds.inputs.evict)} dropped from the page cache"
     else:
@@ -94,7 +94,7 @@ def _baseline(rounds: ServingRounds, machine: Machine, baseline: Baseline) -> It
     )
 
 
-def _storage(rounds: ServingRounds, results: Sequence[ServeResult]) -> Item:
+def _storage(rounds: ServingRounds, results: Sequence[ServeResult]) -> DisclosureItem:
     kept_nothing = [result.system for result in results if result.restore_s and not result.bytes]
     if not kept_nothing:
         return storage_item(rounds.storages, "A snapshot is dropped from the page cache first.")
@@ -104,8 +104,8 @@ def _storage(rounds: ServingRounds, results: Sequence[ServeResult]) -> Item:
 
 
 def _after_restore(
-    rounds: ServingRounds, baseline: Baseline, results: Sequence[ServeResult]
-) -> Item:
+    rounds: ServingRounds, baseline: ColdStarts, results: Sequence[ServeResult]
+) -> DisclosureItem:
     sentences = [
         f"After the restore by {result.system} the server gave {_ANSWERS[result.equal_answers]}, "
         f"with a latency of {format_seconds(result.after.latency_s.median)} and a throughput of "

@@ -14,7 +14,7 @@ from checkpace._bench.serving.results import changed_fields, varying_fields
 from checkpace._bench.serving.rounds import ServingRounds, SystemCase
 from checkpace._core import host
 from checkpace._core.documents.measured import Disclosure
-from checkpace._core.documents.serve import COLD_START, Baseline, ServeResult
+from checkpace._core.documents.serve import COLD_START, ColdStarts, ServeResult
 from checkpace._core.findings import Finding
 from checkpace._core.wording import format_bytes, listing
 
@@ -29,7 +29,7 @@ _WHAT_TO_DISCLOSE = {
 
 def findings(
     rounds: ServingRounds,
-    baseline: Baseline,
+    baseline: ColdStarts,
     results: Sequence[ServeResult],
     disclosure: Disclosure,
 ) -> Iterator[Finding]:
@@ -121,7 +121,7 @@ def _disclosure_findings(disclosure: Disclosure) -> Iterator[Finding]:
 
 
 def _timing_findings(
-    rounds: ServingRounds, baseline: Baseline, results: Sequence[ServeResult]
+    rounds: ServingRounds, baseline: ColdStarts, results: Sequence[ServeResult]
 ) -> Iterator[Finding]:
     series = {COLD_START: baseline.cold_start_s}
     for result in results:

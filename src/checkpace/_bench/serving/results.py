@@ -9,17 +9,17 @@ from checkpace._bench.serving.client import RequestTimes
 from checkpace._bench.serving.rounds import ServingRounds, SystemCase
 from checkpace._core import samples
 from checkpace._core.documents.measured import Comparison, Samples
-from checkpace._core.documents.serve import COLD_START, Baseline, ServeResult, Service
+from checkpace._core.documents.serve import COLD_START, ColdStarts, ServeResult, Service
 from checkpace._core.wording import counted
 
 
-def summarize_baseline(rounds: ServingRounds) -> Baseline:
+def summarize_baseline(rounds: ServingRounds) -> ColdStarts:
     warm_up, *starts = rounds.baseline
     phases_s: dict[str, list[float]] = {}
     for start in starts:
         for name, phase_s in start.phases_s.items():
             phases_s.setdefault(name, []).append(phase_s)
-    return Baseline(
+    return ColdStarts(
         error=rounds.baseline_error,
         cold_start_s=samples.summary_if_any(start.cold_start_s for start in starts),
         phases_s={name: samples.summary(times) for name, times in phases_s.items()},
@@ -29,7 +29,7 @@ def summarize_baseline(rounds: ServingRounds) -> Baseline:
 
 
 def summarize_system(
-    rounds: ServingRounds, case: SystemCase, baseline: Baseline, workload: str, hardware: str
+    rounds: ServingRounds, case: SystemCase, baseline: ColdStarts, workload: str, hardware: str
 ) -> ServeResult:
     inputs, runs = rounds.inputs, case.runs[1:]
     restore_s = samples.summary_if_any(run.restore_s for run in runs)
@@ -125,7 +125,7 @@ def changed_fields(rounds: ServingRounds, case: SystemCase) -> set[str]:
     return changed - varying_fields(rounds)
 
 
-def comparisons(results: Sequence[ServeResult], baseline: Baseline) -> Iterator[Comparison]:
+def comparisons(results: Sequence[ServeResult], baseline: ColdStarts) -> Iterator[Comparison]:
     """Compare each system's restore, and its latency afterwards, with those of a cold start."""
     for result in results:
         for clock, timings, reference in (

@@ -13,7 +13,7 @@ from checkpace._bench.disclosure import (
 from checkpace._bench.training.engines import KNOWN
 from checkpace._bench.training.rounds import EngineCase, TrainingRounds
 from checkpace._core.documents.bench import Result, Workload
-from checkpace._core.documents.measured import Disclosure, Item, Machine
+from checkpace._core.documents.measured import Disclosure, DisclosureItem, Machine
 from checkpace._core.wording import counted, format_bytes, listing
 
 _CLOCKS = (
@@ -49,7 +49,7 @@ def disclose(
     )
 
 
-def _model(workload: Workload) -> Item:
+def _model(workload: Workload) -> DisclosureItem:
     text = (
         f"{workload.name}, with {workload.parameters:,} parameters ({workload.division} "
         f"division). {workload.description}."
@@ -60,7 +60,7 @@ def _model(workload: Workload) -> Item:
     return stated(text, in_full=workload.parameters > 0)
 
 
-def _size(workload: Workload, results: Sequence[Result]) -> Item:
+def _size(workload: Workload, results: Sequence[Result]) -> DisclosureItem:
     sizes = [result.bytes for result in results if result.bytes]
     text = f"The checkpoint holds {format_bytes(workload.bytes)} ({workload.bytes:,} bytes)"
     if workload.tensors:
@@ -70,7 +70,7 @@ def _size(workload: Workload, results: Sequence[Result]) -> Item:
     return stated(f"{text}.", in_full=bool(sizes))
 
 
-def _engines(cases: Sequence[EngineCase], versions: Mapping[str, str]) -> Item:
+def _engines(cases: Sequence[EngineCase], versions: Mapping[str, str]) -> DisclosureItem:
     # An engine has a case on each storage, and those may well read the same.
     sentences = list(dict.fromkeys(_engine_sentence(case, versions) for case in cases))
     sentences.append(f"All on PyTorch {versions['torch']} and Python {versions['python']}.")
@@ -86,7 +86,9 @@ def _engine_sentence(case: EngineCase, versions: Mapping[str, str]) -> str:
     return f"{name}: {case.configuration or 'its version and configuration are not stated'}."
 
 
-def _baseline(rounds: TrainingRounds, machine: Machine, results: Sequence[Result]) -> Item:
+def _baseline(
+    rounds: TrainingRounds, machine: Machine, results: Sequence[Result]
+) -> DisclosureItem:
     baseline = rounds.inputs.baseline
     if baseline:
         was_timed = any(result.engine == baseline and result.durable_s for result in results)
@@ -99,7 +101,7 @@ def _baseline(rounds: TrainingRounds, machine: Machine, results: Sequence[Result
     )
 
 
-def _after_restore(results: Sequence[Result]) -> Item:
+def _after_restore(results: Sequence[Result]) -> DisclosureItem:
     restored = [result for result in results if result.identical is not None]
     if not restored:
         return missing("No restore finished.")

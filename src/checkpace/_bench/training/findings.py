@@ -12,7 +12,7 @@ from checkpace._bench.findings import (
 )
 from checkpace._bench.training.rounds import EngineCase, TrainingRounds
 from checkpace._core import host
-from checkpace._core.documents.bench import Fresh, Limits, Result
+from checkpace._core.documents.bench import Fresh, MachineLimits, Result
 from checkpace._core.documents.measured import Samples, Storage
 from checkpace._core.findings import Finding
 from checkpace._core.locations.folder import Folder
@@ -22,7 +22,10 @@ _SLOW_STEP_RATIO = 1.1
 
 
 def findings(
-    rounds: TrainingRounds, results: Sequence[Result], fresh: Fresh | None, limits: Sequence[Limits]
+    rounds: TrainingRounds,
+    results: Sequence[Result],
+    fresh: Fresh | None,
+    limits: Sequence[MachineLimits],
 ) -> Iterator[Finding]:
     """Yield every finding, with the failures first and the signs of noise last."""
     storages = rounds.inputs.storages
@@ -107,7 +110,7 @@ def _loaded_from_cache(case: EngineCase) -> bool:
 def _named_timings(
     results: Sequence[Result],
     fresh: Fresh | None,
-    limits: Sequence[Limits],
+    limits: Sequence[MachineLimits],
     storages: Sequence[str],
 ) -> dict[str, Samples | None]:
     """Return the timings that are checked for noise, by their names in a finding."""

@@ -9,7 +9,15 @@ from checkpace._bench.training.engines import OURS
 from checkpace._bench.training.messages import LimitsReport, SaveReport
 from checkpace._bench.training.rounds import EngineCase, TrainingRounds
 from checkpace._core import samples
-from checkpace._core.documents.bench import CLOCKS, LIMIT_OF, MACHINE, Fresh, Limits, Result, WarmUp
+from checkpace._core.documents.bench import (
+    CLOCKS,
+    LIMIT_OF,
+    MACHINE,
+    Fresh,
+    MachineLimits,
+    Result,
+    WarmUp,
+)
 from checkpace._core.documents.measured import Comparison, Overhead, Samples
 
 T = TypeVar("T")
@@ -26,7 +34,7 @@ def summarize_fresh_start(rounds: TrainingRounds) -> Fresh | None:
     return Fresh(start_s=start_s, step_s=step_s) if start_s and step_s else None
 
 
-def summarize_limits(rounds: TrainingRounds) -> tuple[Limits, ...]:
+def summarize_limits(rounds: TrainingRounds) -> tuple[MachineLimits, ...]:
     """Return the machine's limits on each storage, or none if they were never timed."""
     if not rounds.limits:
         return ()
@@ -36,8 +44,8 @@ def summarize_limits(rounds: TrainingRounds) -> tuple[Limits, ...]:
     )
 
 
-def _limits_on(storage: str, index: int, runs: list[list[LimitsReport]]) -> Limits:
-    return Limits(
+def _limits_on(storage: str, index: int, runs: list[list[LimitsReport]]) -> MachineLimits:
+    return MachineLimits(
         storage=storage,
         copy_s=samples.summary(max(rank.copy_s[index] for rank in run) for run in runs),
         write_s=samples.summary(max(rank.write_s[index] for rank in run) for run in runs),
@@ -104,7 +112,7 @@ def _overhead(case: EngineCase, workload: str, hardware: str) -> Overhead | None
 
 
 def comparisons(
-    results: Sequence[Result], limits: Sequence[Limits], baseline: str | None
+    results: Sequence[Result], limits: Sequence[MachineLimits], baseline: str | None
 ) -> Iterator[Comparison]:
     """Compare each engine with the baseline and the machine, and checkpace with every engine.
 

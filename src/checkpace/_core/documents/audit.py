@@ -50,7 +50,7 @@ class Items(Record):
     after_restore: Item
 
 
-class Ratio(Record):
+class CheckedRatio(Record):
     """A claimed multiple or percentage is computed again from its operands."""
 
     line: int
@@ -81,7 +81,7 @@ class Row(Record):
     bytes: float | None = None
 
 
-class Overhead(Record):
+class ClaimedOverhead(Record):
     """A claimed overhead is kept with the conditions under which it was seen."""
 
     line: int
@@ -127,10 +127,10 @@ class Claim(Record):
     machine_read: bool
     has_benchmark: bool
     items: Items
-    ratios: tuple[Ratio, ...] = ()
+    ratios: tuple[CheckedRatio, ...] = ()
     setup: Setup = Setup.model_construct()
     rows: tuple[Row, ...] = ()
-    overheads: tuple[Overhead, ...] = ()
+    overheads: tuple[ClaimedOverhead, ...] = ()
     asserted: Names = Names.model_construct()
     """These are named, but were not timed. What was timed is in `setup`."""
     worse: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ from checkpace._core.documents.measured import Measurement, Overhead, Ratio, Sam
 
 CLOCKS = ("blocked_s", "added_s", "durable_s", "load_s", "restore_s")
 LIMIT_OF = {"blocked_s": "copy_s", "durable_s": "write_s", "load_s": "read_s"}
-"""Maps a clock to the field of `Limits` that it is compared with."""
+"""Maps a clock to the field of `MachineLimits` that it is compared with."""
 MACHINE = "the machine"
 """A comparison has this as its `against` when it is with the machine's limit for that clock."""
 
@@ -76,7 +76,7 @@ class Fresh(Record):
     step_s: Samples
 
 
-class Limits(Record):
+class MachineLimits(Record):
     """Gives the times to copy, write and read the workload's bytes with nothing else running."""
 
     storage: str
@@ -91,4 +91,4 @@ class Bench(Measurement):
     workload: Workload
     results: tuple[Result, ...]
     fresh: Fresh | None
-    limits: tuple[Limits, ...]
+    limits: tuple[MachineLimits, ...]

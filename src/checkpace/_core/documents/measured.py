@@ -58,7 +58,7 @@ class Overhead(Record):
     window: str
 
 
-class Item(Record):
+class DisclosureItem(Record):
     """States one item of a disclosure, and whether it is complete."""
 
     status: Literal["disclosed", "partial", "missing"]
@@ -68,15 +68,15 @@ class Item(Record):
 class Disclosure(Record):
     """States the nine things without which a checkpoint benchmark cannot be rebuilt."""
 
-    model: Item
-    checkpoint_size: Item
-    hardware: Item
-    engine: Item
-    clocks: Item
-    baseline: Item
-    storage: Item
-    runs: Item
-    after_restore: Item
+    model: DisclosureItem
+    checkpoint_size: DisclosureItem
+    hardware: DisclosureItem
+    engine: DisclosureItem
+    clocks: DisclosureItem
+    baseline: DisclosureItem
+    storage: DisclosureItem
+    runs: DisclosureItem
+    after_restore: DisclosureItem
 
 
 class Machine(Record):

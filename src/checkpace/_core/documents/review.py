@@ -50,7 +50,7 @@ class ReviewedAttempt(Record):
     queue_s: float
 
 
-class Measured(Record):
+class MedianTime(Record):
     median_s: float
     low_s: float | None
     high_s: float | None
@@ -61,10 +61,10 @@ class Measured(Record):
 class RunCosts(Record):
     """Of the latest topology and format. The saves are the last day's, and at least ten."""
 
-    save: Measured | None
-    lag: Measured | None
-    restore: Measured | None
-    interval: Measured | None
+    save: MedianTime | None
+    lag: MedianTime | None
+    restore: MedianTime | None
+    interval: MedianTime | None
     downtime_s: float | None
     """The mean, after an interruption."""
     step_s: float | None
@@ -88,7 +88,7 @@ class AtRisk(Record):
     seen_at_s: float
 
 
-class Check(Record):
+class PlanCheck(Record):
     name: Literal["failure_rate", "save_cost", "topology", "format"]
     verdict: Verdict
     detail: str
@@ -96,7 +96,7 @@ class Check(Record):
     """What was observed, over what was planned."""
 
 
-class Evidence(Record):
+class RateEvidence(Record):
     """The CUSUMs of a doubled and a halved rate, each as a share of its threshold."""
 
     from_s: float
@@ -146,7 +146,7 @@ class Review(Document):
     planned_mtbf_s: float | None
     replan: bool
     verdict: Verdict
-    checks: tuple[Check, ...]
-    evidence: Evidence
+    checks: tuple[PlanCheck, ...]
+    evidence: RateEvidence
     proposal: Proposal | None = None
     attempts: tuple[ReviewedAttempt, ...]

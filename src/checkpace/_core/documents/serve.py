@@ -38,7 +38,7 @@ class Service(Record):
     requests_per_s: Samples
 
 
-class Baseline(Record):
+class ColdStarts(Record):
     """Gives the times of the cold starts under no system."""
 
     error: str | None
@@ -77,5 +77,5 @@ class ServeResult(Record):
 class BenchServe(Measurement):
     kind: Literal["bench-serve"] = "bench-serve"
     inputs: ServeInputs
-    baseline: Baseline
+    baseline: ColdStarts
     results: tuple[ServeResult, ...]

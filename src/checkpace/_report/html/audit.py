@@ -2,7 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from checkpace._core.documents.audit import Audit, AuditComparison, Audited, Item, Ratio, Status
+from checkpace._core.documents.audit import (
+    Audit,
+    AuditComparison,
+    Audited,
+    CheckedRatio,
+    Item,
+    Status,
+)
 from checkpace._report import audit as worded
 from checkpace._report import audit_comparison as compared
 from checkpace._report.audit_common import tally
@@ -147,7 +154,7 @@ def _details(claim: Audited) -> Iterator[Block | None]:
     yield Listing(f"Questions to send about {claim.name}", claim.questions)
 
 
-def _ratio(ratio: Ratio) -> list[Cell]:
+def _ratio(ratio: CheckedRatio) -> list[Cell]:
     doubts = ["from a rounded figure"] * ratio.rounded + [
         "found elsewhere on the page"
     ] * ratio.searched
