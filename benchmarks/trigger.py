@@ -15,7 +15,7 @@ from checkpace._core.ledger import Pacing
 from checkpace._review.accounting import Spent
 from checkpace._review.basis import Basis
 from checkpace._review.rate import judge_rate
-from checkpace._runlogs.timeline import Attempt
+from checkpace._runlogs.timeline import RunAttempt
 
 DAY = 86400
 DAYS, FAILURES, RUNS, THRESHOLD = 90, 60, 1000, 0.2
@@ -77,7 +77,7 @@ def _alarms(times, basis, days):
 
 
 def _spent(start_s, end_s, ended):
-    return Spent(Attempt(start_s, end_s, ended), math.inf, start_s, productive_s=end_s - start_s)
+    return Spent(RunAttempt(start_s, end_s, ended), math.inf, start_s, productive_s=end_s - start_s)
 
 
 def false_alarms(gaps, random, plan=typed, runs=RUNS):

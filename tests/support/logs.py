@@ -6,8 +6,8 @@ import polars as pl
 from benchmarks.synthetic import EPOCH
 from checkpace._api.options import FitOptions, read_options
 from checkpace._core.documents.logs import LogInputs
+from checkpace._core.endings import AttemptEnd
 from checkpace._schedulers.read import read_history
-from checkpace._schedulers.states import End
 
 
 def read(*paths, **options):
@@ -20,7 +20,7 @@ def read(*paths, **options):
 def attempts(*paths, **options):
     """(end, duration, GPUs, nodes) of each attempt, in a fixed order."""
     table = read(*paths, **options).attempts.select("ended", "duration", "gpus", "nodes")
-    return sorted(((End(end).name.lower(), *rest) for end, *rest in table.rows()), key=str)
+    return sorted(((AttemptEnd(end).name.lower(), *rest) for end, *rest in table.rows()), key=str)
 
 
 def codes(document):

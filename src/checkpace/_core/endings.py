@@ -1,33 +1,64 @@
-"""Tell how a process ended and what it printed last, for a message."""
+"""Name the ways in which an attempt can end.
 
-import re
-import signal
-from pathlib import Path
+A scheduler's state and a run's own record both come down to an `AttemptEnd`. A run knows a little
+more about itself than a scheduler does, so its record and its review use the finer `Ending`.
+"""
 
+from enum import IntEnum
+from typing import Literal
 
-def ending(status: int) -> str:
-    """Put a return code into words that follow the process's name."""
-    if status == -signal.SIGKILL:
-        return "was killed, perhaps for lack of memory"
-    if status < 0:
-        return f"was ended by signal {-status}"
-    return f"ended with status {status}"
+from checkpace._core.vocabulary import Cause, Treatment
 
 
-def final_lines(log: Path, count: int = 8) -> tuple[str, ...]:
-    """Read a log's last lines, without colours or the marks under a traceback's lines."""
-    with log.open("rb") as file:
-        file.seek(max(log.stat().st_size - 2**16, 0))
-        lines = without_colours(file.read().decode(errors="replace")).splitlines()
-    return tuple(line.strip()[:300] for line in lines if line.strip(" \t^~"))[-count:]
+class AttemptEnd(IntEnum):
+    """How an attempt ended. Where its records disagree, the lowest value is the one to believe."""
+
+    HARDWARE = 0
+    PREEMPTION = 1
+    CRASH = 2
+    COMPLETED = 3
+    CENSORED = 4
+    RESIZED = 5
+    RUNNING = 6
+    PENDING = 7
+
+    @classmethod
+    def of(cls, treatment: Cause | Treatment) -> "AttemptEnd":
+        """Return the end that a cause, or a value of `--treat`, stands for."""
+        return cls[treatment.upper()]
 
 
-def last_lines(log: Path, count: int = 8) -> str:
-    """Quote a log's last lines in one sentence."""
-    shown = final_lines(log, count)
-    return f"Its last output: {' | '.join(shown)}" if shown else "It printed nothing."
+class StopReason(IntEnum):
+    """Why a censored attempt stopped. From `REQUEUED` on, it may have been an interruption."""
+
+    PLAIN = 0
+    TIMEOUT = 1
+    REQUEUED = 2
+    VANISHED = 3
+    DRAINED = 4
 
 
-def without_colours(text: str) -> str:
-    """Remove a terminal's escape sequences."""
-    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
+Ending = Literal[
+    "finished", "stopped", "running", "hardware", "preemption", "crash", "signal", "silent"
+]
+"""How a run's attempt ended. `stopped` is a planned end short of the last step. After `signal` and
+`silent` the cause is a guess: a signal from outside, or no word at all."""
+
+END_OF_ENDING: dict[Ending, AttemptEnd] = {
+    "finished": AttemptEnd.COMPLETED,
+    "stopped": AttemptEnd.CENSORED,
+    "running": AttemptEnd.RUNNING,
+    "hardware": AttemptEnd.HARDWARE,
+    "preemption": AttemptEnd.PREEMPTION,
+    "crash": AttemptEnd.CRASH,
+    "signal": AttemptEnd.PREEMPTION,
+    "silent": AttemptEnd.HARDWARE,
+}
+ENDING_OF_END: dict[AttemptEnd, Ending] = {
+    end: ending for ending, end in END_OF_ENDING.items() if ending not in ("signal", "silent")
+}
+CAUSE_OF_END: dict[AttemptEnd, Cause] = {
+    AttemptEnd.HARDWARE: "hardware",
+    AttemptEnd.PREEMPTION: "preemption",
+    AttemptEnd.CRASH: "crash",
+}

@@ -20,12 +20,6 @@ CheckpointStatus = Literal[
 
 RunSource = Literal["ledger", "megatron", "log", "events"]
 
-Ending = Literal[
-    "finished", "stopped", "running", "hardware", "preemption", "crash", "signal", "silent"
-]
-"""How a run's attempt ended. `stopped` is a planned end short of the last step. After `signal` and
-`silent` the cause is a guess: a signal from outside, or no word at all."""
-
 Progress = Callable[[str, int, int | None], None]
 """A function that is told a file's name or a stage, the amount done, and the total if known."""
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from checkpace._core import ledger
 from checkpace._core.documents.drill import DrillInputs
-from checkpace._core.endings import ending
 from checkpace._core.errors import InputError
+from checkpace._core.exits import describe_exit
 from checkpace._core.files import evict_from_page_cache
 from checkpace._drill.corruption import corrupt_newest_checkpoint
 from checkpace._drill.judging.resume import judge_resume, was_killed_in_save
@@ -306,7 +306,7 @@ def _wait_for_start(launch: WatchedLaunch) -> None:
 def _check_ended_well(trace: Trace) -> None:
     """Refuse a command that failed by itself, before the drill could interrupt it."""
     if trace.status or trace.hung:
-        how = ending(trace.status) if trace.status else "ran out of time"
+        how = describe_exit(trace.status) if trace.status else "ran out of time"
         raise InputError(
             f"The command {how} before it was interrupted, though it had run through before. "
             f"Make it run reliably. {trace.quote_output()}"

@@ -7,8 +7,8 @@ import psutil
 
 from checkpace._core import ledger
 from checkpace._core.documents.drill import DrillInputs
-from checkpace._core.endings import ending
 from checkpace._core.errors import InputError, quote
+from checkpace._core.exits import describe_exit
 from checkpace._core.wording import counted, format_duration
 from checkpace._distributed.environment import world_size_of
 from checkpace._drill.judging.losses import measure_noise
@@ -149,8 +149,8 @@ def _check_ending(inputs: DrillInputs, trace: Trace, *, is_first: bool) -> None:
     if trace.status:
         when = "" if is_first else " in a second run"
         raise InputError(
-            f"The command {ending(trace.status)} by itself{when}, with no interruption. Mend the "
-            f"cause that its last lines name. {trace.quote_output()}"
+            f"The command {describe_exit(trace.status)} by itself{when}, with no interruption. "
+            f"Mend the cause that its last lines name. {trace.quote_output()}"
         )
 
 

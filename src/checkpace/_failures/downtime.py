@@ -3,10 +3,10 @@
 import numpy as np
 import polars as pl
 
+from checkpace._core.endings import AttemptEnd, StopReason
 from checkpace._core.vocabulary import DAY
 from checkpace._failures.sample import Floats
 from checkpace._schedulers.merge import job_columns
-from checkpace._schedulers.states import End, Stop
 
 LONGEST_GAP_S = 14 * DAY
 """A longer gap is taken for a job id that was used again."""
@@ -18,7 +18,7 @@ def with_gaps(attempts: pl.DataFrame) -> pl.DataFrame:
     if "job" not in attempts:
         return attempts.with_columns(gap=gaps)
     job = job_columns(attempts)
-    cut_short = (pl.col("ended") <= End.CRASH) | (pl.col("stop") != Stop.PLAIN)
+    cut_short = (pl.col("ended") <= AttemptEnd.CRASH) | (pl.col("stop") != StopReason.PLAIN)
     jobs = attempts["job"].filter(attempts.select(cut_short).to_series()).drop_nulls()
     rows = attempts["job"].is_in(jobs.implode()).arg_true()
     needed = [*job, "ended", "stop", "start", "end"]
@@ -43,5 +43,5 @@ def downtimes(attempts: pl.DataFrame) -> Floats:
     """Give the known gaps that follow an interruption."""
     if attempts["gap"].null_count() == len(attempts):
         return np.empty(0)
-    gaps = attempts["gap"].filter(attempts["ended"] <= End.CRASH)
+    gaps = attempts["gap"].filter(attempts["ended"] <= AttemptEnd.CRASH)
     return np.asarray(gaps.drop_nulls().to_numpy(), float)

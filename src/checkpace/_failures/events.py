@@ -7,9 +7,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from checkpace._core.endings import AttemptEnd
 from checkpace._core.vocabulary import Cause
 from checkpace._failures.sample import Floats, Indices, Sample
-from checkpace._schedulers.states import End
 
 TOGETHER_S = 60.0
 _ONE_BATCH_S = 1800.0
@@ -49,7 +49,7 @@ class Events:
 
 def interrupted(attempts: pl.DataFrame, cause: Cause, burn_in_s: float) -> NDArray[np.bool_]:
     """The attempts that count as an event of this cause."""
-    ended: NDArray[np.bool_] = attempts["ended"].to_numpy() == End.of(cause).value
+    ended: NDArray[np.bool_] = attempts["ended"].to_numpy() == AttemptEnd.of(cause).value
     if cause == "crash" and burn_in_s:
         ended &= attempts["duration"].to_numpy() > burn_in_s
     return ended

@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 
+from checkpace._core.endings import AttemptEnd
 from checkpace._failures.events import TOGETHER_S
 from checkpace._schedulers.history import Fleet
-from checkpace._schedulers.states import End
 
 
 def as_jobs(spells: pl.DataFrame, fleet: Fleet, nodes: int) -> pl.DataFrame:
@@ -18,7 +18,7 @@ def as_jobs(spells: pl.DataFrame, fleet: Fleet, nodes: int) -> pl.DataFrame:
     nodes = min(nodes, fleet.nodes)
     jobs, period = fleet.nodes // nodes, fleet.until_s - fleet.since_s
     random = np.random.default_rng(0)
-    faults = spells.filter(pl.col("ended") <= End.CRASH).sort("end", "ended")
+    faults = spells.filter(pl.col("ended") <= AttemptEnd.CRASH).sort("end", "ended")
     # Faults beyond the last whole job fall on idle nodes.
     job = random.integers(fleet.nodes, size=len(faults)) // nodes
     phase = np.r_[0, random.random(jobs) * period]
@@ -29,7 +29,7 @@ def as_jobs(spells: pl.DataFrame, fleet: Fleet, nodes: int) -> pl.DataFrame:
     gap = pl.col("end").diff().over("job")
     hits = hits.filter(job < jobs).sort("job", "end").filter((gap > TOGETHER_S).fill_null(True))
     closes = pl.DataFrame({"job": np.arange(jobs)}).with_columns(
-        end=pl.lit(period, pl.Float64), ended=pl.lit(End.CENSORED, pl.UInt8)
+        end=pl.lit(period, pl.Float64), ended=pl.lit(AttemptEnd.CENSORED, pl.UInt8)
     )
     return (
         pl.concat([hits, closes])

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from checkpace._core.endings import AttemptEnd
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import SizeUnit
@@ -18,7 +19,6 @@ from checkpace._failures.fleet_jobs import as_jobs
 from checkpace._failures.sample import Floats
 from checkpace._failures.subject import Subject
 from checkpace._failures.time_limit import NEAR, find_limit
-from checkpace._schedulers.states import End
 
 SIMILAR = 2.0
 _SAME = 1.4
@@ -106,7 +106,7 @@ def lives_like(subject: Subject, job: Job | None) -> Lives | None:
         attempts = as_jobs(subject.attempts, fleet, nodes)
         size_ratio = np.ones(len(attempts))
         # The imaginary jobs never end as planned: the log ends.
-        running = attempts["ended"].to_numpy() > End.CRASH
+        running = attempts["ended"].to_numpy() > AttemptEnd.CRASH
         gaps = np.empty(0)
     else:
         needed = ["ended", "stop", "start", "end", "duration", "entry", "gap", "gpus", "nodes"]
@@ -114,7 +114,7 @@ def lives_like(subject: Subject, job: Job | None) -> Lives | None:
         attempts = like_sized(subject.attempts.select(needed), job)
         attempts = attempts.sort("start", maintain_order=True)
         size_ratio = attempts[job[1]].to_numpy() / job[0] if job else np.ones(len(attempts))
-        running = attempts["ended"].to_numpy() == End.RUNNING
+        running = attempts["ended"].to_numpy() == AttemptEnd.RUNNING
         gaps, limit = downtimes(attempts), find_limit(attempts)
     exit_s = attempts["duration"].to_numpy()
     entry_s = attempts["entry"].to_numpy() if "entry" in attempts else np.zeros(len(attempts))

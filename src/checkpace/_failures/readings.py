@@ -7,19 +7,20 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from checkpace._core.endings import AttemptEnd, StopReason
 from checkpace._core.errors import quote
 from checkpace._core.vocabulary import Cause
 from checkpace._core.wording import listing
 from checkpace._failures.lives import like_sized
 from checkpace._failures.subject import Subject
 from checkpace._failures.time_limit import NEAR, find_limit
-from checkpace._schedulers.states import End, Stop, usual_end
+from checkpace._schedulers.states import usual_end
 
 _FEWEST_CRASHES = 5
-_UNCLEAR: dict[Stop, tuple[str, Cause, str]] = {
-    Stop.REQUEUED: ("REQUEUED", "preemption", "requeues"),
-    Stop.VANISHED: ("Vanished", "preemption", "vanished pods"),
-    Stop.DRAINED: ("DRAIN", "hardware", "unexplained drains"),
+_UNCLEAR: dict[StopReason, tuple[str, Cause, str]] = {
+    StopReason.REQUEUED: ("REQUEUED", "preemption", "requeues"),
+    StopReason.VANISHED: ("Vanished", "preemption", "vanished pods"),
+    StopReason.DRAINED: ("DRAIN", "hardware", "unexplained drains"),
 }
 """For each such end, its state in `--treat`, the cause that it may have had, and its name."""
 
@@ -40,15 +41,15 @@ class Doubt:
 def unclear_ends(subject: Subject) -> Doubt | None:
     """Read as interruptions the ends that may or may not have been planned."""
     stop = subject.attempts["stop"].to_numpy()
-    if stop.max(initial=0) < Stop.REQUEUED:
+    if stop.max(initial=0) < StopReason.REQUEUED:
         return None
     ended, found = subject.attempts["ended"].to_numpy().copy(), []
     for kind, (state, cause, noun) in _UNCLEAR.items():
         rows = stop == kind
-        if kind == Stop.REQUEUED and rows.any():
+        if kind == StopReason.REQUEUED and rows.any():
             rows &= ~_at_time_limit(subject)
         if cause in subject.inputs.causes and rows.any():
-            ended[rows] = End.of(cause)
+            ended[rows] = AttemptEnd.of(cause)
             found.append((state, cause, f"the {noun}"))
     if not found:
         return None
@@ -114,7 +115,8 @@ def without_crash_source(subject: Subject) -> Doubt | None:
     """Read the log without the user, or else the job name, that has most of its crashes."""
     inputs = subject.inputs
     is_settled = any(
-        usual_end(state) == End.CRASH and cause == "crash" for state, cause in inputs.treat.items()
+        usual_end(state) == AttemptEnd.CRASH and cause == "crash"
+        for state, cause in inputs.treat.items()
     )
     if subject.fleet or "crash" not in inputs.causes or is_settled:
         return None

@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from checkpace._core.endings import AttemptEnd, StopReason
 from checkpace._core.vocabulary import MINUTE
 from checkpace._failures.downtime import LONGEST_GAP_S
 from checkpace._failures.sample import Floats
-from checkpace._schedulers.states import End, Stop
 
 NEAR = 0.03
 """A job stops a little before its limit, and Slurm ends one a little after."""
@@ -34,14 +34,18 @@ def find_limit(attempts: pl.DataFrame) -> LoggedLimit | None:
     and then the limit shows only as many attempts of one length.
     """
     ages, stop = attempts["duration"].to_numpy(), attempts["stop"].to_numpy()
-    reached = stop == Stop.TIMEOUT
+    reached = stop == StopReason.TIMEOUT
     if reached.sum() < _FEWEST_TIMEOUTS:
         reached = np.zeros(len(ages), bool)
-    requeued = _of_one_length(ages, stop == Stop.REQUEUED)
+    requeued = _of_one_length(ages, stop == StopReason.REQUEUED)
     if requeued.sum() >= _FEWEST_ALIKE:
         reached |= requeued
     ended = attempts["ended"].to_numpy()
-    planned = (stop == Stop.PLAIN) & (ended >= End.COMPLETED) & (ended <= End.CENSORED)
+    planned = (
+        (stop == StopReason.PLAIN)
+        & (ended >= AttemptEnd.COMPLETED)
+        & (ended <= AttemptEnd.CENSORED)
+    )
     stopped = _of_one_length(ages, planned)
     # Jobs that merely have the same work to do are alike too, so this takes more evidence.
     is_usual = stopped.sum() >= max(_FEWEST_ALIKE, len(ages) / 2)

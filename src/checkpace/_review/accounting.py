@@ -11,8 +11,8 @@ from checkpace._core.documents.review import Loss
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, format_duration, format_timestamp
 from checkpace._runlogs import windows
-from checkpace._runlogs.mending import JITTER_S, clock_finding
-from checkpace._runlogs.timeline import Attempt, Floats, Timeline
+from checkpace._runlogs.repair import JITTER_S, clock_finding
+from checkpace._runlogs.timeline import Floats, RunAttempt, Timeline
 
 LOSSES: tuple[Loss, ...] = get_args(Loss)
 _PAUSE_SHARE, _PAUSE_STEPS = 0.5, 4
@@ -24,7 +24,7 @@ _PACE_NOISE = 1.05
 class Spent:
     """One attempt's seconds, with the wait before it."""
 
-    attempt: Attempt
+    attempt: RunAttempt
     kept: float
     """The last of its steps that the run still builds on."""
     start_s: float
@@ -46,8 +46,8 @@ class Spent:
 def account(timeline: Timeline) -> tuple[list[Spent], list[Finding]]:
     attempts = timeline.attempts
     spent: list[Spent] = []
-    stepped: list[Attempt] = []
-    overlaps: list[Attempt] = []
+    stepped: list[RunAttempt] = []
+    overlaps: list[RunAttempt] = []
     for attempt, kept in zip(attempts, _kept_steps(attempts), strict=True):
         free_s = spent[-1].attempt.raw_end_s + spent[-1].attempt.held_s if spent else -math.inf
         one = _spend(attempt, kept, free_s, timeline.resolution_s)
@@ -75,7 +75,7 @@ def account(timeline: Timeline) -> tuple[list[Spent], list[Finding]]:
     return spent, findings
 
 
-def _kept_steps(attempts: list[Attempt]) -> list[float]:
+def _kept_steps(attempts: list[RunAttempt]) -> list[float]:
     """Work lasts up to the earliest step from which any later attempt trained on."""
     kept, bound, followed = [], math.inf, False
     for attempt in reversed(attempts):
@@ -89,11 +89,11 @@ def _kept_steps(attempts: list[Attempt]) -> list[float]:
     return kept[::-1]
 
 
-def _durable_step(attempt: Attempt) -> float:
+def _durable_step(attempt: RunAttempt) -> float:
     return save.step if (save := attempt.durable) else attempt.restored or 0
 
 
-def _spend(attempt: Attempt, kept: float, free_s: float, resolution_s: float) -> Spent:
+def _spend(attempt: RunAttempt, kept: float, free_s: float, resolution_s: float) -> Spent:
     spent = Spent(attempt, kept, attempt.start_s)
     losses, times = spent.losses_s, attempt.times
     if not len(times):
@@ -128,7 +128,7 @@ def _spend(attempt: Attempt, kept: float, free_s: float, resolution_s: float) ->
     return spent
 
 
-def _opening(attempt: Attempt, free_s: float, resolution_s: float) -> tuple[float, float]:
+def _opening(attempt: RunAttempt, free_s: float, resolution_s: float) -> tuple[float, float]:
     """When it started, and how long it had trained by its first mark."""
     first_s, start_s = float(attempt.times[0]), attempt.start_s
     steps = float(attempt.steps[0]) - (attempt.restored or 0)
@@ -142,7 +142,7 @@ def _opening(attempt: Attempt, free_s: float, resolution_s: float) -> tuple[floa
     return start_s, room_s if unknown or fits else expected_s
 
 
-def _pauses(attempt: Attempt, lengths: Floats, resolution_s: float) -> Floats:
+def _pauses(attempt: RunAttempt, lengths: Floats, resolution_s: float) -> Floats:
     steps = np.diff(attempt.steps)
     pace_s = windows.local_pace(lengths, steps, attempt.step_s)
     expected = steps * pace_s
@@ -154,7 +154,7 @@ def _pauses(attempt: Attempt, lengths: Floats, resolution_s: float) -> Floats:
     return pauses
 
 
-def _ending(attempt: Attempt, tail_s: float) -> tuple[float, float]:
+def _ending(attempt: RunAttempt, tail_s: float) -> tuple[float, float]:
     """The time after its last mark: that in which it trained on unseen, and the rest."""
     left = attempt.noticed or (attempt.saves and windows.is_final(attempt, attempt.saves[-1]))
     if attempt.ended == "finished" and attempt.quiet_s < math.inf:

@@ -8,9 +8,9 @@ from checkpace._core.errors import quote
 from checkpace._core.wording import counted, format_duration, format_job_size
 from checkpace._review.basis import Basis
 from checkpace._review.costs import ENOUGH_SAVES
-from checkpace._runlogs.timeline import Attempt
+from checkpace._runlogs.timeline import RunAttempt
 
-_Fact = tuple[Callable[[Attempt], object], Callable[[Any], str]]
+_Fact = tuple[Callable[[RunAttempt], object], Callable[[Any], str]]
 """How to get it from an attempt, and how to word it."""
 _FACTS: list[_Fact] = [
     (lambda each: each.gpus, lambda size: format_job_size(size, "gpus")),
@@ -43,7 +43,7 @@ def save_cost(save: MedianTime | None, planned_s: float | None, threshold: float
     return PlanCheck(name="save_cost", verdict=verdict, detail=detail, ratio=ratio)
 
 
-def topology(attempts: Sequence[Attempt], basis: Basis, gpus: int | None) -> PlanCheck:
+def topology(attempts: Sequence[RunAttempt], basis: Basis, gpus: int | None) -> PlanCheck:
     """`gpus` is the user's word for the last attempt. The ratio is of sizes."""
     last = attempts[-1]
     size = gpus or last.gpus or last.ranks
@@ -71,7 +71,7 @@ def _planned_gpus(basis: Basis) -> int | None:
     return plan.inputs.gpus or int((plan.inputs.nodes or 0) * per_node) or None
 
 
-def _ranks_tell(last: Attempt, planned: int, gpus: int | None) -> bool:
+def _ranks_tell(last: RunAttempt, planned: int, gpus: int | None) -> bool:
     """A JAX process, or a lone one, may drive several GPUs."""
     if gpus or last.gpus or not last.ranks:
         return True
@@ -79,7 +79,7 @@ def _ranks_tell(last: Attempt, planned: int, gpus: int | None) -> bool:
     return not (may_share and last.ranks < planned and planned % last.ranks == 0)
 
 
-def _changed(attempts: Sequence[Attempt], facts: Sequence[_Fact]) -> PlanCheck | None:
+def _changed(attempts: Sequence[RunAttempt], facts: Sequence[_Fact]) -> PlanCheck | None:
     for fact, word in facts:
         if (known := [value for value in map(fact, attempts) if value]) and known[0] != known[-1]:
             first, last = known[0], known[-1]
@@ -93,7 +93,7 @@ def _holds(detail: str) -> PlanCheck:
     return PlanCheck(name="topology", verdict="holds", detail=f"{detail}.")
 
 
-def checkpoint_format(attempts: Sequence[Attempt]) -> PlanCheck:
+def checkpoint_format(attempts: Sequence[RunAttempt]) -> PlanCheck:
     known = [each.format for each in attempts if each.format]
     if known and known[0] != known[-1]:
         detail = f"The checkpoints went from {quote(known[0])} to {quote(known[-1])}."

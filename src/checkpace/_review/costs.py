@@ -11,7 +11,7 @@ from checkpace._core.samples import Z_95
 from checkpace._core.vocabulary import DAY
 from checkpace._review.accounting import Spent
 from checkpace._runlogs import windows
-from checkpace._runlogs.timeline import Save, Timeline
+from checkpace._runlogs.timeline import RunSave, Timeline
 
 ENOUGH_SAVES = 10
 
@@ -51,10 +51,10 @@ def measure(spent: Sequence[Spent], *, has_steps: bool) -> RunCosts:
     )
 
 
-def _recent_saves(spent: Sequence[Spent]) -> list[Save]:
+def _recent_saves(spent: Sequence[Spent]) -> list[RunSave]:
     """Newest first. A day's, so that one night of slow storage is not their median."""
-    whole: list[Save] = []
-    partial: list[Save] = []
+    whole: list[RunSave] = []
+    partial: list[RunSave] = []
     for attempt in (each.attempt for each in reversed(spent)):
         for save in reversed(attempt.saves):
             age_s = spent[-1].attempt.end_s - attempt.times[save.mark]

@@ -16,17 +16,18 @@ from checkpace._core.documents.review import (
     ReviewInputs,
     Verdict,
 )
+from checkpace._core.endings import Ending
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.samples import notice_share
-from checkpace._core.vocabulary import CAUSES, HOUR, Ending, Progress
+from checkpace._core.vocabulary import CAUSES, HOUR, Progress
 from checkpace._core.wording import counted
 from checkpace._review import advice, checks, compute, costs
 from checkpace._review.accounting import LOSSES, Spent, account
 from checkpace._review.basis import Basis, find_basis, predicted
 from checkpace._review.rate import judge_rate
-from checkpace._runlogs.mending import missing_finding
 from checkpace._runlogs.read import read_run
+from checkpace._runlogs.repair import missing_finding
 from checkpace._runlogs.timeline import Timeline
 
 _GUESSES: tuple[tuple[Ending, str], ...] = (

@@ -9,13 +9,13 @@ import numpy as np
 import polars as pl
 
 from checkpace._core.documents.logs import LogInputs
+from checkpace._core.endings import AttemptEnd, Ending
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
-from checkpace._core.vocabulary import DAY, HOUR, MINUTE, Ending, Progress
+from checkpace._core.vocabulary import DAY, HOUR, MINUTE, Progress
 from checkpace._core.wording import counted, listing
-from checkpace._runlogs.timeline import Attempt, Timeline
+from checkpace._runlogs.timeline import RunAttempt, Timeline
 from checkpace._schedulers.read import read_history
-from checkpace._schedulers.states import End
 
 _SLACK_S = 2.0
 _LONGEST_START_UP_S = 30 * MINUTE
@@ -23,10 +23,10 @@ _FARTHEST_S = 14 * HOUR
 _ZONES = sorted(np.arange(-_FARTHEST_S, _FARTHEST_S + 1, 15 * MINUTE).tolist(), key=abs)
 _SAMPLED = 20
 _ENDINGS: dict[int, Ending] = {
-    End.HARDWARE: "hardware",
-    End.PREEMPTION: "preemption",
-    End.CRASH: "crash",
-    End.RUNNING: "running",
+    AttemptEnd.HARDWARE: "hardware",
+    AttemptEnd.PREEMPTION: "preemption",
+    AttemptEnd.CRASH: "crash",
+    AttemptEnd.RUNNING: "running",
 }
 
 
@@ -43,7 +43,7 @@ class _Rows:
             by_id[job_id].append(row)
         self._by_id = {job_id: np.array(rows) for job_id, rows in by_id.items()}
 
-    def match(self, attempt: Attempt, zone_s: float) -> "_Match | None":
+    def match(self, attempt: RunAttempt, zone_s: float) -> "_Match | None":
         """The one in which it started."""
         start_s, end_s = attempt.start_s + zone_s, attempt.raw_end_s + zone_s
         if self.ids:
@@ -140,7 +140,7 @@ def _read(timeline: Timeline, inputs: LogInputs, progress: Progress | None) -> _
     return _Rows(own, ids) if len(own) or timeline.source == "ledger" else _Rows(frame, {})
 
 
-def _zone(attempts: list[Attempt], rows: _Rows) -> float:
+def _zone(attempts: list[RunAttempt], rows: _Rows) -> float:
     """The scheduler's clock less the run's. Either may be local time, with no zone."""
     some = attempts[:: len(attempts) // _SAMPLED + 1]
 
@@ -151,7 +151,7 @@ def _zone(attempts: list[Attempt], rows: _Rows) -> float:
     return float(min(_ZONES, key=misfit))
 
 
-def _best(attempt: Attempt, rows: _Rows, zones: tuple[float, ...]) -> _Match | None:
+def _best(attempt: RunAttempt, rows: _Rows, zones: tuple[float, ...]) -> _Match | None:
     found = [match for zone_s in zones if (match := rows.match(attempt, zone_s))]
     if found and found[0].zone_s == zones[0]:
         # Another zone must fit far better, as a long allocation holds the attempt in any.
@@ -159,7 +159,7 @@ def _best(attempt: Attempt, rows: _Rows, zones: tuple[float, ...]) -> _Match | N
     return next((each for each in found if each.misfit_s < _LONGEST_START_UP_S), None)
 
 
-def _adopt(attempt: Attempt, rows: _Rows, match: _Match, *, is_last: bool) -> None:
+def _adopt(attempt: RunAttempt, rows: _Rows, match: _Match, *, is_last: bool) -> None:
     row = match.row
     attempt.gpus = attempt.gpus or int(rows.gpus[row]) or None
     if attempt.queued:
@@ -191,7 +191,7 @@ def _add_unrecorded(timeline: Timeline, rows: _Rows, used: set[int], zone_s: flo
         before_s = starts[place] if place < len(starts) else after_s + 14 * DAY
         if after_s - _SLACK_S <= start_s and end_s <= before_s + _SLACK_S:
             ended = _ENDINGS.get(int(rows.ended[row]), "stopped")
-            added[place].append(Attempt(start_s, end_s, ended, recorded=False))
+            added[place].append(RunAttempt(start_s, end_s, ended, recorded=False))
             added[place][-1].job_id, added[place][-1].gpus = rows.ids[row], int(rows.gpus[row])
     timeline.attempts = []
     for place, attempt in enumerate(attempts):

@@ -5,15 +5,15 @@ from itertools import chain
 
 import polars as pl
 
+from checkpace._core.endings import AttemptEnd, Ending
 from checkpace._core.errors import InputError, quote
 from checkpace._core.findings import Finding
-from checkpace._core.vocabulary import Ending
 from checkpace._core.wording import counted
 from checkpace._runlogs.event_rows import Row, each_once, in_order
 from checkpace._runlogs.events import Kind
 from checkpace._runlogs.lines import is_cut, torn
 from checkpace._schedulers.formats import open_table
-from checkpace._schedulers.states import End, usual_end
+from checkpace._schedulers.states import usual_end
 from checkpace._tables import columns, quantities
 from checkpace._tables.cells import Cells
 from checkpace._tables.header import find_header
@@ -43,12 +43,12 @@ _SPELLINGS: dict[Kind, str] = {
     "end": "end finish exit stop interruption interrupted kill killed",
 }
 _KINDS = {name: kind for kind, names in _SPELLINGS.items() for name in names.split()}
-_ENDINGS: dict[End | None, Ending] = {
-    End.HARDWARE: "hardware",
-    End.PREEMPTION: "preemption",
-    End.CRASH: "crash",
-    End.COMPLETED: "finished",
-    End.CENSORED: "stopped",
+_ENDINGS: dict[AttemptEnd | None, Ending] = {
+    AttemptEnd.HARDWARE: "hardware",
+    AttemptEnd.PREEMPTION: "preemption",
+    AttemptEnd.CRASH: "crash",
+    AttemptEnd.COMPLETED: "finished",
+    AttemptEnd.CENSORED: "stopped",
 }
 # "failure" is too wide to be taken for a crash, which would not count early in an attempt.
 _UNEXPLAINED = ("interruption", "interrupted", "kill", "killed", "failure", "fail", "failed")

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from checkpace._runlogs.timeline import Attempt, Save
+from checkpace._runlogs.timeline import RunAttempt, RunSave
 
 Kind = Literal[
     "launch", "started", "fact", "restored", "ready", "step", "saving", "blocked", "resumed",
@@ -27,7 +27,7 @@ class Event(NamedTuple):
     value: Any = None
 
 
-def assemble(events: Iterable[Event]) -> list[Attempt]:
+def assemble(events: Iterable[Event]) -> list[RunAttempt]:
     """With no word of its end, an attempt is `silent`, and the last one `running`."""
     drafts: list[_Draft] = []
     for event in events:
@@ -42,7 +42,7 @@ def assemble(events: Iterable[Event]) -> list[Attempt]:
 
 class _Draft:
     def __init__(self) -> None:
-        self._attempt = Attempt(0, 0, "running", launch_seen=False)
+        self._attempt = RunAttempt(0, 0, "running", launch_seen=False)
         self.is_timed = False
         self._times: list[float] = []
         self._steps: list[float] = []
@@ -103,7 +103,7 @@ class _Draft:
         known = (self._unmarked, *self._steps[-1:], self._attempt.restored, 0)
         return next(each for each in known if each is not None)
 
-    def _begin_save(self, step: float | None, *, exactly: bool) -> Save:
+    def _begin_save(self, step: float | None, *, exactly: bool) -> RunSave:
         step = self._step() if step is None else step
         if exactly or not self._steps:
             self._mark(step)
@@ -111,10 +111,10 @@ class _Draft:
         while mark and self._steps[mark] > step:
             mark -= 1
         self._announced = exactly
-        self._attempt.saves.append(Save(step, mark))
+        self._attempt.saves.append(RunSave(step, mark))
         return self._attempt.saves[-1]
 
-    def _note_blocked(self, save: Save, blocked_s: float) -> None:
+    def _note_blocked(self, save: RunSave, blocked_s: float) -> None:
         save.blocked_s = blocked_s
         if not save.asynchronous:
             save.added_s = blocked_s
@@ -147,7 +147,7 @@ class _Draft:
         if exact and not save.asynchronous:
             save.blocked_s = save.added_s = since_s
 
-    def finish(self) -> Attempt:
+    def finish(self) -> RunAttempt:
         attempt = self._attempt
         if self._unmarked is not None:
             self._times.append(self._times[-1])

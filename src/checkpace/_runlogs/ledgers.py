@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from checkpace._core import ledger
+from checkpace._core.endings import Ending
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
-from checkpace._core.vocabulary import Ending, Progress
+from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import counted
 from checkpace._runlogs.ledger_files import Beat, Files, records
-from checkpace._runlogs.timeline import Attempt, Floats, Save, Timeline
+from checkpace._runlogs.timeline import Floats, RunAttempt, RunSave, Timeline
 
 _PLANNED = {"time_limit", "deadline", "stop_file", "SIGUSR1", "SIGUSR2", "SIGXCPU"}
 """The last three are what schedulers are asked to send before a time limit."""
@@ -70,8 +71,8 @@ class _Launch:
         self._times: list[Floats] = []
         self._steps: list[Floats] = []
         self._marks = 0
-        self._saves: list[Save] = []
-        self._by_step: dict[int, Save] = {}
+        self._saves: list[RunSave] = []
+        self._by_step: dict[int, RunSave] = {}
         self._restores: dict[int, ledger.Restore] = {}
         self._holes: list[int] = []
         self._notice: ledger.Notice | None = None
@@ -90,7 +91,7 @@ class _Launch:
         for index in [index for index, each in enumerate(found) if type(each) is not Beat]:
             record, mark = found[index], self._marks + index - skipped
             if type(record) is ledger.Saving:
-                self._saves.append(Save(record.step, mark))
+                self._saves.append(RunSave(record.step, mark))
                 self._by_step[record.step] = self._saves[-1]
             else:
                 self._note(record, mark, place)
@@ -123,7 +124,7 @@ class _Launch:
         elif isinstance(record, ledger.End):
             self._end = record
 
-    def attempts(self, before: ledger.Launch | None) -> Iterator[Attempt]:
+    def attempts(self, before: ledger.Launch | None) -> Iterator[RunAttempt]:
         """More than one where the script went back to a checkpoint without exiting."""
         if self._first_s is None:
             return
@@ -154,8 +155,8 @@ class _Launch:
                 part.end_s, part.ended, part.noticed = float(times[last - 1]), "stopped", False
             yield part
 
-    def _whole(self, first_s: float, before: ledger.Launch | None) -> Attempt:
-        attempt = Attempt(
+    def _whole(self, first_s: float, before: ledger.Launch | None) -> RunAttempt:
+        attempt = RunAttempt(
             first_s,
             self._last_s,
             self._ending(),

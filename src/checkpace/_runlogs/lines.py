@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from checkpace._core import patterns
-from checkpace._core.endings import without_colours
+from checkpace._core.endings import Ending
 from checkpace._core.errors import InputError
+from checkpace._core.exits import without_colours
 from checkpace._core.findings import Finding
-from checkpace._core.vocabulary import Ending
 from checkpace._runlogs import frameworks
 from checkpace._runlogs.events import Event
 from checkpace._runlogs.stamps import Stamps

@@ -8,7 +8,7 @@ from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import listing
 from checkpace._runlogs import ledger_files
 from checkpace._runlogs.ledgers import read_ledger
-from checkpace._runlogs.mending import mend
+from checkpace._runlogs.repair import mend
 from checkpace._runlogs.timeline import Timeline
 
 

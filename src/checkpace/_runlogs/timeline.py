@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from checkpace._core.endings import Ending
 from checkpace._core.findings import Finding
 from checkpace._core.ledger import Pacing
-from checkpace._core.vocabulary import Cause, Ending, RunSource
+from checkpace._core.vocabulary import Cause, RunSource
 
 Floats = NDArray[np.float64]
 
@@ -21,7 +22,7 @@ _CAUSES: dict[Ending, Cause] = {
 
 
 @dataclass(slots=True)
-class Save:
+class RunSave:
     step: float
     mark: int
     """The attempt's last mark before it began."""
@@ -46,7 +47,7 @@ class Save:
 
 
 @dataclass(slots=True)
-class Attempt:
+class RunAttempt:
     """Times are since the epoch. A mark is a moment at which the step is known."""
 
     start_s: float
@@ -54,7 +55,7 @@ class Attempt:
     ended: Ending
     times: Floats = field(default_factory=lambda: np.empty(0))
     steps: Floats = field(default_factory=lambda: np.empty(0))
-    saves: list[Save] = field(default_factory=list)
+    saves: list[RunSave] = field(default_factory=list)
     ready_s: float | None = None
     """When its restore was over, short of the first step."""
     restored: float | None = None
@@ -101,7 +102,7 @@ class Attempt:
         return float(self.steps[-1]) if len(self.steps) else self.restored
 
     @property
-    def durable(self) -> Save | None:
+    def durable(self) -> RunSave | None:
         return next((each for each in reversed(self.saves) if each.is_durable), None)
 
     @property
@@ -113,7 +114,7 @@ class Attempt:
 class Timeline:
     name: str
     source: RunSource
-    attempts: list[Attempt]
+    attempts: list[RunAttempt]
     now_s: float
     """The present, on the clock of its times."""
     findings: list[Finding] = field(default_factory=list)

@@ -4,14 +4,14 @@ from statistics import median
 
 import numpy as np
 
-from checkpace._runlogs.timeline import Attempt, Floats, Save
+from checkpace._runlogs.timeline import Floats, RunAttempt, RunSave
 
 _SAMPLED = 512
 _NEIGHBOURS = 32
 _FAR = 5
 
 
-def save_time(attempt: Attempt, at: Floats) -> tuple[Floats, Floats]:
+def save_time(attempt: RunAttempt, at: Floats) -> tuple[Floats, Floats]:
     """Time blocked and time slowed down, up to each moment."""
     saves = attempt.saves
     if not saves:
@@ -30,7 +30,7 @@ def save_time(attempt: Attempt, at: Floats) -> tuple[Floats, Floats]:
     return _total(at, began, blocked, blocked), _total(at, began + blocked, writing, slowed)
 
 
-def is_final(attempt: Attempt, save: Save) -> bool:
+def is_final(attempt: RunAttempt, save: RunSave) -> bool:
     left = attempt.noticed or attempt.ended in ("finished", "stopped")
     return left and save.step >= (attempt.last_step or 0)
 
@@ -44,7 +44,7 @@ def _total(at: Floats, begins: Floats, lengths: Floats, amounts: Floats) -> Floa
     return np.asarray(np.interp(at, moments, sums))
 
 
-def disturbed(attempt: Attempt, save: Save) -> slice:
+def disturbed(attempt: RunAttempt, save: RunSave) -> slice:
     """The windows from a save until the first step after it was durable."""
     times, steps = attempt.times, attempt.steps
     ended = int(times.searchsorted(times[save.mark] + (save.durable_s or 0)))
@@ -52,7 +52,7 @@ def disturbed(attempt: Attempt, save: Save) -> slice:
     return slice(save.mark, min(max(ended, advanced), len(times) - 1))
 
 
-def usual_pace(attempt: Attempt) -> float:
+def usual_pace(attempt: RunAttempt) -> float:
     """Seconds a step, at the median step that no save of unknown cost disturbed. 0 if unknown."""
     if len(attempt.times) < 2:
         return 0.0
@@ -87,7 +87,7 @@ def local_pace(lengths: Floats, steps: Floats, usual_s: float) -> Floats | float
     return np.asarray(slowest.repeat(_NEIGHBOURS)[: len(paces)])
 
 
-def estimate_costs(attempt: Attempt, pace_s: float) -> None:
+def estimate_costs(attempt: RunAttempt, pace_s: float) -> None:
     """Where a log does not state them: the time by which a save's windows outlast their steps."""
     times, steps = attempt.times, attempt.steps
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import polars as pl
 
+from checkpace._core.endings import AttemptEnd
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted
 from checkpace._schedulers import merge
-from checkpace._schedulers.states import End
 from checkpace._tables.table import Table
 from checkpace._tables.times import are_dates_only
 
@@ -76,9 +76,9 @@ def check_sources(attempts: pl.DataFrame, tables: Sequence[Table]) -> Iterator[F
 
 def _check_states(attempts: pl.DataFrame, from_slurm: bool) -> Iterator[Finding]:
     ended = attempts["ended"]
-    interrupted = int((ended <= End.CRASH).sum())
+    interrupted = int((ended <= AttemptEnd.CRASH).sum())
     # A cluster always has completed jobs; a table of one run's attempts may have none.
-    lacks_usual = from_slurm and interrupted and not (ended == End.COMPLETED).any()
+    lacks_usual = from_slurm and interrupted and not (ended == AttemptEnd.COMPLETED).any()
     if interrupted == len(ended) > 1 or lacks_usual:
         yield Finding(
             code="filtered_by_state",

@@ -8,10 +8,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from checkpace._core.endings import AttemptEnd
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY
 from checkpace._core.wording import counted, format_duration, format_timestamp
-from checkpace._schedulers.states import End
 from checkpace._tables.table import without
 
 _LONGEST_JOB_S = 180 * DAY
@@ -45,7 +45,7 @@ def without_runaways(
     attempts: pl.DataFrame, left_out: Counter[str]
 ) -> tuple[pl.DataFrame, list[Finding]]:
     """Leave out records that still run at twice the age of any that was closed."""
-    running = attempts["ended"] == End.RUNNING
+    running = attempts["ended"] == AttemptEnd.RUNNING
     if not running.any():
         return attempts, []
     closed = attempts["duration"].filter(~running).to_numpy()
@@ -127,7 +127,7 @@ def _ends_due(
     later = later.filter(pl.col("end") > opens_s).drop_nulls()
     exits = later["duration"].to_numpy()
     entries = np.clip(opens_s - later["start"].to_numpy(), 0, exits)
-    ages = np.sort(exits[later["ended"].to_numpy() != End.RUNNING])
+    ages = np.sort(exits[later["ended"].to_numpy() != AttemptEnd.RUNNING])
     at_risk = np.sort(entries).searchsorted(ages) - np.sort(exits).searchsorted(ages)
     # One more at risk, so that a lone attempt's end does not pass for a certain one.
     hazard = np.r_[0, np.cumsum(1 / (at_risk + 1))]

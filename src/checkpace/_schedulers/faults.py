@@ -5,11 +5,12 @@ import re
 import polars as pl
 
 from checkpace._core.documents.logs import LogInputs
+from checkpace._core.endings import AttemptEnd
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._schedulers.drains import judge_drain
 from checkpace._schedulers.selection import Selection
-from checkpace._schedulers.states import End, States
+from checkpace._schedulers.states import States
 from checkpace._tables import columns, quantities
 from checkpace._tables.cells import Cells
 from checkpace._tables.table import Table
@@ -109,7 +110,7 @@ class FaultReader:
                 "kind": kind,
                 "time": time,
                 "repair": repair,
-                "ended": ended.set(drain == "fault", End.HARDWARE),
+                "ended": ended.set(drain == "fault", AttemptEnd.HARDWARE),
                 "drain": drain,
                 "selected": self.selection.matches(batch),
                 "continues": pl.repeat(self._from_sacctmgr, len(batch), eager=True),
@@ -121,7 +122,7 @@ class FaultReader:
     ) -> pl.Series:
         """Judge each drain whose meaning `--treat` has not given. Other rows are "settled"."""
         state = kind.fill_null("").str.to_lowercase()
-        is_open = (ended == End.CENSORED).fill_null(False) & state.str.contains(_DRAIN)
+        is_open = (ended == AttemptEnd.CENSORED).fill_null(False) & state.str.contains(_DRAIN)
         is_open &= ~state.str.contains(_SLURM_NO_JOBS.pattern)
         is_open &= ~state.is_in([s for s in state.unique() if self.states.is_treated(s)])
         if self._drains or not is_open.any():
@@ -131,25 +132,25 @@ class FaultReader:
         verdicts = {reason: judge_drain(reason) for reason in text.unique()}
         return text.replace_strict(verdicts, return_dtype=pl.String).set(~is_open, "settled")
 
-    def _slurm_end(self, state: str) -> End | None:
+    def _slurm_end(self, state: str) -> AttemptEnd | None:
         """By its state alone, only a node that went down has failed. A drain has its reason."""
         state = state.lower()
         if _SLURM_FAULT.search(state) and not _SLURM_NO_JOBS.search(state):
-            return End.HARDWARE
+            return AttemptEnd.HARDWARE
         # --treat DRAIN also covers the likes of IDLE+DRAIN and DRNG.
         if self._drains and re.search(_DRAIN, state):
             self.states.seen.add("drain")
-            return End.of(self._drains)
-        return End.CENSORED if _SLURM_PLANNED.search(state) else None
+            return AttemptEnd.of(self._drains)
+        return AttemptEnd.CENSORED if _SLURM_PLANNED.search(state) else None
 
     def _ends(self, kinds: Cells | None, count: int) -> pl.Series:
         if kinds is None:
-            return pl.repeat(End.HARDWARE, count, dtype=pl.UInt8, eager=True)
+            return pl.repeat(AttemptEnd.HARDWARE, count, dtype=pl.UInt8, eager=True)
         if self._from_sacctmgr:
             return self.states.read(kinds, self._slurm_end)["ended"]
         filled = Cells(self.table, kinds.values.cast(pl.String).fill_null(""), kinds.lines)
         return self.states.read(filled, _kind_end)["ended"]
 
 
-def _kind_end(kind: str) -> End:
-    return End.CENSORED if columns.key(kind) in _NOT_FAULTS else End.HARDWARE
+def _kind_end(kind: str) -> AttemptEnd:
+    return AttemptEnd.CENSORED if columns.key(kind) in _NOT_FAULTS else AttemptEnd.HARDWARE

@@ -8,10 +8,10 @@ import numpy as np
 import polars as pl
 
 from checkpace._core.documents.logs import Rows
+from checkpace._core.endings import AttemptEnd, StopReason
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._schedulers.selection import label_column
-from checkpace._schedulers.states import End, Stop
 
 MOST_SEGMENTS = 10_000
 _GATHERED_ROWS = 250_000
@@ -29,10 +29,10 @@ class Fleet:
 @dataclass(frozen=True)
 class History:
     attempts: pl.DataFrame
-    """Always `ended` (an `End`), `stop` (a `Stop`) and `duration`, which are never null, and
-    `start`, `end`, `gpus` and `nodes`. Where the log has them: `job`, `cluster`, `nodelist`, and
-    hashes of `user` and `name`. After `--since` or an export's window, `entry` is the age at
-    which an attempt came under observation.
+    """Always `ended` (an `AttemptEnd`), `stop` (a `StopReason`) and `duration`, which are never
+    null, and `start`, `end`, `gpus` and `nodes`. Where the log has them: `job`, `cluster`,
+    `nodelist`, and hashes of `user` and `name`. After `--since` or an export's window, `entry` is
+    the age at which an attempt came under observation.
 
     For a fault log, an attempt is one node's time in service.
     """
@@ -96,9 +96,9 @@ class History:
     def _sharing_fleet(self, rows: pl.Series) -> pl.DataFrame:
         # Every node is exposed to every kind of fault, so segments share the whole exposure.
         ended = self.attempts["ended"]
-        only = pl.repeat(End.CENSORED, len(ended), dtype=pl.UInt8, eager=True)
+        only = pl.repeat(AttemptEnd.CENSORED, len(ended), dtype=pl.UInt8, eager=True)
         return self.attempts.with_columns(
-            ended=only.scatter(rows, ended.gather(rows)), stop=pl.lit(Stop.PLAIN, pl.UInt8)
+            ended=only.scatter(rows, ended.gather(rows)), stop=pl.lit(StopReason.PLAIN, pl.UInt8)
         )
 
 

@@ -3,13 +3,14 @@
 import polars as pl
 
 from checkpace._core.documents.logs import LogInputs
+from checkpace._core.endings import AttemptEnd
 from checkpace._core.errors import InputError, quote
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY, SACCT_COMMAND
 from checkpace._core.wording import counted, format_duration
 from checkpace._schedulers.identity import Identity
 from checkpace._schedulers.selection import NOT_SELECTED, Selection, derived
-from checkpace._schedulers.states import End, States
+from checkpace._schedulers.states import States
 from checkpace._tables import columns, large, quantities
 from checkpace._tables.cells import Cells
 from checkpace._tables.delimited import Delimited
@@ -84,15 +85,15 @@ class JobReader:
                 *self._times(batch),
                 batch[derived("gpus")].alias("gpus"),
                 batch[derived("nodes")].alias("nodes"),
-                *self.identity.columns(batch, crashed=(ended == End.CRASH).arg_true()),
+                *self.identity.columns(batch, crashed=(ended == AttemptEnd.CRASH).arg_true()),
                 *self.selection.labels(batch),
             ]
         )
         idle = frame["duration"].fill_null(0) == 0
-        if not (idle.any() or (ended == End.PENDING).any()):
+        if not (idle.any() or (ended == AttemptEnd.PENDING).any()):
             return frame
-        never_ran = (ended == End.PENDING) | (idle & self._had_nothing(batch, frame))
-        open_ended = (ended == End.RUNNING) & frame["start"].is_not_null()
+        never_ran = (ended == AttemptEnd.PENDING) | (idle & self._had_nothing(batch, frame))
+        open_ended = (ended == AttemptEnd.RUNNING) & frame["start"].is_not_null()
         gap = frame["duration"].is_null() & ~open_ended & ~never_ran
         if gap.any():
             self._first_gap = self._first_gap or batch[LINE].filter(gap)[0]
@@ -186,7 +187,7 @@ class JobReader:
 
     def _had_nothing(self, batch: pl.DataFrame, frame: pl.DataFrame) -> pl.Series:
         """Rows with no sign of a start. Slurm stamps one even on a job cancelled in the queue."""
-        nothing = (frame["ended"] == End.CENSORED) & frame["duration"].is_null()
+        nothing = (frame["ended"] == AttemptEnd.CENSORED) & frame["duration"].is_null()
         if "start" in self.fields:
             nothing = frame["start"].is_null()
         if "tres" in self.fields:

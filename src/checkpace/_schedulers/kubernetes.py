@@ -9,10 +9,11 @@ from dataclasses import replace
 import msgspec
 import polars as pl
 
+from checkpace._core.endings import AttemptEnd
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted
 from checkpace._schedulers.pods import Pod, Run
-from checkpace._schedulers.states import End, usual_end
+from checkpace._schedulers.states import usual_end
 from checkpace._tables import json_text
 from checkpace._tables.table import Table, text_frame
 
@@ -149,7 +150,7 @@ def _size(members: list[Run], start: float, end: float) -> tuple[float, float]:
 
 def _rank(run: Run) -> float:
     if run.state == _VANISHED:
-        return End.CRASH + 0.5
+        return AttemptEnd.CRASH + 0.5
     # An unknown reason comes first, so that it is reported rather than hidden by a peer's.
     end = usual_end(run.state)
     return -1 if end is None else end
@@ -165,7 +166,7 @@ def _attempts(runs: list[Run]) -> Iterator[tuple[float, float, str, list[Run]]]:
             run = waiting.pop()
             members.append(run)
             last = max(last, run.end)
-            if _rank(run) < End.COMPLETED:
+            if _rank(run) < AttemptEnd.COMPLETED:
                 interrupted = min(interrupted, run.end)
         close = min(interrupted, last)
         # Peers crash when one pod is lost, so the cause is the weightiest among the pods.

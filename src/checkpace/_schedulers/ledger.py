@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
+from checkpace._core.endings import Ending
 from checkpace._core.findings import Finding
-from checkpace._core.vocabulary import Ending, Progress
+from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import counted
 from checkpace._runlogs.ledger_files import Files
 from checkpace._runlogs.ledgers import read_ledger
-from checkpace._runlogs.mending import mend, missing_finding
+from checkpace._runlogs.repair import mend, missing_finding
 from checkpace._tables.table import LINE, Table
 
 _STATES: dict[Ending, str] = {

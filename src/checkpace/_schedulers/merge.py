@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
+from checkpace._core.endings import AttemptEnd
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import MINUTE
-from checkpace._schedulers.states import End
 from checkpace._tables.large import joined, rebuilt
 from checkpace._tables.table import without
 from checkpace._tables.times import are_whole
@@ -40,7 +40,7 @@ def _drop_repeats(frame: pl.DataFrame, keys: pl.Series, left_out: Counter[str]) 
     losers = (
         rivals.with_row_index(_ROW)
         .filter(rivalled)
-        .sort(pl.col("ended") >= End.RESIZED, -pl.col("duration"), "ended", _ROW)
+        .sort(pl.col("ended") >= AttemptEnd.RESIZED, -pl.col("duration"), "ended", _ROW)
         .filter(~pl.col("key").is_first_distinct())[_ROW]
     )
     return without(frame, (rivalled & False).scatter(losers.sort(), True), _REPEAT, left_out)
@@ -117,7 +117,7 @@ def across_files(
         ]
     )
     attempts = _drop_repeats(joined(frames).drop("raw_job", strict=False), keys, left_out)
-    if ("job" in common and has_starts) or not (attempts["ended"] == End.RUNNING).any():
+    if ("job" in common and has_starts) or not (attempts["ended"] == AttemptEnd.RUNNING).any():
         return attempts, []
     message = (
         "Without both a job id and a start time, an attempt that is running in one log cannot be "
@@ -149,10 +149,10 @@ def join_parts(frame: pl.DataFrame, left_out: Counter[str]) -> pl.DataFrame:
             "is a component of a heterogeneous job",
             left_out,
         )
-    resized = frame["ended"] == End.RESIZED
+    resized = frame["ended"] == AttemptEnd.RESIZED
     if resized.any():
         # A record continues the one before it if that ended by resizing.
-        run = (pl.col("ended").shift() != End.RESIZED).fill_null(True).cum_sum()
+        run = (pl.col("ended").shift() != AttemptEnd.RESIZED).fill_null(True).cum_sum()
         weight = pl.col("duration") + 1e-9
         sizes = (
             _known(name, (pl.col(name) * weight).sum() / weight.sum()) for name in ("gpus", "nodes")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 
 from checkpace._core.documents.logs import LogInputs, Rows, Source
+from checkpace._core.endings import AttemptEnd, StopReason
 from checkpace._core.errors import InputError, quote
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import SACCT_COMMAND, Progress
@@ -18,7 +19,7 @@ from checkpace._schedulers.jobs import JobReader
 from checkpace._schedulers.kubernetes import Pods
 from checkpace._schedulers.ledger import LedgerTable
 from checkpace._schedulers.spells import spells
-from checkpace._schedulers.states import End, Stop, usual_end
+from checkpace._schedulers.states import usual_end
 from checkpace._tables import columns
 from checkpace._tables.streams import Stream, open_stream
 from checkpace._tables.table import Table, without
@@ -90,7 +91,7 @@ def read_history(
 
 def _running_is_certain(readers: Sequence[Reader], inputs: LogInputs) -> bool:
     """A pod listing and a ledger see for themselves what still runs, and `--treat` can vouch."""
-    if any(usual_end(state) == End.RUNNING for state in inputs.treat):
+    if any(usual_end(state) == AttemptEnd.RUNNING for state in inputs.treat):
         return True
     return any(isinstance(reader.table, Pods | LedgerTable) for reader in readers)
 
@@ -182,8 +183,10 @@ def _clip(attempts: pl.DataFrame, inputs: LogInputs, left_out: Counter[str]) -> 
     if until is not None:
         outside |= pl.col("start") >= until
         cut = pl.col("end") > until
-        clipped["ended"] = pl.when(cut).then(pl.lit(End.RUNNING, pl.UInt8)).otherwise("ended")
-        clipped["stop"] = pl.when(cut).then(pl.lit(Stop.PLAIN, pl.UInt8)).otherwise("stop")
+        clipped["ended"] = (
+            pl.when(cut).then(pl.lit(AttemptEnd.RUNNING, pl.UInt8)).otherwise("ended")
+        )
+        clipped["stop"] = pl.when(cut).then(pl.lit(StopReason.PLAIN, pl.UInt8)).otherwise("stop")
         shorter = pl.min_horizontal("duration", until - pl.col("start"))
         clipped["duration"] = pl.when(cut).then(shorter).otherwise("duration")
         clipped["end"] = pl.col("end").clip(upper_bound=until)
@@ -221,7 +224,7 @@ def _unused_flags(readers: Sequence[Reader], inputs: LogInputs) -> list[Finding]
         )
         for state, cause in inputs.treat.items()
         # Giving a state its usual cause settles a reading, whichever spelling the log has.
-        if columns.key(state) not in seen and usual_end(state) != End.of(cause)
+        if columns.key(state) not in seen and usual_end(state) != AttemptEnd.of(cause)
     ]
 
 

@@ -5,13 +5,13 @@ from collections import Counter
 import polars as pl
 
 from checkpace._core.documents.logs import LogInputs
+from checkpace._core.endings import AttemptEnd, StopReason
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY
 from checkpace._core.wording import counted, format_timestamp
 from checkpace._schedulers.history import Fleet
 from checkpace._schedulers.selection import NOT_SELECTED
-from checkpace._schedulers.states import End, Stop
 from checkpace._tables.table import without
 
 
@@ -34,7 +34,7 @@ def spells(
     outage = (
         (~(pl.col("continues") & (pl.col("time") <= pl.col("start")))).fill_null(True).cum_sum()
     )
-    is_fault = pl.col("ended") <= End.CRASH
+    is_fault = pl.col("ended") <= AttemptEnd.CRASH
     reasons = {
         "is outside --since and --until": ~pl.col("time").is_between(since, until),
         NOT_SELECTED: ~pl.col("selected"),
@@ -56,22 +56,22 @@ def spells(
     until_fault = faults.select(
         "nodelist",
         *(pl.when(counts).then(name).alias(name) for name in labels),
-        ended=pl.when(counts).then("ended").otherwise(int(End.CENSORED)).cast(pl.UInt8),
-        stop=pl.when(may_count).then(int(Stop.DRAINED)).cast(pl.UInt8),
+        ended=pl.when(counts).then("ended").otherwise(int(AttemptEnd.CENSORED)).cast(pl.UInt8),
+        stop=pl.when(may_count).then(int(StopReason.DRAINED)).cast(pl.UInt8),
         start=pl.min_horizontal(pl.col("start").fill_null(since), "time"),
         end="time",
     )
     after_repair = faults.group_by("nodelist", maintain_order=True).agg(start=pl.max("back"))
     healthy = pl.DataFrame({"start": pl.repeat(since, fleet.nodes - len(after_repair), eager=True)})
     until_end = pl.concat([after_repair, healthy], how="diagonal").with_columns(
-        ended=pl.lit(End.CENSORED, pl.UInt8), end=pl.lit(until, pl.Float64)
+        ended=pl.lit(AttemptEnd.CENSORED, pl.UInt8), end=pl.lit(until, pl.Float64)
     )
     attempts = (
         pl.concat([until_fault, until_end], how="diagonal")
         .with_columns(pl.col("start", "end").clip(since, until))
         .with_columns(
             pl.col("nodelist").cast(pl.Categorical),
-            pl.col("stop").fill_null(int(Stop.PLAIN)),
+            pl.col("stop").fill_null(int(StopReason.PLAIN)),
             duration=pl.col("end") - pl.col("start"),
             nodes=pl.lit(1, pl.Float32),
             gpus=pl.lit(None, pl.Float32),
@@ -152,7 +152,7 @@ def _findings(faults: pl.DataFrame, fleet: Fleet, inputs: LogInputs) -> list[Fin
             f"{counted(for_faults, 'drain')} gave a hardware fault as the reason, and counted as "
             "one. To count no drain: --treat DRAIN=censored"
         )
-    if drained := len(faults.filter("continues", pl.col("ended") == End.CENSORED)):
+    if drained := len(faults.filter("continues", pl.col("ended") == AttemptEnd.CENSORED)):
         messages["drains_not_counted"] = (
             f"{counted(drained, 'event')} drained or paused a node and named no hardware fault, "
             "so they count as time out of service only. To count every drain: "

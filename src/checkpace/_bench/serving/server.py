@@ -16,8 +16,8 @@ from checkpace._bench.serving.client import Client, NotReady, RequestRaised, Ser
 from checkpace._bench.serving.systems import System
 from checkpace._core import processes
 from checkpace._core.documents.serve import ServeInputs
-from checkpace._core.endings import ending, last_lines
 from checkpace._core.errors import quote
+from checkpace._core.exits import describe_exit, last_lines
 from checkpace._core.files import sync_tree
 from checkpace._core.stopping import undisturbed
 from checkpace._core.wording import format_duration
@@ -189,7 +189,7 @@ class Server:
                 has_died = not self._tree.members()
             if has_died:
                 raise ServingError(
-                    f"{command.name} {ending(status or 0)} before the server answered. "
+                    f"{command.name} {describe_exit(status or 0)} before the server answered. "
                     f"{last_lines(command.log)}"
                 )
             if now > deadline:
@@ -211,5 +211,5 @@ def _wait_for_success(command: _StartedCommand, timeout_s: float) -> None:
         time.sleep(_POLL_S / 5)
     status = command.process.poll()
     if status != 0:
-        how = f"ran past {format_duration(timeout_s)}" if status is None else ending(status)
+        how = f"ran past {format_duration(timeout_s)}" if status is None else describe_exit(status)
         raise ServingError(f"{command.name} {how}. {last_lines(command.log)}")

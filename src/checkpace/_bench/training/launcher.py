@@ -21,7 +21,7 @@ from checkpace._bench.training.messages import (
     WorkerReport,
 )
 from checkpace._core import processes
-from checkpace._core.endings import ending, last_lines
+from checkpace._core.exits import describe_exit, last_lines
 from checkpace._core.files import sync_tree
 from checkpace._core.locations.base import described
 from checkpace._core.wording import format_duration
@@ -157,7 +157,7 @@ class WorkerLauncher:
                     return None
             _receive(ours, reports, 0)
         if process.returncode and not any(isinstance(report, FailureReport) for report in reports):
-            message = f"Its process {ending(process.returncode)}. {last_lines(tree.log, 4)}"
+            message = f"Its process {describe_exit(process.returncode)}. {last_lines(tree.log, 4)}"
             return FailureReport(message, _BEFORE_ALL_ERRORS)
         return None
 

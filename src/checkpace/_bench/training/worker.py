@@ -18,8 +18,8 @@ from typing import Any
 import msgspec
 
 from checkpace._bench.training.messages import FailureReport, SyncRequest, WorkerJob, WorkerReport
-from checkpace._core.endings import without_colours
 from checkpace._core.errors import InputError
+from checkpace._core.exits import without_colours
 from checkpace._core.locations.base import described
 from checkpace._distributed.environment import (
     local_rank,

@@ -7,7 +7,8 @@ from pydantic import Field
 from checkpace._core.documents.base import Document, Record
 from checkpace._core.documents.fit import Rate
 from checkpace._core.documents.measured import NoticeShare
-from checkpace._core.vocabulary import Cause, Ending, RunSource, Treatment
+from checkpace._core.endings import Ending
+from checkpace._core.vocabulary import Cause, RunSource, Treatment
 
 Loss = Literal["save_blocked", "save_slowdown", "rework", "restore", "downtime", "unaccounted"]
 Verdict = Literal["holds", "too_early", "replan", "no_plan"]

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from checkpace._core.endings import ending, last_lines
 from checkpace._core.errors import InputError
+from checkpace._core.exits import describe_exit, last_lines
 from checkpace._core.processes import ProcessTree
 
 _INTERRUPT_TIMEOUT_S = 120
@@ -131,7 +131,7 @@ class DelegatedJob(LocalJob):
         # A failure is excused if the job ended by itself in the same moment.
         has_ended = not self._detaches and self._process.poll() is not None
         if status != 0 and not has_ended:
-            how = "did not return" if status is None else ending(status)
+            how = "did not return" if status is None else describe_exit(status)
             raise InputError(
                 f"--interrupt-command {how}. Mend it, and check that no job is left with your "
                 f"scheduler. {last_lines(log)}"

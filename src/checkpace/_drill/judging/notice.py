@@ -4,7 +4,7 @@ import signal
 from collections.abc import Collection
 
 from checkpace._core import ledger
-from checkpace._core.endings import ending
+from checkpace._core.exits import describe_exit
 from checkpace._core.wording import format_duration, format_seconds
 from checkpace._drill.judging.judgement import PASSED, Judgement
 from checkpace._drill.judging.resume import NOT_INTERRUPTED, find_relaunch_failure
@@ -157,5 +157,5 @@ def _explain_missing_save(trial: DrillTrial, reference: Reference, grace_s: floa
             f"no save had finished {waited} later, past the grace period of "
             f"{format_duration(grace_s)}."
         )
-    how = "still ran" if trace.status is None else ending(trace.status)
+    how = "still ran" if trace.status is None else describe_exit(trace.status)
     return f"the command {how} {waited} later, with no save that the relaunch could use."

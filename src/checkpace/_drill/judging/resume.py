@@ -1,8 +1,8 @@
 """Judge whether a relaunch went on from the last finished save, and time its restore."""
 
 from checkpace._core import ledger
-from checkpace._core.endings import ending
 from checkpace._core.errors import quote
+from checkpace._core.exits import describe_exit
 from checkpace._drill.judging.judgement import PASSED, Judgement
 from checkpace._drill.reference import Reference
 from checkpace._drill.trial import DrillTrial
@@ -41,7 +41,7 @@ def find_relaunch_failure(relaunch: Trace, reference: Reference) -> Judgement | 
     if relaunch.hung:
         return Judgement("failed", f"the relaunch hung {when}.", output)
     if relaunch.status:
-        return Judgement("failed", f"the relaunch {ending(relaunch.status)} {when}.", output)
+        return Judgement("failed", f"the relaunch {describe_exit(relaunch.status)} {when}.", output)
     if first is None:
         return Judgement("failed", "the relaunch ended without a step.", output)
     end = min(reference.last_step, *(run.steps.last for run in reference.runs))

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from checkpace._core.endings import without_colours
 from checkpace._core.errors import InputError
+from checkpace._core.exits import without_colours
 
 _BLOCK_BYTES = 2**20
 _MAX_LINE_BYTES = 2**13

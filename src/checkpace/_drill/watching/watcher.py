@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from checkpace._core import drilling
 from checkpace._core.documents.drill import DrillInputs
-from checkpace._core.endings import final_lines
+from checkpace._core.exits import final_lines
 from checkpace._core.patterns import step_of
 from checkpace._drill.watching import readers
 from checkpace._drill.watching.folder import FolderWatcher

@@ -12,7 +12,7 @@ from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import MINUTE
 from checkpace._core.wording import counted, format_duration, format_timestamp
 from checkpace._runlogs import windows
-from checkpace._runlogs.timeline import Attempt, Timeline
+from checkpace._runlogs.timeline import RunAttempt, Timeline
 
 JITTER_S = 1.0
 """Threads and machines can disagree about the time by this much, with no clock stepping back."""
@@ -60,10 +60,10 @@ def _check_range(timeline: Timeline) -> None:
             )
 
 
-def _in_causal_order(attempts: list[Attempt]) -> Iterator[Attempt]:
+def _in_causal_order(attempts: list[RunAttempt]) -> Iterator[RunAttempt]:
     """By time, except that an attempt follows the one that wrote the checkpoint it restored."""
     unwritten = {save.step for each in attempts for save in each.saves}
-    waiting: defaultdict[float, list[Attempt]] = defaultdict(list)
+    waiting: defaultdict[float, list[RunAttempt]] = defaultdict(list)
     for attempt in attempts:
         own = {save.step for save in attempt.saves}
         if attempt.restored and attempt.restored in unwritten and attempt.restored not in own:
@@ -78,7 +78,7 @@ def _in_causal_order(attempts: list[Attempt]) -> Iterator[Attempt]:
     yield from (each for rest in waiting.values() for each in rest)
 
 
-def _steady_clock(attempt: Attempt, resolution_s: float) -> bool:
+def _steady_clock(attempt: RunAttempt, resolution_s: float) -> bool:
     """Whether it had stepped back."""
     times = np.concatenate([(attempt.start_s,), attempt.times, (attempt.end_s,)])
     lengths = np.diff(times)
@@ -96,7 +96,7 @@ def _steady_clock(attempt: Attempt, resolution_s: float) -> bool:
     return bool(stepped.any())
 
 
-def _find_paces(attempts: list[Attempt]) -> None:
+def _find_paces(attempts: list[RunAttempt]) -> None:
     """An attempt too short to show its own takes its neighbour's."""
     for attempt in attempts:
         attempt.step_s = windows.usual_pace(attempt)
@@ -106,14 +106,14 @@ def _find_paces(attempts: list[Attempt]) -> None:
             attempt.stride = attempt.stride or before.stride
 
 
-def _infer_durability(attempts: list[Attempt]) -> None:
+def _infer_durability(attempts: list[RunAttempt]) -> None:
     """For a log that never tells of an asynchronous save's end."""
     if not any(s.asynchronous and s.is_durable for each in attempts for s in each.saves):
         for save in (save for each in attempts for save in each.saves[:-1]):
             save.superseded = save.asynchronous
 
 
-def _find_restored_steps(attempts: list[Attempt]) -> None:
+def _find_restored_steps(attempts: list[RunAttempt]) -> None:
     """Where none is stated: a saved step that the first logged one can follow."""
     saved: list[float] = []
     durable = 0.0
@@ -159,7 +159,7 @@ def _check_continuity(timeline: Timeline) -> Iterator[Finding]:
         )
 
 
-def missing_finding(attempts: list[Attempt]) -> Iterator[Finding]:
+def missing_finding(attempts: list[RunAttempt]) -> Iterator[Finding]:
     gaps = [(a.raw_end_s, b.start_s) for a, b in pairwise(attempts) if b.after_missing]
     gaps += [(each.start_s, each.end_s) for each in attempts if not each.recorded]
     if gaps:
@@ -173,7 +173,7 @@ def missing_finding(attempts: list[Attempt]) -> Iterator[Finding]:
         )
 
 
-def _ran_on(attempt: Attempt, step: float, until_s: float) -> bool:
+def _ran_on(attempt: RunAttempt, step: float, until_s: float) -> bool:
     """Whether it can have reached this step after its last line. If so, that is added to it."""
     if not len(attempt.steps):
         return False
