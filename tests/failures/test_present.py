@@ -18,8 +18,9 @@ from tests.support.logs import chain, codes, lives, spread
         ((72, 40), (8, 120)),
         ((40, 60), (10, 60)),
         ((6, 60), (60, 25)),
+        ((48, 30), (4, 12)),
     ],
-    ids=["rise", "late and sharp", "enough to test ages", "fourfold", "fall"],
+    ids=["rise", "late and sharp", "enough to test ages", "fourfold", "fall", "two days old"],
 )
 def test_after_a_drift_the_plan_is_for_the_present(write, earlier, later):
     seconds = np.concatenate([spread(hours * HOUR, count) for hours, count in (earlier, later)])
@@ -30,6 +31,22 @@ def test_after_a_drift_the_plan_is_for_the_present(write, earlier, later):
     assert (plan.model, plan.fit.mtbf) == ("exact", plan.mtbf)
     assert plan.interval_s <= known.interval_s
     assert plan.expected.total_loss == approx(known.expected.total_loss, rel=0.15)
+
+
+def test_a_drift_shows_in_causes_that_are_each_too_few_to_test(write):
+    seconds = np.r_[spread(72 * HOUR, 12), spread(8 * HOUR, 36)] + 600
+    states = ["NODE_FAIL", "PREEMPTED", "FAILED"] * 16
+    plan = checkpace.plan(write(chain(seconds, states)), gpus=256, save=90, restore=300)
+    assert "drift" in codes(plan)
+    assert (plan.model, plan.mtbf.mtbf_s) == ("exact", approx(8 * HOUR, rel=0.1))
+
+
+def test_a_steady_cause_keeps_its_whole_history_when_another_drifts(write):
+    faults = chain(np.r_[spread(72 * HOUR, 12), spread(8 * HOUR, 36)])
+    crashes = chain([144 * HOUR] * 8, "FAILED", JobID=2)
+    fit = checkpace.fit(write(pl.concat([faults, crashes])), gpus=256)
+    assert fit.causes["hardware"].calendar.drift.ratio > 2
+    assert fit.causes["crash"].calendar is None
 
 
 def test_the_latest_of_two_changes_counts(write):

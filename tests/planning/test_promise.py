@@ -72,6 +72,28 @@ def test_no_choice_is_promised_half_a_point_above_its_replay(write, seed, model)
         assert outcome.total_loss >= replayed - 0.005
 
 
+def test_a_few_attempts_of_the_jobs_own_size_bound_the_promise(write):
+    own = pl.DataFrame({"gpus": 16, "duration": np.ceil(spread(2 * HOUR, 20)) + 600})
+    near = pl.DataFrame({"gpus": 8, "duration": np.ceil(spread(200 * HOUR, 20)) + 600})
+    jobs = pl.concat([own, near]).with_columns(state=pl.lit("failed"))
+    plan = checkpace.plan(write(jobs), gpus=16, save=60, restore=job_logs.RESTORE_S)
+    replayed = job_logs.replayed_loss(
+        jobs.filter(gpus=16), plan.schedule_s or [plan.interval_s], 60
+    )
+    assert plan.expected.replayed_loss == approx(replayed)
+
+
+@pytest.mark.parametrize("flags", [{}, {"fixed": True}], ids=str)
+def test_where_the_risk_falls_the_fixed_interval_spends_no_tolerance(write, flags):
+    path = write(job_logs.mixture(3, jobs=4000).filter(gpus=1))
+    plan = checkpace.plan(path, gpus=1, save=60, **flags)
+    strict = checkpace.plan(path, gpus=1, save=60, tolerance=0, **flags)
+    listed = checkpace.plan(
+        path, gpus=1, save=60, candidates=[c.interval_s for c in plan.candidates]
+    )
+    assert plan.interval_s == strict.interval_s < listed.interval_s
+
+
 def test_the_model_agrees_with_attempts_that_end_as_planned(write):
     jobs = job_logs.mixture(3, jobs=40_000).filter(gpus=1)
     plan = checkpace.plan(write(jobs), gpus=1, save=60, restore=job_logs.RESTORE_S, tolerance=0)
@@ -110,7 +132,8 @@ def test_the_headline_has_one_interval(write):
 
 def requeues():
     return chain(
-        spread(10 * HOUR, 48), ["REQUEUED"] * 3 + ["NODE_FAIL", "REQUEUED"] * 9 + ["RQ"] * 27
+        spread(10 * HOUR, 48),
+        ["REQUEUED"] * 3 + ["NODE_FAIL", "REQUEUED"] * 9 + ["RQ", "RH", "SE"] * 9,
     )
 
 

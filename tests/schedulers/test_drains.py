@@ -32,6 +32,9 @@ def events(write, *rows):
         "bad DIMM",
         "gpu_missing",
         "DCGM diag",
+        "nvidia-smi hangs",
+        "GPU3 too hot",
+        "faulty cable",
         "Xid 48, scheduled for maintenance",
     ],
 )

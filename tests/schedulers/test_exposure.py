@@ -26,6 +26,17 @@ def test_records_that_were_never_closed_are_left_out(write, days):
     assert mean_time(path, treat="RUNNING=censored") > 20 * HOUR
 
 
+def test_a_short_log_has_runaways_too(write):
+    closed = chain(spread(10 * HOUR, 8))
+    stale = chain([120 * DAY], "RUNNING", start=closed["Start"].max() - 120 * DAY, JobID=7)
+    assert mean_time(write(pl.concat([closed, stale]))) == approx(10 * HOUR, rel=1e-3)
+
+
+def test_the_launch_that_finally_worked_is_no_runaway(write):
+    log = chain([HOUR] * 12 + [12 * DAY], ["NODE_FAIL"] * 12 + ["RUNNING"])
+    assert mean_time(write(log)) == approx(25 * HOUR)
+
+
 def test_a_long_job_among_long_jobs_is_no_runaway(write):
     rows = [chain(spread(60 * DAY, 12)), chain([200 * DAY], "RUNNING", JobID=2)]
     assert "runaway_jobs" not in codes(read(write(pl.concat(rows))))

@@ -24,9 +24,14 @@ _FIRST_MONDAY_S = 4 * DAY
 _WEEK_HOURS = 168
 _SHORTEST_SIDE = 0.04
 """The share of the exposure that each side of a change must have, so that one night is none."""
+_SHORTEST_RECENT_SIDE = 0.01
+_LASTING_S = 36 * HOUR
+"""A change that has lasted this long is more than one night, so it needs less of the exposure."""
 _FEWEST_AFTER_RISE = 10
 _CLEAR_STEP = 9.0
 """The log-likelihood that the best single step gains by chance in about one log of a thousand."""
+_CLEAR_RISE = 7.0
+"""A missed rise loses far more than a false one does, so a rise needs less evidence."""
 
 
 class Calendar(NamedTuple):
@@ -62,13 +67,16 @@ def fit_calendar(expected: Expected, start: Floats, events: Events) -> Calendar 
     overall = float(counts.var(ddof=1) / counts.mean())
     widening = burst_widening = _widening(counts, burst) if burst else 1.0
 
-    drift, step = None, _likeliest_step(uniform, events.dispersion)
+    drift, step = None, _likeliest_step(uniform, last - times, events.dispersion)
     level = step.levelled(uniform)
     level_counts = _counts(level, len(counts)) / events.dispersion
     level_burst = _burst_dispersion(level, events.dispersion, len(counts), finest)
     # A sharp step makes the counts too rough for the test of a trend, so it has its own test.
     noise = events.dispersion * max(_roughness(level_counts)[0], level_burst or 1)
-    is_sharp = step.gain > _CLEAR_STEP * noise * (2 if level_burst else 1)
+    needed = _CLEAR_RISE if step.ratio > 1 else _CLEAR_STEP
+    if level_burst:
+        needed = 2 * _CLEAR_STEP
+    is_sharp = step.gain > needed * noise
     matters = max(step.ratio, 1 / step.ratio) > _WORTH_SAYING
     if matters and (is_sharp or _drifts(counts, uniform, bursts=burst is not None)):
         # The clock stands still between attempts, so the date comes from the event itself.
@@ -145,11 +153,13 @@ class _Step(NamedTuple):
         return np.interp(uniform, [0, self.place, 1], [0, share, 1])
 
 
-def _likeliest_step(uniform: Floats, known: float) -> _Step:
+def _likeliest_step(uniform: Floats, ago_s: Floats, known: float) -> _Step:
     places, total = np.sort(uniform), len(uniform)
     early = np.arange(1, total + 1)
     late = total - early
-    allowed = (places >= _SHORTEST_SIDE) & (places <= 1 - _SHORTEST_SIDE)
+    has_lasted = np.sort(ago_s)[::-1] >= _LASTING_S
+    shortest_late_side = np.where(has_lasted, _SHORTEST_RECENT_SIDE, _SHORTEST_SIDE)
+    allowed = (places >= _SHORTEST_SIDE) & (places <= 1 - shortest_late_side)
     allowed &= (early > places * total) | (late >= _FEWEST_AFTER_RISE * known)
     if not allowed.any():
         return _Step(0.5, 0, 1.0, 0.0)

@@ -4,7 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from checkpace._core.documents.fit import AgeFit, BadNode, CalendarFit, CauseFit, Period, Rate
+from checkpace._core.documents.fit import (
+    AgeFit,
+    BadNode,
+    CalendarFit,
+    CauseFit,
+    Drift,
+    Period,
+    Rate,
+)
 from checkpace._core.vocabulary import Cause, SizeUnit
 from checkpace._failures import age, calendar, size
 from checkpace._failures.bad_nodes import find_bad_nodes
@@ -46,7 +54,7 @@ class _Stretch:
 
 
 def fit_cause(
-    subject: Subject, cause: Cause, *, in_full: bool
+    subject: Subject, cause: Cause, *, in_full: bool, drift: Drift | None = None
 ) -> tuple[CauseFit, size.JobExposure | None]:
     events = find_events(subject.attempts, cause, subject.burn_in_s)
     proportional = cause == "hardware" or subject.fleet is not None
@@ -64,6 +72,16 @@ def fit_cause(
             exponent = size.fit_exponent(
                 sample.sizes, counts, time, sized.dispersion * patterns.widening
             )
+        if drift:
+            steady = CalendarFit(
+                dispersion=sized.dispersion,
+                bursts=False,
+                drift=None,
+                time_of_day=None,
+                maintenance=None,
+            )
+            by_date = (patterns.calendar or steady).model_copy(update={"drift": drift})
+            patterns = replace(patterns, calendar=by_date)
         whole = _Stretch(sample, sized, patterns)
         present, patterns = _present(subject, cause, whole, exponent, job, in_full)
         widening = present.widening

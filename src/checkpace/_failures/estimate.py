@@ -8,12 +8,15 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from checkpace._core.documents.fit import CauseFit, Estimate, Fit, FitSegment, Mtbf, Reading
+from checkpace._core.documents.fit import CauseFit, Drift, Estimate, Fit, FitSegment, Mtbf, Reading
 from checkpace._core.documents.logs import LogInputs
+from checkpace._core.endings import AttemptEnd
 from checkpace._core.vocabulary import CAUSES, Cause, Progress, SizeUnit
 from checkpace._failures import checks, readings
+from checkpace._failures.calendar import FEWEST_INCIDENTS
 from checkpace._failures.cause import fit_cause
 from checkpace._failures.downtime import downtimes, with_gaps
+from checkpace._failures.events import interrupted
 from checkpace._failures.pattern_findings import pattern_findings
 from checkpace._failures.rates import job_mtbf
 from checkpace._failures.size import JobExposure
@@ -23,6 +26,9 @@ from checkpace._schedulers.read import read_history
 from checkpace._tables import columns
 
 _WORTH_THREADS = 200_000
+_MOST_TO_POOL = 300
+_WORTH_A_DRIFT = 1.25
+_CLEAR_DRIFT = 2.0
 _WORTH_A_READING = 1.05
 """Two readings count as one unless their mean times differ by this factor."""
 
@@ -120,6 +126,7 @@ def _own_size(attempts: pl.DataFrame, unit: SizeUnit) -> dict[str, int | None]:
 
 def _fit(subject: Subject, *, in_full: bool) -> Part:
     fits = _fit_causes(subject, subject.inputs.causes, in_full=in_full)
+    fits = _with_shared_drift(subject, fits, in_full=in_full)
     usual = _estimate(subject, fits)
     found = _readings(Fitted(subject, usual), fits)
     usual = usual.model_copy(update={"readings": tuple(f.reading for f in found if f.reading)})
@@ -137,6 +144,37 @@ def _fit_causes(subject: Subject, causes: Sequence[Cause], *, in_full: bool) -> 
         return {cause: fit_one(cause) for cause in causes}
     with ThreadPoolExecutor(2) as workers:
         return dict(zip(causes, workers.map(fit_one, causes), strict=True))
+
+
+def _with_shared_drift(subject: Subject, fits: _CauseFits, *, in_full: bool) -> _CauseFits:
+    """Test all interruptions together for a drift, which each cause may have too few to show."""
+    seen = {cause: fit for cause, (fit, _) in fits.items() if fit.events}
+    steady = [cause for cause, fit in seen.items() if not _drift_of(fit)]
+    incidents = sum(fit.incidents for fit in seen.values())
+    if len(seen) < 2 or not steady or not FEWEST_INCIDENTS <= incidents <= _MOST_TO_POOL:
+        return fits
+    if subject.attempts["start"].null_count() == len(subject.attempts):
+        return fits
+    hit = np.any([interrupted(subject.attempts, c, subject.burn_in_s) for c in seen], axis=0)
+    ended = np.where(hit, AttemptEnd.PREEMPTION, AttemptEnd.CENSORED).astype(np.uint8)
+    attempts = subject.attempts.with_columns(ended=pl.Series(ended))
+    pooled = Subject(replace(subject.history, attempts=attempts), subject.inputs)
+    shared = _drift_of(fit_cause(pooled, "preemption", in_full=False)[0])
+    if shared is None:
+        return fits
+    least = _WORTH_A_DRIFT if len(steady) == len(seen) else _CLEAR_DRIFT
+    refitted = dict(fits)
+    for cause in steady:
+        fit, exposure = fit_cause(subject, cause, in_full=in_full, drift=shared)
+        if own := _drift_of(fit):
+            moved = own.ratio if shared.ratio > 1 else 1 / own.ratio
+            if moved > least:
+                refitted[cause] = fit, exposure
+    return refitted
+
+
+def _drift_of(fit: CauseFit) -> Drift | None:
+    return fit.calendar.drift if fit.calendar else None
 
 
 def _estimate(subject: Subject, fits: _CauseFits) -> Estimate:
@@ -184,7 +222,8 @@ def _readings(usual: Fitted, fits: _CauseFits) -> list[Fitted]:
         if doubt is None or doubt.subject.unit not in doubt.subject.samples:
             return None
         changed = _fit_causes(doubt.subject, doubt.causes, in_full=False)
-        return Fitted(doubt.subject, _estimate(doubt.subject, {**fits, **changed}))
+        refitted = _with_shared_drift(doubt.subject, {**fits, **changed}, in_full=False)
+        return Fitted(doubt.subject, _estimate(doubt.subject, refitted))
 
     def ratio(other: Fitted) -> float:
         return other.estimate.mtbf.planning_s / mtbf.planning_s if other.estimate.mtbf else 1.0

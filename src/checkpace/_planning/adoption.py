@@ -49,9 +49,13 @@ def adopt(outlooks: Sequence[Outlook], inputs: PlanInputs) -> Adoption:
         return Adoption(central, ends, readings, constraints, central.choice)
     choice = choose_for_all(central, [*ends.values()], readings, constraints, inputs)
     fixed = Adoption(central, ends, readings, constraints, choice)
-    if central.model.name != "empirical" or inputs.fixed or inputs.candidates_s:
+    if central.model.name != "empirical" or inputs.candidates_s:
         return fixed
-    return replace(fixed, schedule=_better_schedule(fixed, inputs))
+    schedule = None if inputs.fixed else _better_schedule(fixed, inputs)
+    is_set_by_hand = (schedule or inputs.fixed) and choice.interval_s != inputs.current_s
+    if is_set_by_hand and not central.model.cap_s and _hazard_falls(central.model):
+        choice = replace(choice, interval_s=choice.safest_s)
+    return replace(fixed, choice=choice, schedule=schedule)
 
 
 def _better_schedule(fixed: Adoption, inputs: PlanInputs) -> Schedule | None:

@@ -32,6 +32,7 @@ class Choice:
     interval_s: float | None
     lowest_loss: float
     """Of the feasible candidates."""
+    safest_s: float | None = None
 
 
 def rounded(interval_s: float) -> float:
@@ -120,7 +121,8 @@ def choose_for_all(
         return central.choice
     cases = (central, *ends, *readings)
     excess = np.max([c.model.steady(feasible) - c.choice.lowest_loss for c in cases], axis=0)
-    return Choice(sorted(candidates), _adopt(feasible, excess, inputs), central.choice.lowest_loss)
+    interval_s, safest_s = _adopt(feasible, excess, inputs), float(feasible[excess.argmin()])
+    return Choice(sorted(candidates), interval_s, central.choice.lowest_loss, safest_s)
 
 
 def tolerated_range(model: LossModel, tolerance: float) -> tuple[float, float | None]:

@@ -67,12 +67,16 @@ def outlook_of(fitted: Fitted, inputs: PlanInputs, downtime_s: float | None) -> 
 def _at_present(subject: Subject, estimate: Estimate) -> Subject:
     """Leave out the attempts from before a drift in a cause that matters to the job."""
     assert estimate.mtbf
-    dates = []
+    drifted: dict[float, list[CauseFit]] = {}
     for cause in estimate.causes.values():
-        if cause.calendar and (drift := cause.calendar.drift):
-            mattered = cause.events >= _MAIN_CAUSE * estimate.events
-            if mattered or _rate(cause) * estimate.mtbf.planning_s >= _MAIN_CAUSE:
-                dates.append(drift.from_s)
+        if cause.calendar and cause.calendar.drift:
+            drifted.setdefault(cause.calendar.drift.from_s, []).append(cause)
+    dates = []
+    for date_s, causes in drifted.items():
+        share_of_events = sum(cause.events for cause in causes) / estimate.events
+        share_of_rate = sum(map(_rate, causes)) * estimate.mtbf.planning_s
+        if max(share_of_events, share_of_rate) >= _MAIN_CAUSE:
+            dates.append(date_s)
     return subject.since(max(dates)) if dates else subject
 
 
@@ -85,7 +89,8 @@ def _telling(similar: Lives | None, enough_s: float) -> list[Lives]:
     if similar is None or similar.length_s.sum() < enough_s:
         return []
     same = similar.same_size
-    if _ENOUGH_ATTEMPTS <= len(same) < len(similar) and same.length_s.sum() >= enough_s:
+    are_enough = len(same) >= _ENOUGH_ATTEMPTS or same.interrupted.sum() >= lived.FEWEST_EVENTS
+    if are_enough and len(same) < len(similar) and same.length_s.sum() >= enough_s:
         return [similar, same]
     return [similar]
 

@@ -6,12 +6,13 @@ from typing import Literal
 Verdict = Literal["fault", "planned", "unclear"]
 
 _PARTS = (
-    r"gpus?|cuda|nvidia(-smi)?|nvml|nvlink|nvswitch|hbm|infiniband|ib\d*|mlx\w*|hca|nic|efa|link|"
+    r"gpu(s|\d+)?|cuda|nvidia(-smi)?|nvml|nvlink|nvswitch|hbm|infiniband|ib\d*|mlx\w*|hca|nic|efa|link|"
     r"fabric|pcie?|dimms?|memory|ram|cpus?|disks?|drives?|ssd|nvme|raid|psu|power|fans?|"
-    r"(mother|main|base)board|bmc|hardware|hw|node"
+    r"(mother|main|base)board|bmc|cables?|hardware|hw|node"
 )
 _TROUBLES = (
     r"fail\w*|fault\w*|err|errors?|bad|broken|dead|missing|lost|down|degraded|flapping|hung|"
+    r"hang\w*|fatal|too hot|aer|"
     r"unhealthy|unresponsive|not (found|detected|working)|problems?|issues?"
 )
 # Words that only a fault explains, whatever else the reason says.

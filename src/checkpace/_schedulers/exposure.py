@@ -15,6 +15,7 @@ from checkpace._core.wording import counted, format_duration, format_timestamp
 from checkpace._tables.table import without
 
 _LONGEST_JOB_S = 180 * DAY
+_FEWEST_CLOSED = 3
 _ENOUGH_CLOSED = 10
 _MISSING_ENDS = 5.0
 """With this many ends due before a log's first one, chance explains their absence in 0.7%."""
@@ -53,7 +54,13 @@ def without_runaways(
     if len(closed) >= _ENOUGH_CLOSED:
         # A job of a few days is ordinary, unless every other one ends within hours.
         floor_s = np.clip(10 * longest_s, DAY, 7 * DAY)
-    runaway = running & (attempts["duration"] > max(2 * longest_s, floor_s))
+    elif len(closed) >= _FEWEST_CLOSED:
+        floor_s = np.clip(10 * longest_s, 7 * DAY, _LONGEST_JOB_S)
+    # The newest launch is most likely the one that finally worked, after many that did not.
+    is_newest = (pl.col("start") > pl.col("start").filter(~running).max()).fill_null(False)
+    oldest_s = pl.when(is_newest).then(_LONGEST_JOB_S).otherwise(float(floor_s))
+    is_too_old = pl.col("duration") > pl.max_horizontal(oldest_s, 2 * longest_s)
+    runaway = running & attempts.select(is_too_old).to_series()
     # A log of nothing else has no interruption either, and a finding says so.
     if not runaway.any() or runaway.all():
         return attempts, []

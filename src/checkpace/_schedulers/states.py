@@ -15,7 +15,7 @@ from checkpace._tables.columns import key
 
 _STOP_SPELLINGS = {
     StopReason.TIMEOUT: "timeout to timedout timelimit deadlineexceeded",
-    StopReason.REQUEUED: "requeued rq requeue requeuehold requeuefed specialexit",
+    StopReason.REQUEUED: "requeued rq requeue requeuehold rh requeuefed rf specialexit se",
     StopReason.VANISHED: "vanished",
 }
 _STOPS = {name: stop for stop, names in _STOP_SPELLINGS.items() for name in names.split()}
@@ -29,7 +29,7 @@ _SPELLINGS = {
     "pass passed",
     AttemptEnd.CENSORED: "cancelled canceled ca cancel killed stopped timeout to timedout "
     "timelimit deadline dl deadlineexceeded requeued rq requeue requeuehold requeuefed specialexit "
-    "bootfail bf revoked rv vanished censored",
+    "rh rf se bootfail bf revoked rv vanished censored",
     AttemptEnd.RESIZED: "resizing rs",
     AttemptEnd.RUNNING: "running r suspended s completing cg configuring cf signaling stageout "
     "active",
