@@ -33,6 +33,7 @@ lint: .venv/dev
 	.venv/bin/lint-imports
 
 generated: .venv/dev
+	.venv/bin/python -m tests.package.keywords
 	.venv/bin/python -m tests.package.schemas
 	.venv/bin/python -m tests.docs.reference
 

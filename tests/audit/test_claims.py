@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 from pytest import approx
-from typer.main import get_command
 from typer.testing import CliRunner
 
 import checkpace
@@ -16,6 +15,7 @@ from checkpace import InputError
 from checkpace._audit import compare
 from checkpace._bench.training.engines import KNOWN
 from checkpace._bench.training.shapes import SHAPES
+from checkpace._cli.flags import build_command
 from checkpace._cli.main import app
 from checkpace._report.terminal import render
 from tests.audit import pages
@@ -227,7 +227,7 @@ def test_the_commands_that_settle_it_parse_as_printed():
     commands = list(map(shlex.split, re.findall(r"checkpace (bench.*)", shown.replace("\\\n", ""))))
     assert [name for name, *_ in commands] == ["bench-serve", "bench"]
     for name, *words in commands:
-        parsed = get_command(app).commands[name].make_context(name, words)
+        parsed = build_command(name).make_context(name, words)
         assert (parsed.params["runs"], list(parsed.params["storage"])) == (10, ["FOLDER"])
 
 

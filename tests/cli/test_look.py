@@ -8,13 +8,14 @@ from collections import defaultdict
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from typer.main import get_command
 from typer.testing import CliRunner
 
+from checkpace._cli import commands
+from checkpace._cli.flags import build_command
 from checkpace._cli.main import app
 from checkpace._report import layout
 
-COMMANDS = get_command(app).commands
+COMMANDS = {name: build_command(name) for name in commands.COMMANDS}
 
 
 def run(*words):

@@ -14,7 +14,7 @@ from pathlib import Path
 import checkpace
 from checkpace._core.vocabulary import SACCT_COMMAND
 from tests.docs.pages import ROOT
-from tests.docs.reference import CLI
+from tests.docs.reference import PARSERS
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Listed:
 
 def flags_parse(_, line):
     name, *words = shlex.split(line.partition("checkpace ")[2])
-    CLI.commands[name].make_context(name, words)
+    PARSERS[name].make_context(name, words)
 
 
 def run_by(test):

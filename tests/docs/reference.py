@@ -8,10 +8,13 @@ import textwrap
 
 import typer
 
+from checkpace._cli.commands import COMMANDS
+from checkpace._cli.flags import build_command
 from checkpace._cli.main import app
 from tests.docs.pages import ROOT
 
 CLI = typer.main.get_command(app)
+PARSERS = {name: build_command(name) for name in COMMANDS}
 PAGE = ROOT / "docs/reference.md"
 MARK = "<!-- The rest is generated from the help texts by: python -m tests.docs.reference -->\n"
 
@@ -44,9 +47,11 @@ def _section(title, command, first_with):
 
 
 def text():
-    commands = {"checkpace": CLI} | {f"checkpace {name}": c for name, c in CLI.commands.items()}
+    commands = {"checkpace": CLI} | {f"checkpace {name}": PARSERS[name] for name in PARSERS}
     first_with = {}
-    parts = [part for each in commands.items() for part in _section(*each, first_with)]
+    parts = []
+    for title, command in commands.items():
+        parts += _section(title, command, first_with)
     return PAGE.read_text("utf-8").partition(MARK)[0] + "\n".join([MARK, "\n\n".join(parts), ""])
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.docs.listed import installs
 from tests.docs.pages import PAGES, ROOT, anchors, code_spans, links
-from tests.docs.reference import CLI
+from tests.docs.reference import CLI, PARSERS
 
 OF_OTHER_PROGRAMS = {"--delimiter", "--error", "--privileged", "--shutdown-timeout", "--signal"}
 OF_OTHER_PROGRAMS |= {"--state"}
@@ -33,12 +33,12 @@ def test_every_page_is_linked_from_another():
 
 @each_page
 def test_docs_name_what_exists(page):
-    every_flag = flags_of(CLI, *CLI.commands.values()) | OF_OTHER_PROGRAMS
+    every_flag = flags_of(CLI, *PARSERS.values()) | OF_OTHER_PROGRAMS
     for span in code_spans(page):
         flags = set(re.findall(r"(?<!\S)--[a-z-]+", span.partition(" -- ")[0]))
         if command := re.match(r"checkpace ([a-z][a-z-]*)", span):
-            assert flags <= flags_of(CLI.commands[command[1]]), span
-        elif span.startswith(("--", "checkpace --", *(f"{name} " for name in CLI.commands))):
+            assert flags <= flags_of(PARSERS[command[1]]), span
+        elif span.startswith(("--", "checkpace --", *(f"{name} " for name in PARSERS))):
             assert flags <= every_flag, span
         elif span.startswith("pip install "):
             installs(None, span)

@@ -11,6 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from checkpace._core.documents.base import Document, Record
 from checkpace._core.documents.kinds import KINDS
+from checkpace._core.options import options_of
 
 FOLDER = Path(__file__).parents[2] / "src/checkpace/schemas"
 
@@ -32,6 +33,8 @@ class Generator(GenerateJsonSchema):
 
     def model_schema(self, schema):
         made, model = super().model_schema(schema), schema["cls"]
+        for name, option in options_of(model).items():
+            made["properties"][name]["description"] = f"{option.flag}: {option.help}"
         for base in reversed(model.__mro__):
             if issubclass(base, Record):
                 for name, text in attribute_docstrings(base).items():

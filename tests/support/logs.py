@@ -4,14 +4,14 @@ import numpy as np
 import polars as pl
 
 from benchmarks.synthetic import EPOCH
-from checkpace._api.options import FitOptions, read_options
+from checkpace._api.options import read_log_options
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.endings import AttemptEnd
 from checkpace._schedulers.read import read_history
 
 
 def read(*paths, **options):
-    history = read_history(LogInputs(**read_options(paths, options, FitOptions.__annotations__)))
+    history = read_history(LogInputs(**read_log_options(LogInputs, paths, options)))
     rows = history.rows
     assert rows.read == rows.used + sum(rows.left_out.values())
     return history

@@ -1,15 +1,19 @@
-import os
-from collections.abc import Iterable
-from typing import overload
+"""The function behind `checkpace audit`."""
 
-from checkpace._api.arguments import Path, paths
+from collections.abc import Iterable
+from typing import Unpack, overload
+
+from checkpace._api.keywords import AuditKeywords
+from checkpace._api.options import takes_options
 from checkpace._audit import claim_form
 from checkpace._audit.assess import assess
 from checkpace._audit.compare import compare
 from checkpace._audit.files import read_claim
-from checkpace._core.documents.audit import Audit, AuditComparison, AuditInputs
+from checkpace._core.documents.audit import Audit, AuditComparison, AuditInputs, Claim
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
+from checkpace._core.options import read_options
+from checkpace._core.values import Path, read_paths
 from checkpace._core.vocabulary import Progress
 
 _MOST_FILES = 20
@@ -17,7 +21,7 @@ _MOST_FILES = 20
 
 @overload
 def audit(
-    file: Path, /, *, write_claim: Path | None = None, on_progress: Progress | None = None
+    file: Path, /, *, on_progress: Progress | None = None, **options: Unpack[AuditKeywords]
 ) -> Audit: ...
 @overload
 def audit(
@@ -26,50 +30,59 @@ def audit(
 @overload
 def audit(
     *files: Path | Iterable[Path],
-    write_claim: Path | None = None,
     on_progress: Progress | None = None,
+    **options: Unpack[AuditKeywords],
 ) -> Audit | AuditComparison: ...
+@takes_options(AuditInputs)
 def audit(
     *files: Path | Iterable[Path],
-    write_claim: Path | None = None,
     on_progress: Progress | None = None,
+    **options: Unpack[AuditKeywords],
 ) -> Audit | AuditComparison:
-    """What a benchmark claim discloses and whether its arithmetic holds, or how several compare.
+    """Check what a benchmark claim discloses and whether its arithmetic holds, or compare several.
 
     Each file is a saved page, a claim file, a bench document, or the name of a claim that comes
-    with checkpace. `write_claim` also writes what was found in one as a claim file; with no file
-    it writes an empty one, and audits that. Raises `InputError` for bad input.
+    with checkpace. With `write_claim` and no file, it writes an empty claim file and audits that.
+    Raises `InputError` for bad input.
     """
-    names = [name for each in files for name in paths(each)]
-    target = None if write_claim is None else os.fspath(write_claim)
-    _check(names, target)
+    inputs = AuditInputs(files=read_paths(*files), **read_options(AuditInputs, options))
+    _check(inputs.files, inputs.write_claim)
     claims = []
-    for done, name in enumerate(names):
+    for done, name in enumerate(inputs.files):
         if on_progress:
-            on_progress(name, done, len(names))
+            on_progress(name, done, len(inputs.files))
         claims.append(read_claim(name))
-    if target:
-        claim_form.write_claim(claims[0] if claims else None, target)
-    inputs = AuditInputs(files=tuple(names), write_claim=target)
-    if len(claims) < 2:
-        audited, findings = assess(claims[0] if claims else read_claim(target or ""))
-        return Audit._extending(audited, inputs=inputs, findings=findings if claims else ())
-    if len({each.name for each in claims}) < len(claims):
-        claims = [each.model_copy(update={"name": each.file}) for each in claims]
-    assessed = list(map(assess, claims))
+    if len(claims) > 1:
+        return _compare(claims, inputs)
+    if inputs.write_claim:
+        claim_form.write_claim(claims[0] if claims else None, inputs.write_claim)
+        if not claims:
+            # An empty claim lacks everything, which needs no finding.
+            audited, _ = assess(read_claim(inputs.write_claim))
+            return Audit._extending(audited, inputs=inputs)
+    audited, findings = assess(claims[0])
+    return Audit._extending(audited, inputs=inputs, findings=findings)
+
+
+def _compare(claims: list[Claim], inputs: AuditInputs) -> AuditComparison:
+    if len({claim.name for claim in claims}) < len(claims):
+        # Their files' names tell claims of the same name apart.
+        claims = [claim.model_copy(update={"name": claim.file}) for claim in claims]
+    audits = []
+    findings = []
+    for claim in claims:
+        audited, own_findings = assess(claim)
+        audits.append(audited)
+        findings += [
+            Finding(code=finding.code, message=f"{audited.name}: {finding.message}")
+            for finding in own_findings
+        ]
     return AuditComparison(
-        inputs=inputs,
-        claims=tuple(each for each, _ in assessed),
-        findings=tuple(
-            Finding(code=finding.code, message=f"{each.name}: {finding.message}")
-            for each, findings in assessed
-            for finding in findings
-        ),
-        **compare([each for each, _ in assessed]),
+        inputs=inputs, claims=tuple(audits), findings=tuple(findings), **compare(audits)
     )
 
 
-def _check(names: list[str], target: str | None) -> None:
+def _check(names: tuple[str, ...], target: str | None) -> None:
     if not (names or target):
         raise InputError(
             "The file is missing. Give a saved page, a claim file or a bench document."

@@ -1,56 +1,55 @@
+"""The function behind `checkpace bench`."""
+
 from collections.abc import Iterable
 from importlib.util import find_spec
+from typing import Unpack
 
-from checkpace._api.arguments import Names, Path, items, storages
-from checkpace._bench.runs import MOST_RUNS
+from checkpace._api.keywords import BenchKeywords
+from checkpace._api.options import distinct_storages, takes_options
 from checkpace._bench.training import engines, own
 from checkpace._bench.training.measure import measure
 from checkpace._bench.training.shapes import SHAPES
-from checkpace._core import units
 from checkpace._core.documents.bench import Bench, BenchInputs
 from checkpace._core.errors import InputError, not_installed, quote
+from checkpace._core.options import read_options
 from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import listing
 
 
-def bench(
-    *,
-    workload: str = "gpt2",
-    engine: Names = engines.DEFAULT,
-    storage: Path | Iterable[Path] = ".",
-    baseline: str | None = None,
-    runs: int = 10,
-    timeout: units.Duration = "1h",
-    on_progress: Progress | None = None,
-) -> Bench:
+@takes_options(BenchInputs)
+def bench(*, on_progress: Progress | None = None, **options: Unpack[BenchKeywords]) -> Bench:
     """Time each engine's saves and restores on each storage, during real training steps.
 
     The options are the flags of `checkpace bench`. Under torchrun every rank calls it, and gets
     the document. An engine that fails has an `error` in its result. On Ctrl-C, the
     KeyboardInterrupt's `document` holds the results so far. Raises `InputError` for bad input.
     """
+    fields = dict(BenchInputs()) | read_options(BenchInputs, options)
     if not find_spec("torch"):
         raise not_installed("torch", "torch")
-    given = items(engine) if isinstance(engine, Iterable) else [engine]
-    names = [name for each in given for name in _engines(each, "--engine")]
+    names = [name for given in fields["engines"] for name in _engines_named(given, "--engine")]
+    baseline = fields["baseline"]
     if baseline is not None:
-        baseline = _named(baseline, "--baseline", engines.KNOWN, "module:Class")
-        names += _engines(baseline, "--baseline")
+        baseline = _known_or_own(baseline, "--baseline", engines.KNOWN, "module:Class")
+        names += _engines_named(baseline, "--baseline")
     if not names:
         raise InputError("--engine is empty. Name one, like checkpace.")
-    peers = [each for each in ("torch-save", *names) if each in names and each != engines.OURS]
-    inputs = BenchInputs(
-        workload=_named(workload, "--workload", SHAPES, "module:function"),
-        engines=tuple(dict.fromkeys(names)),
-        storages=storages(storage),
-        baseline=baseline or next(iter(peers), None),
-        runs=units.count(runs, "--runs", most=MOST_RUNS),
-        timeout_s=units.duration(timeout, "--timeout"),
-    )
-    return measure(inputs, on_progress)
+    fields["workload"] = _known_or_own(fields["workload"], "--workload", SHAPES, "module:function")
+    fields["engines"] = tuple(dict.fromkeys(names))
+    fields["baseline"] = baseline or _default_baseline(names)
+    fields["storages"] = distinct_storages(fields["storages"])
+    return measure(BenchInputs(**fields), on_progress)
 
 
-def _named(given: str, flag: str, known: Iterable[str], form: str) -> str:
+def _default_baseline(names: list[str]) -> str | None:
+    """Choose torch-save if it runs, and otherwise the first engine that is not ours."""
+    if "torch-save" in names:
+        return "torch-save"
+    return next((name for name in names if name != engines.OURS), None)
+
+
+def _known_or_own(given: str, flag: str, known: Iterable[str], form: str) -> str:
+    """Check that a name is among the known ones, or names the user's own code in this form."""
     if not isinstance(given, str):
         raise InputError(f"{flag} is {given!r:.60}. A new process imports it, so name it: {form}")
     if own.is_own(given):
@@ -61,10 +60,11 @@ def _named(given: str, flag: str, known: Iterable[str], form: str) -> str:
     return name
 
 
-def _engines(given: str, flag: str) -> list[str]:
-    name = _named(given, flag, [*engines.KNOWN, "all"], "module:Class")
-    names = list(engines.KNOWN) if name == "all" else [name]
-    for each in names:
-        if each in engines.KNOWN and not engines.is_installed(each):
-            raise not_installed(engines.KNOWN[each].package, "bench")
+def _engines_named(given: str, flag: str) -> list[str]:
+    """Return the engine of this name, or every engine for "all", if they are installed."""
+    chosen = _known_or_own(given, flag, [*engines.KNOWN, "all"], "module:Class")
+    names = list(engines.KNOWN) if chosen == "all" else [chosen]
+    for name in names:
+        if name in engines.KNOWN and not engines.is_installed(name):
+            raise not_installed(engines.KNOWN[name].package, "bench")
     return names

@@ -1,82 +1,85 @@
+"""The function behind `checkpace checkpoints`, which serves checkpoints of every layout."""
+
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from checkpace._api.survey import survey
+from checkpace._api.keywords import CheckpointsKeywords
+from checkpace._api.options import takes_options
 from checkpace._checkpoints import decisions
 from checkpace._checkpoints.folders import TRAINER_PREFIX, Folders
-from checkpace._checkpoints.layout import Layout
+from checkpace._checkpoints.layout import ByteProgress, Damaged, Entry, Layout
 from checkpace._checkpoints.markers import COMPLETE
 from checkpace._checkpoints.order import read_step
-from checkpace._core.documents.checkpoints import CheckpointInputs, Checkpoints
-from checkpace._core.errors import InputError, SaveError
+from checkpace._core.documents.checkpoints import (
+    Checkpoint,
+    CheckpointInputs,
+    Checkpoints,
+    Exported,
+)
+from checkpace._core.errors import InputError, SaveError, needing
 from checkpace._core.findings import Finding
 from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location, described
 from checkpace._core.locations.folder import Folder
+from checkpace._core.options import read_options
 from checkpace._core.vocabulary import Progress
+from checkpace._core.wording import listing
 from checkpace._store import names
 from checkpace._store.catalog import Catalog, find_store, is_checkpoint
+from checkpace._store.reader import CheckpointReader
 from checkpace.integrations._orbax_folders import OrbaxFolders
 
 _RETRY_S = 10
 
 
+@takes_options(CheckpointInputs)
 def checkpoints(
     location: str | os.PathLike[str],
     *,
-    verify: bool = False,
-    step: int | None = None,
-    export: str | os.PathLike[str] | None = None,
-    part: str | None = None,
-    rollback: int | None = None,
-    pin: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
     on_progress: Progress | None = None,
+    **options: Unpack[CheckpointsKeywords],
 ) -> Checkpoints:
-    """The checkpoints of a Run, a Store or an adapter. To look is safe beside a running job.
+    """List, verify, export, pin or roll back the checkpoints of a Run, a Store or an adapter.
 
-    `verify` reads every byte against its checksum. `export` writes the model named `part`, from
-    the newest checkpoint or that of `step`, as one safetensors file. `rollback` makes the next
-    launch go on from that step, and stops a job that is still running. `pin` keeps that step for
-    good. Raises `InputError` for a location that cannot be read.
+    Listing, verifying and exporting are safe beside a running job. `rollback` stops a job that is
+    still running. Raises `InputError` for a location that cannot be read.
     """
-    # With a folder, the options are its mirror's.
-    in_bucket = "://" in str(location) or (rollback is None and pin is None)
-    place = open_location(location, storage_options if in_bucket else None, _RETRY_S)
+    given = read_options(CheckpointInputs, options)
+    for key in ("step", "rollback", "pin"):
+        if key in given:
+            given[key] = read_step(given[key])
+    inputs = CheckpointInputs(location=str(location), **given)
+    changes_them = inputs.rollback is not None or inputs.pin is not None
+    # When a folder is rolled back or pinned, the storage options are for its mirror.
+    own_options = None if changes_them and "://" not in str(location) else storage_options
+    place = open_location(location, own_options, _RETRY_S)
     if isinstance(place, Folder) and not place.path.is_dir():
         raise InputError(
             f"{location}: there is no such folder. Give the one that the run saves in."
         )
-    if part is not None and export is None:
+    if inputs.part is not None and inputs.export is None:
         raise InputError("--part chooses the model to export. Give --export FILE too.")
-    if export is not None:
-        _check_target(export)
-    step, rollback, pin = (None if n is None else read_step(n) for n in (step, rollback, pin))
+    if inputs.export is not None:
+        _check_export_file(inputs.export)
     try:
-        layout = _layout_of(find_store(place, storage_options if in_bucket else None))
+        layout = _layout_of(find_store(place, own_options))
         mirror: str | None = None
         findings: list[Finding] = []
-        if rollback is not None or pin is not None:
-            mirror, findings = _decide(layout, rollback, pin, storage_options)
-        inputs = CheckpointInputs(
-            location=layout.location.url,
-            verify=verify,
-            step=step,
-            export=None if export is None else os.fspath(export),
-            part=part,
-            rollback=rollback,
-            pin=pin,
-            mirror=mirror,
-        )
-        document = survey(layout, inputs, on_progress)
+        if changes_them:
+            mirror, findings = _pin_or_roll_back(layout, inputs, storage_options)
+        inputs = inputs.model_copy(update={"location": layout.location.url, "mirror": mirror})
+        document = _list_checkpoints(layout, inputs, on_progress)
     except OSError as error:
         raise InputError(f"{described(error)}. Check the place, and your access to it.") from None
     return document.model_copy(update={"findings": (*findings, *document.findings)})
 
 
 def _layout_of(location: Location) -> Layout:
+    """Tell whether a Store, a trainer or Orbax wrote the checkpoints in a location."""
     if COMPLETE in location.entries().files:
         raise InputError(
             f"{location.url} is one of a trainer's checkpoints. Give the folder above."
@@ -85,15 +88,16 @@ def _layout_of(location: Location) -> Layout:
     return next((layout for layout in layouts if layout.names()), layouts[0])
 
 
-def _decide(
-    layout: Layout, rollback: int | None, pin: int | None, options: Mapping[str, Any] | None
+def _pin_or_roll_back(
+    layout: Layout, inputs: CheckpointInputs, options: Mapping[str, Any] | None
 ) -> tuple[str | None, list[Finding]]:
-    """Roll back or pin, here and in the mirror. It returns the mirror, if that was reached."""
+    """Pin or roll back, here and in the mirror. Return the mirror, if that was changed too."""
     url = layout.location.url
     if is_checkpoint(layout.location.entries().files):
         raise InputError(f"{url} is one checkpoint, not a folder of them. Give the folder above.")
     layouts, findings = [layout], []
-    saved_in, mirror = (isinstance(layout, Folders) and layout.mirrored()) or (None, None)
+    mirrored = layout.mirrored() if isinstance(layout, Folders) else None
+    saved_in, mirror = mirrored or (None, None)
     if mirror and saved_in == url:
         place = open_location(mirror, options if "://" in mirror else None, _RETRY_S)
         layouts.append(Folders(place, in_place=True))
@@ -108,20 +112,155 @@ def _decide(
             )
         )
     try:
-        if pin is not None:
-            decisions.pin(layouts, pin)
-        if rollback is not None:
-            decisions.roll_back(layouts, rollback)
+        if inputs.pin is not None:
+            decisions.pin(layouts, inputs.pin)
+        if inputs.rollback is not None:
+            decisions.roll_back(layouts, inputs.rollback)
     except SaveError:
         raise InputError(f"A job was launched on {url} just now. Run this again.") from None
     return (mirror if len(layouts) > 1 else None), findings
 
 
-def _check_target(export: str | os.PathLike[str]) -> None:
+def _check_export_file(export: str) -> None:
     target = Path(export).resolve()
-    if "://" in str(export) or not target.parent.is_dir():
+    if "://" in export or not target.parent.is_dir():
         raise InputError(f"--export {export} is not in a local folder that exists. Make it first.")
     if target.exists() and not target.is_file():
         raise InputError(f"--export {export} is not a file. Name one, like model.safetensors.")
     if names.OWN_FILE.fullmatch(target.name):
         raise InputError(f"--export {export} has a name that checkpoints use. Choose another.")
+
+
+def _list_checkpoints(
+    layout: Layout, inputs: CheckpointInputs, progress: Progress | None
+) -> Checkpoints:
+    """List the checkpoints, and verify or export them if the inputs ask for it."""
+    location, entries = layout.location, layout.entries()
+    if isinstance(layout, Catalog):
+        # A folder that is left with only the user's own files is no checkpoint.
+        entries = [entry for entry in entries if entry.bytes or layout.own_files(entry.name)]
+    if inputs.step is not None:
+        steps = sorted({entry.name.step for entry in entries}, reverse=True)
+        if inputs.step not in steps:
+            raise InputError(
+                f"{location.url} has no checkpoint of step {inputs.step}. "
+                f"It has: {listing(map(str, steps)) or 'none'}."
+            )
+        entries = [entry for entry in entries if entry.name.step == inputs.step]
+    if inputs.verify:
+        entries = [_verified(layout, entry, progress) for entry in entries]
+    exported = _export(layout, entries, inputs, progress) if inputs.export else None
+    findings = _findings(entries, exported) if entries else _nothing_found(location)
+    return Checkpoints(
+        inputs=inputs,
+        checkpoints=tuple(map(_as_record, reversed(entries))),
+        exported=exported,
+        findings=tuple(findings),
+    )
+
+
+def _progress_of(progress: Progress | None, entry: Entry) -> ByteProgress:
+    name = f"step {entry.name.step}"
+    return lambda done, total: progress(name, done, total) if progress else None
+
+
+def _verified(layout: Layout, entry: Entry, progress: Progress | None) -> Entry:
+    if entry.provenance is None:
+        return entry
+    try:
+        is_hashed = layout.verify(entry.name, _progress_of(progress, entry))
+    except Damaged as error:
+        return _mark_damaged(layout, entry, error)
+    if entry.provenance.diverged:
+        return replace(entry, status="diverged", problem=entry.provenance.diverged)
+    if entry.rolled_back:
+        return replace(entry, status="rolled_back", problem=None)
+    return replace(entry, status="verified" if is_hashed else "complete", problem=None)
+
+
+def _mark_damaged(layout: Layout, entry: Entry, error: Damaged) -> Entry:
+    # A running job may have pruned it meanwhile.
+    if not layout.was_committed(entry.name):
+        return replace(entry, status="incomplete")
+    return replace(entry, status="damaged", problem=str(error))
+
+
+def _export(
+    catalog: Layout, entries: list[Entry], inputs: CheckpointInputs, progress: Progress | None
+) -> Exported:
+    """Export the newest model that verifies, and mark in `entries` those that do not."""
+    if not isinstance(catalog, Catalog):
+        raise InputError(
+            f"{catalog.location.url} holds a framework's checkpoints, which need no export. Load a "
+            "step's folder with that framework, as in from_pretrained or load_from_checkpoint."
+        )
+    with needing("torch"):
+        from checkpace._store.export import export
+
+    target = Path(str(inputs.export)).resolve()
+    for index, entry in enumerate(entries):
+        if entry.status == "newer":
+            raise InputError(f"Step {entry.name.step} cannot be exported. {entry.problem}.")
+        # A checkpoint that is not good is exported only if --step asks for it.
+        is_good = entry.status not in ("diverged", "rolled_back")
+        if entry.provenance and (is_good or inputs.step is not None):
+            source = CheckpointReader([catalog.location], entry.name)
+            try:
+                return export(source, inputs.part, target, _progress_of(progress, entry))
+            except Damaged as error:
+                entries[index] = _mark_damaged(catalog, entry, error)
+    problems = "; ".join(
+        f"step {entry.name.step}: {entry.problem or entry.status}" for entry in entries
+    )
+    raise InputError(
+        f"{catalog.location.url} has no checkpoint that can be exported "
+        f"({problems or 'it holds none'}). Check the location."
+    )
+
+
+def _as_record(entry: Entry) -> Checkpoint:
+    return Checkpoint(
+        step=entry.name.step,
+        bytes=entry.bytes,
+        status=entry.status,
+        folder=entry.name.folder,
+        saved_at=entry.saved_at,
+        world_size=entry.world_size,
+        parts=entry.parts,
+        problem=entry.problem,
+        pinned=entry.pinned,
+        milestone=entry.milestone,
+    )
+
+
+def _findings(entries: list[Entry], exported: Exported | None) -> list[Finding]:
+    findings = [
+        Finding(
+            code="checkpoint_damaged",
+            message=f"Step {entry.name.step}: {entry.problem}. A restore falls back past it. "
+            "Check the storage, or copy the file back from a backup.",
+        )
+        for entry in entries
+        if entry.status == "damaged"
+    ]
+    if exported and exported.left_out:
+        findings.append(
+            Finding(
+                code="not_exported",
+                message=f"safetensors holds only dense tensors, so the file lacks "
+                f"{listing(exported.left_out)}. Restore the model to get all of it.",
+            )
+        )
+    return findings
+
+
+def _nothing_found(location: Location) -> list[Finding]:
+    if not (folders := sorted(location.entries().folders)):
+        return []
+    return [
+        Finding(
+            code="other_folders",
+            message=f"{location.url} holds the folders {listing(folders)}, which are not named as "
+            "checkpace's checkpoints are. If they are inside one, give that folder.",
+        )
+    ]

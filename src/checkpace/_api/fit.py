@@ -1,22 +1,26 @@
+"""The function behind `checkpace fit`."""
+
 from collections.abc import Iterable
 from typing import Unpack
 
-from checkpace._api.arguments import Path
-from checkpace._api.options import FitOptions, read_options
+from checkpace._api.keywords import FitKeywords
+from checkpace._api.options import read_log_options, takes_options
 from checkpace._core.documents.fit import Fit
 from checkpace._core.documents.logs import LogInputs
+from checkpace._core.values import Path
 from checkpace._core.vocabulary import Progress
 from checkpace._failures.estimate import fit_logs
 
 
+@takes_options(LogInputs)
 def fit(
-    *logs: Path | Iterable[Path], on_progress: Progress | None = None, **options: Unpack[FitOptions]
+    *logs: Path | Iterable[Path],
+    on_progress: Progress | None = None,
+    **options: Unpack[FitKeywords],
 ) -> Fit:
-    """Mean time between interruptions = exposure / events, for each cause, with 95% intervals.
+    """Fit the failure rate from a scheduler's logs, for each cause and with 95% intervals.
 
-    The options are the flags of `checkpace fit`, such as `gpus=64` and `burn_in="5m"`.
-    Raises `InputError` for bad options or a bad log.
+    The mean time between interruptions is the exposure divided by the events. The options are the
+    flags of `checkpace fit`, such as `gpus=64`. Raises `InputError` for bad options or a bad log.
     """
-    return fit_logs(
-        LogInputs(**read_options(logs, options, FitOptions.__annotations__)), on_progress
-    )
+    return fit_logs(LogInputs(**read_log_options(LogInputs, logs, options)), on_progress)

@@ -1,14 +1,17 @@
-from collections.abc import Iterable
+"""The function behind `checkpace plan`."""
+
+from collections.abc import Iterable, Sequence
 from typing import Unpack
 
-from checkpace._api.arguments import Path
-from checkpace._api.costs import with_costs
-from checkpace._api.costs.checks import check_costs, require_save
-from checkpace._api.options import PlanOptions, read_options
+from checkpace._api.costs import with_measured_costs
+from checkpace._api.keywords import PlanKeywords
+from checkpace._api.options import check_costs, read_log_options, require_save, takes_options
 from checkpace._core.documents.fit import Fit
-from checkpace._core.documents.logs import LogInputs
-from checkpace._core.documents.plan import Plan, PlanInputs, PlanSegment
+from checkpace._core.documents.plan import Plan, PlanInputs, PlanOptions, PlanSegment
 from checkpace._core.errors import InputError
+from checkpace._core.findings import Finding
+from checkpace._core.options import Group, options_of
+from checkpace._core.values import Path
 from checkpace._core.vocabulary import Progress
 from checkpace._planning import checks, risks
 from checkpace._planning.bill import job_gpus
@@ -16,29 +19,34 @@ from checkpace._planning.decision import decide
 from checkpace._planning.improvements import improvements
 from checkpace._planning.outlook import Outlook
 
-_JOB_KEYS = {"logs", "gpus", "nodes", "gpus_per_node"}
 
-
+@takes_options(PlanOptions)
 def plan(
     *logs: Path | Iterable[Path],
     on_progress: Progress | None = None,
-    **options: Unpack[PlanOptions],
+    **options: Unpack[PlanKeywords],
 ) -> Plan:
-    """The longest feasible interval whose loss is within the tolerance of the lowest.
+    """Choose the longest feasible interval whose loss is within the tolerance of the lowest.
 
-    From a log, that must hold at both ends of the rate's interval and under every reading.
-    The options are the flags of `checkpace plan`, such as `save="90s"` and `mtbf="8h"`.
+    In a plan from a log, that must hold at both ends of the failure rate's 95% interval, and under
+    every reading of the log. The options are the flags of `checkpace plan`, such as `save="90s"`.
     `interval_s` is None when no candidate is feasible. Raises `InputError` for bad input.
     """
-    given, of_costs = with_costs(read_options(logs, options, PlanOptions.__annotations__))
+    given, cost_findings = with_measured_costs(read_log_options(PlanOptions, logs, options))
     require_save(given)
-    inputs = PlanInputs(**given)
-    check_costs(inputs, inputs)
-    _check_rate(inputs, given.keys() & LogInputs.model_fields.keys() - _JOB_KEYS)
+    return make_plan(PlanInputs(**given), cost_findings, on_progress)
+
+
+def make_plan(
+    inputs: PlanInputs, cost_findings: Sequence[Finding] = (), on_progress: Progress | None = None
+) -> Plan:
+    """Check the inputs against each other, and plan."""
+    check_costs(inputs)
+    _check_rate(inputs)
     fit: Fit | None = None
     segments: tuple[PlanSegment, ...] = ()
     if inputs.logs:
-        # Here, so that a plan from --mtbf does not wait for Polars and SciPy.
+        # It is imported here so that a plan from --mtbf does not wait for Polars and SciPy.
         from checkpace._planning.logs import study_logs
 
         outlooks, segments, fit = study_logs(inputs, on_progress)
@@ -49,7 +57,7 @@ def plan(
     decision = decide(outlooks, inputs)
     findings = (
         *decision.findings,
-        *of_costs,
+        *cost_findings,
         *(fit.findings if fit else ()),
         *checks.check_inputs(inputs),
         *risks.notice_findings(inputs, inputs, outlooks[0].estimate),
@@ -64,7 +72,7 @@ def plan(
     )
 
 
-def _check_rate(inputs: PlanInputs, log_keys: set[str]) -> None:
+def _check_rate(inputs: PlanInputs) -> None:
     if sum(map(bool, (inputs.logs, inputs.mtbf_s, inputs.gpu_mtbf_s))) != 1:
         raise InputError(
             "Give the failure rate in exactly one way: a log, --mtbf 72h, "
@@ -75,9 +83,17 @@ def _check_rate(inputs: PlanInputs, log_keys: set[str]) -> None:
     if inputs.gpu_mtbf_s and not job_gpus(inputs, None):
         raise InputError("--gpu-mtbf is for one GPU. Add the job's size with --gpus N.")
     if not inputs.logs:
-        flags = [f"--{key.removesuffix('_s').replace('_', '-')}" for key in sorted(log_keys)]
-        for flag in flags + ["--model empirical"] * (inputs.model == "empirical"):
-            raise InputError(f"{flag} needs a log. Give one in place of the mean time, or drop it.")
+        needing_a_log = [
+            option.flag
+            for key, option in options_of(PlanInputs).items()
+            if option.group in (Group.INTERRUPTIONS, Group.LOG) and key in inputs.model_fields_set
+        ]
+        if inputs.model == "empirical":
+            needing_a_log.append("--model empirical")
+        if needing_a_log:
+            raise InputError(
+                f"{needing_a_log[0]} needs a log. Give one in place of the mean time, or drop it."
+            )
 
 
 def _check_prices(inputs: PlanInputs, fit: Fit | None) -> None:

@@ -1,14 +1,17 @@
+"""The function behind `checkpace replay`."""
+
 import os
 from collections.abc import Iterable
 from typing import Any, Unpack
 
-from checkpace._api.arguments import Path
-from checkpace._api.costs import with_costs
-from checkpace._api.costs.checks import check_costs, require_save
-from checkpace._api.options import ReplayOptions, read_options
+from checkpace._api.costs import with_measured_costs
+from checkpace._api.keywords import ReplayKeywords
+from checkpace._api.options import check_costs, read_log_options, require_save, takes_options
 from checkpace._core import intervals
-from checkpace._core.documents.plan import Costs, Limits, Plan, Replay, ReplayInputs
+from checkpace._core.documents.plan import Costs, Limits, Plan, Replay, ReplayInputs, ReplayOptions
 from checkpace._core.findings import Finding
+from checkpace._core.options import Group, keys_in
+from checkpace._core.values import Path
 from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import counted
 from checkpace._failures.estimate import read_subject
@@ -22,24 +25,26 @@ from checkpace._planning.replay import Relaunches, Schedule, replay_attempts
 _FEW_INTERRUPTIONS = 30
 
 
+@takes_options(ReplayOptions)
 def replay(
     *logs: Path | Iterable[Path],
     on_progress: Progress | None = None,
-    **options: Unpack[ReplayOptions],
+    **options: Unpack[ReplayKeywords],
 ) -> Replay:
-    """An interrupted attempt of length u keeps T floor((u - R - L) / (T + C)) of its work.
+    """Work out what each interval, or a plan, would have lost on the attempts in a log.
 
-    The options are the flags of `checkpace replay`, such as `candidates="1h,2h"` or
-    `plan="plan.json"`. Raises `InputError` for bad input.
+    With the interval T, save cost C, lag L and restore R, an interrupted attempt of length u keeps
+    T floor((u - R - L) / (T + C)) of its work. The options are the flags of `checkpace replay`,
+    such as `candidates="1h,2h"` or `plan="plan.json"`. Raises `InputError` for bad input.
     """
-    given, of_costs = with_costs(read_options(logs, options, ReplayOptions.__annotations__))
+    given, cost_findings = with_measured_costs(read_log_options(ReplayOptions, logs, options))
     plan = Plan._load(given["plan"]) if "plan" in given else None
     typed_downtime_s = given.get("downtime_s")
     if plan:
         given = _inherited(plan, given) | given
     require_save(given)
     inputs = ReplayInputs(**given)
-    check_costs(inputs, inputs)
+    check_costs(inputs)
     subject = read_subject(inputs, on_progress)
     ran, findings = lives_to_replay(subject)
     attempts = len(ran)
@@ -49,16 +54,18 @@ def replay(
 
     intervals_s = set(inputs.candidates_s)
     if plan:
-        intervals_s = intervals_s or {each.interval_s for each in plan.candidates}
-        intervals_s |= {plan.interval_s} if plan.interval_s else set()
+        intervals_s = intervals_s or {candidate.interval_s for candidate in plan.candidates}
+        if plan.interval_s:
+            intervals_s.add(plan.interval_s)
     elif not intervals_s:
         young_s = intervals.young(inputs.save_s, float(ran.length_s.sum()) / max(interruptions, 1))
         intervals_s = set(default_candidates(young_s)[-8:])
-    schedules: list[Schedule] = [(each,) for each in sorted(intervals_s)]
-    schedules += [plan.schedule_s] if plan and plan.schedule_s else []
+    schedules: list[Schedule] = [(interval_s,) for interval_s in sorted(intervals_s)]
+    if plan and plan.schedule_s:
+        schedules.append(plan.schedule_s)
 
     costs = risks.effective_costs(inputs, inputs, ran.downtime_s)
-    findings += [*subject.history.findings, *of_costs]
+    findings += [*subject.history.findings, *cost_findings]
     if doubt := unclear_ends(subject):
         message = (
             f"This replay takes it that {doubt.usual_assumes}, so that they lost no work. If they "
@@ -108,15 +115,13 @@ def _wait_s(typed_s: float | None, plan: Plan | None, ran: Lives, costs: Costs) 
 
 
 def _inherited(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
-    """The plan's costs, job and meaning of an interruption, unless flags say otherwise.
-
-    How the log was read carries over only to the same log, as another may have other columns.
-    """
-    keys = [*Costs.model_fields, *Limits.model_fields, "causes", "burn_in_s", "treat"]
+    """Return what a replay takes over from a plan: its costs, its job, and what interrupts."""
+    keys = [*Costs.model_fields, *Limits.model_fields, *keys_in(ReplayInputs, Group.INTERRUPTIONS)]
     if "save_s" in given:
         keys.remove("costs")
     if plan.fit and not given.keys() & {"gpus", "nodes"}:
-        keys += ["gpus", "nodes", "gpus_per_node"]
+        keys += keys_in(ReplayInputs, Group.JOB)
+    # How the log was read applies only to the same log, as another may have other columns.
     if set(map(os.path.realpath, plan.inputs.logs)) == set(map(os.path.realpath, given["logs"])):
-        keys += ["where", "column", "date_format", "fleet", "since_s", "until_s"]
+        keys += keys_in(ReplayInputs, Group.LOG)
     return {key: getattr(plan.inputs, key) for key in keys} | {"downtime_s": plan.downtime_s}

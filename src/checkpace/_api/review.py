@@ -1,59 +1,71 @@
+"""The function behind `checkpace review`."""
+
 import shlex
 from collections.abc import Iterable
-from typing import Any, Unpack
+from typing import Unpack
 
-from checkpace._api.arguments import Path
-from checkpace._api.options import ReviewOptions, read_options
-from checkpace._api.plan import plan
+from checkpace._api.keywords import ReviewKeywords
+from checkpace._api.options import read_file_names, read_progress, takes_options
+from checkpace._api.plan import make_plan
 from checkpace._core import files
-from checkpace._core.documents.review import Proposal, Review, ReviewInputs
+from checkpace._core.documents.plan import PlanInputs
+from checkpace._core.documents.review import Proposal, Review, ReviewInputs, ReviewOptions
 from checkpace._core.errors import InputError
+from checkpace._core.options import read_options, write_flags
+from checkpace._core.values import Path
 from checkpace._core.vocabulary import Progress
-from checkpace._review.next_plan import next_flags
+from checkpace._review.next_plan import next_plan_options
 from checkpace._review.reviewing import Reviewed, review_run
+from checkpace._runlogs.frameworks import PRESETS
 
 
+@takes_options(ReviewOptions)
 def review(
     *sources: Path | Iterable[Path],
     on_progress: Progress | None = None,
-    **options: Unpack[ReviewOptions],
+    **options: Unpack[ReviewKeywords],
 ) -> Review:
-    """Where a run's time went, and whether its plan still holds.
+    """Show where a run's time went, and whether its plan still holds.
 
     `sources` are one run's ledger, its logs, or a table of its events. The options are the flags
     of `checkpace review`. Raises `InputError` for bad input.
     """
-    given = read_options(sources, options, ReviewOptions.__annotations__)
-    metrics = given.pop("prometheus", None)
-    inputs = ReviewInputs(sources=given.pop("logs"), **given)
+    given = read_options(ReviewOptions, options)
+    if "progress" in given:
+        given["progress"] = read_progress(given["progress"], PRESETS)
+    metrics_file = given.pop("prometheus", None)
+    inputs = ReviewInputs(sources=read_file_names(sources), **given)
+    _check(inputs, metrics_file)
+    reviewed = review_run(inputs, on_progress)
+    document = reviewed.document.model_copy(update={"proposal": _propose_plan(reviewed)})
+    if metrics_file is not None:
+        from checkpace._report.metrics import write_metrics
+
+        write_metrics(document, metrics_file)
+    return document
+
+
+def _check(inputs: ReviewInputs, metrics_file: str | None) -> None:
     if bool(inputs.step_flops) != bool(inputs.peak_flops):
         raise InputError("The MFU needs both --step-flops and --peak-flops. Add the other.")
     if inputs.treat and not inputs.scheduler_log:
         raise InputError("--treat is for the states in --scheduler-log FILE. Add that.")
-    if metrics is not None:
-        read = [*inputs.sources, *inputs.scheduler_log, *filter(None, [inputs.plan])]
-        files.check_output(metrics, read, "--prometheus")
-    reviewed = review_run(inputs, on_progress)
-    document = reviewed.document.model_copy(update={"proposal": _proposal(reviewed)})
-    if metrics is not None:
-        from checkpace._report.metrics import write_metrics
-
-        write_metrics(document, metrics)
-    return document
+    if metrics_file is not None:
+        input_files = [*inputs.sources, *inputs.scheduler_log]
+        if inputs.plan:
+            input_files.append(inputs.plan)
+        files.check_output(metrics_file, input_files, "--prometheus")
 
 
-def _proposal(reviewed: Reviewed) -> Proposal | None:
-    """The plan is made from the command's own words, so that running it gives the same."""
-    if not (flags := next_flags(reviewed)):
+def _propose_plan(reviewed: Reviewed) -> Proposal | None:
+    """Make the plan that should follow, and the command that gives the same plan."""
+    options = next_plan_options(reviewed)
+    if options is None:
         return None
-    words = ["checkpace", "plan"]
-    for name, value in flags.items():
-        for each in value if isinstance(value, list) else [value]:
-            words += [f"--{name.replace('_', '-')}", *[str(each)] * (each is not True)]
-    options: dict[str, Any] = flags
-    new = plan(**options)
+    plan = make_plan(PlanInputs(**options))
+    flags = write_flags(PlanInputs, options)
     return Proposal(
-        interval_s=new.interval_s,
-        goodput=1 - new.expected.total_loss if new.expected else None,
-        command=shlex.join([*words, "-o", "new-plan.json"]),
+        interval_s=plan.interval_s,
+        goodput=1 - plan.expected.total_loss if plan.expected else None,
+        command=shlex.join(["checkpace", "plan", *flags, "-o", "new-plan.json"]),
     )

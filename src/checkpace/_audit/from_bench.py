@@ -20,10 +20,10 @@ from checkpace._core.documents.audit import (
     Row,
     Setup,
 )
+from checkpace._core.documents.base import require_plausible
 from checkpace._core.documents.bench import LIMIT_OF, MACHINE, Bench, Result
 from checkpace._core.documents.measured import Samples
 from checkpace._core.documents.peek import kind_of
-from checkpace._core.documents.plausible import require_plausible
 from checkpace._core.documents.serve import COLD_START, BenchServe, ServeResult
 from checkpace._core.errors import InputError, quote
 from checkpace._core.wording import format_number, format_seconds

@@ -1,14 +1,14 @@
 """Order a benchmark's runs, and record what it takes to repeat them."""
 
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
+from checkpace._core.documents.bench import BenchInputs
+from checkpace._core.documents.serve import ServeInputs
+from checkpace._core.options import write_flags
 from checkpace._core.version import __version__
-from checkpace._core.vocabulary import HOUR
-from checkpace._core.wording import format_duration_for_flag
 
-MOST_RUNS = 1000
 T = TypeVar("T")
 
 
@@ -23,18 +23,12 @@ def base_versions() -> dict[str, str]:
     return {"checkpace": __version__, "python": platform.python_version()}
 
 
-def as_flags(**options: str | int | Iterable[str] | None) -> list[str]:
-    """Write options as a command's words. None gives no flag, and several values repeat it."""
-    words = []
-    for name, given in options.items():
-        if given is None:
-            continue
-        values = [given] if isinstance(given, str | int) else given
-        for value in values:
-            words += [f"--{name.replace('_', '-')}", str(value)]
-    return words
-
-
-def timeout_to_repeat(timeout_s: float) -> str | None:
-    """Return the value of --timeout if it is longer than the default, as only then is it needed."""
-    return format_duration_for_flag(timeout_s) if timeout_s > HOUR else None
+def flags_to_repeat(inputs: BenchInputs | ServeInputs) -> list[str]:
+    """Write the flags that repeat a benchmark. They state the defaults too, which may change."""
+    record, fields = type(inputs), dict(inputs)
+    if inputs.timeout_s <= record.model_fields["timeout_s"].default:
+        # A timeout changes no result, so it is needed only if the default is too short.
+        del fields["timeout_s"]
+    if isinstance(inputs, ServeInputs) and inputs.request_url == inputs.ready:
+        del fields["request_url"]
+    return write_flags(record, fields)

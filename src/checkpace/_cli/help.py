@@ -16,22 +16,24 @@ _UsageError: Any = typer.BadParameter.__base__
 _WIDEST_NAME = 24
 
 
-class Command(TyperCommand):
-    """Typer groups flags only in Rich's help, which takes longer to import than ours to print."""
+class GroupedCommand(TyperCommand):
+    """Lists a command's flags under headings. Typer does so only with Rich, which loads slowly."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        arguments = (each for each in self.params if each.param_type_name == "argument")
-        return ["[FLAGS]", *(str(each.metavar) for each in arguments)]
+        arguments = [param for param in self.params if param.param_type_name == "argument"]
+        return ["[FLAGS]", *(str(argument.metavar) for argument in arguments)]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         _write_flags(self.params, formatter)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        with _usage(ctx, args):
+        with _refusing_bad_usage(ctx, args):
             return super().parse_args(ctx, args)
 
 
-class Root(TyperGroup):
+class CommandList(TyperGroup):
+    """Lists the commands before the program's own flags."""
+
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return ["COMMAND [FLAGS] ..."]
 
@@ -40,24 +42,24 @@ class Root(TyperGroup):
         _write_flags(self.get_params(ctx), formatter)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        with _usage(ctx, args):
+        with _refusing_bad_usage(ctx, args):
             return super().parse_args(ctx, args)
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        with _usage(ctx, args):
+        with _refusing_bad_usage(ctx, args):
             return super().resolve_command(ctx, args)
 
 
 def _write_flags(parameters: list[Any], formatter: Any) -> None:
     groups: dict[str, list[tuple[str, str]]] = defaultdict(list)
-    for each in parameters:
-        if each.param_type_name == "argument":
-            groups["Arguments"].append((each.metavar, each.help))
+    for parameter in parameters:
+        if parameter.param_type_name == "argument":
+            groups["Arguments"].append((parameter.metavar, parameter.help))
         else:
-            name = f"{', '.join(sorted(each.opts, key=len))} {each.metavar or ''}"
-            title = getattr(each, "rich_help_panel", None) or "Flags"
-            groups[title].append((name.strip(), each.help))
-    # One column for all groups, which a name that is longer still overruns.
+            name = f"{', '.join(sorted(parameter.opts, key=len))} {parameter.metavar or ''}"
+            title = getattr(parameter, "rich_help_panel", None) or "Flags"
+            groups[title].append((name.strip(), parameter.help))
+    # The help texts of all groups line up. A very long name overruns the column.
     width = min(max(len(name) for rows in groups.values() for name, _ in rows), _WIDEST_NAME)
     for title, rows in groups.items():
         with formatter.section(title):
@@ -65,13 +67,14 @@ def _write_flags(parameters: list[Any], formatter: Any) -> None:
 
 
 @contextmanager
-def _usage(ctx: Any, args: list[str]) -> Iterator[None]:
-    """With nothing typed, the parser's error is the help itself."""
-    typed = bool(args)
+def _refusing_bad_usage(ctx: Any, args: list[str]) -> Iterator[None]:
+    """Word the parser's errors like our own."""
+    has_arguments = bool(args)
     try:
         yield
     except _UsageError as error:
-        if not typed:
+        if not has_arguments:
+            # The parser's error is then the help itself.
             raise
         problem = re.sub(r"(such|Possible|Missing) option", r"\1 flag", error.format_message())
         stop = "" if problem.endswith((".", "?")) else "."

@@ -1,31 +1,34 @@
+"""The `checkpace` program, which lists the commands and runs one."""
+
 import gc
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from checkpace._cli.audit import audit
-from checkpace._cli.bench import bench
-from checkpace._cli.bench_serve import bench_serve
-from checkpace._cli.checkpoints import checkpoints
-from checkpace._cli.drill import drill
-from checkpace._cli.fit import fit
-from checkpace._cli.help import Command, Root
-from checkpace._cli.plan import plan
-from checkpace._cli.replay import replay
-from checkpace._cli.report import report
-from checkpace._cli.review import review
+from checkpace._cli.commands import COMMANDS
+from checkpace._cli.help import CommandList
 from checkpace._core.version import __version__
 
-# Plain help: Rich's takes longer to import than the rest of --help takes to run.
+
+class _Program(CommandList):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        """Put the whole command, with its flags, in place of its entry in the list."""
+        from checkpace._cli.flags import build_command
+
+        name, entry, rest = super().resolve_command(ctx, args)
+        return name, build_command(name) if entry else None, rest
+
+
+# The help is plain text, as Rich takes longer to import than the rest of --help takes to run.
 app = typer.Typer(
-    cls=Root,
+    cls=_Program,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan, fit, replay, checkpoints, bench, bench_serve, drill, review, audit, report):
-    app.command(cls=Command, no_args_is_help=True)(command)
+for _name, _command in COMMANDS.items():
+    app.command(_name, help=_command.function.__doc__)(lambda: None)
 
 
 def _show_version(asked: bool) -> None:
@@ -52,7 +55,8 @@ def _root(
 
 
 def main() -> None:
-    # A command is short and makes few cycles, and scanning the libraries' objects is slow.
+    # A command is short and makes few reference cycles, so the garbage collector would only
+    # spend time on scanning the libraries' objects: while it runs, and again at exit.
     gc.set_threshold(200_000)
     try:
         app(prog_name="checkpace")

@@ -1,8 +1,8 @@
 """Run a command's function, and send its answer, findings and progress where they belong."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, cast
 
 import typer
 
@@ -16,52 +16,64 @@ if TYPE_CHECKING:
     from checkpace._core.documents.base import Document
 
 D = TypeVar("D", bound="Document")
-_INPUT_FLAGS = ("plan", "costs", "request", "system", "log", "manifest", "scheduler_log")
+_BAD_INPUT = 2
 _INTERRUPTED = 130
+
+
+class Flags(NamedTuple):
+    """Holds the flags that were given to a command."""
+
+    options: dict[str, Any]
+    """The keywords for the command's function."""
+    input_files: Sequence[str]
+    """The files that those options name for reading."""
+    as_json: bool
+    output: str | None
 
 
 def answer(
     function: Callable[..., D],
-    render: Callable[[D], str],
-    logs: list[str] | None,
-    flags: dict[str, Any],
-    shown: Callable[[], AbstractContextManager[Progress | None]] = progress.reading,
+    flags: Flags,
+    files: Sequence[str] | None = None,
+    show_progress: Callable[[], AbstractContextManager[Progress | None]] = progress.reading,
 ) -> D:
+    """Call a command's function on these files, then save, print and return its document."""
     from checkpace._report import layout
+    from checkpace._report.terminal import render
 
-    as_json, output, interrupted = flags.pop("json"), flags.pop("output"), False
+    files = files or []
+    was_interrupted = False
     with refusing():
-        if output:
-            _check_output(output, [logs, *map(flags.get, _INPUT_FLAGS)])
+        if flags.output:
+            _check_output(flags.output, [*files, *flags.input_files])
         try:
-            with shown() as report:
-                document = function(*(logs or ()), on_progress=report, **typed(flags))
+            with show_progress() as on_progress:
+                document = function(*files, on_progress=on_progress, **flags.options)
         except Interrupted as stop:
-            document, interrupted = cast(D, stop.document), True
+            document, was_interrupted = cast(D, stop.document), True
     try:
-        if output:
-            document.save(output)
+        if flags.output:
+            document.save(flags.output)
     except InputError as error:
         # An hour's measurements must not be lost to a full disk.
         typer.echo(document.to_json().encode())
         refuse(error)
-    typer.echo(document.to_json().encode() if as_json else render(document))
-    # A plan with no interval has already led with the reason.
-    if found := [each for each in document.findings if as_json or each.code != "infeasible"]:
-        typer.echo("\n" + layout.findings(found), err=True)
-    if interrupted:
+    findings = list(document.findings)
+    if flags.as_json:
+        typer.echo(document.to_json().encode())
+    else:
+        typer.echo(render(document))
+        # The answer of a plan with no interval has already given the reason.
+        findings = [finding for finding in findings if finding.code != "infeasible"]
+    if findings:
+        typer.echo("\n" + layout.findings(findings), err=True)
+    if was_interrupted:
         raise typer.Exit(_INTERRUPTED)
     return document
 
 
-def typed(flags: dict[str, Any]) -> dict[str, Any]:
-    """Without the flags that were not given, as the functions have defaults of their own."""
-    return {name: value for name, value in flags.items() if value is not None}
-
-
-def _check_output(output: str, inputs: list[str | list[str] | None]) -> None:
-    listed = ([each] if isinstance(each, str) else each for each in inputs if each)
-    check_output(output, [name for each in listed for name in each], "-o")
+def _check_output(output: str, inputs: list[str]) -> None:
+    check_output(output, inputs, "-o")
     if output.lower().endswith((".html", ".htm", ".pdf")):
         raise InputError(
             "-o saves a document in JSON. Name it like out.json, and for a page run: "
@@ -71,7 +83,7 @@ def _check_output(output: str, inputs: list[str | list[str] | None]) -> None:
 
 @contextmanager
 def refusing() -> Iterator[None]:
-    """Bad input and Ctrl-C end the command with their exit status, and no traceback."""
+    """End the command on bad input or Ctrl-C, with the right exit status and no traceback."""
     try:
         yield
     except (InputError, ModuleNotFoundError) as error:
@@ -86,19 +98,17 @@ def say(text: str) -> None:
     typer.echo(paragraph(text))
 
 
-def in_silence(function: Callable[..., object], flags: dict[str, Any]) -> None:
-    """For the ranks after the first. Were one to fail, torchrun would end the one that reports."""
-    del flags["json"], flags["output"]
+def run_silently(function: Callable[..., object], flags: Flags) -> None:
+    """Call a command's function on a rank after the first, which leaves the reporting to rank 0."""
+    # If this rank failed, torchrun would end rank 0 before it could explain.
     with suppress(InputError, ModuleNotFoundError, KeyboardInterrupt):
-        function(**typed(flags))
+        function(**flags.options)
 
 
 def refuse(problem: object) -> NoReturn:
+    """Print an error, and exit with the status for bad input."""
     from checkpace._report.layout import command, paragraph
 
-    lines = f"Error: {problem}".split("\n")
-    shown = (
-        command(each) if each == SACCT_COMMAND else paragraph(each, rest="  ") for each in lines
-    )
-    typer.echo("\n".join(shown), err=True)
-    raise typer.Exit(2) from None
+    for line in f"Error: {problem}".split("\n"):
+        typer.echo(command(line) if line == SACCT_COMMAND else paragraph(line, rest="  "), err=True)
+    raise typer.Exit(_BAD_INPUT) from None

@@ -1,4 +1,4 @@
-"""Progress, on standard error."""
+"""Show a command's progress on standard error."""
 
 import sys
 import time
@@ -13,12 +13,13 @@ from checkpace._core.wording import format_duration
 
 
 def reading() -> AbstractContextManager[Progress | None]:
+    """Show a bar for the files that are read, if there is a terminal to show it on."""
     return _bar() if sys.stderr.isatty() else nullcontext()
 
 
 @contextmanager
 def stages() -> Iterator[Progress]:
-    """A line for each, which a job's log can show too, and which costs the timings nothing."""
+    """Print a line for each stage. Unlike a bar, that suits a job's log and disturbs no timing."""
     from checkpace._report.layout import paragraph
 
     began = time.monotonic()
@@ -27,10 +28,8 @@ def stages() -> Iterator[Progress]:
         share = f"[{done / total:4.0%}] " if total else ""
         left = ""
         if total and done > 1:
-            left = (
-                "; about "
-                f"{format_duration(round((time.monotonic() - began) * (total / done - 1)))} left"
-            )
+            left_s = (time.monotonic() - began) * (total / done - 1)
+            left = f"; about {format_duration(round(left_s))} left"
         # A closed terminal or a full disk must not cost the results.
         with suppress(OSError):
             typer.echo(paragraph(f"{stage}{left}", share, " " * len(share)), err=True)

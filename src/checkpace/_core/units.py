@@ -138,9 +138,9 @@ def number(value: float, flag: str, *, least: float = 0, most: float = 1e12) -> 
     return float(value)
 
 
-def count(value: int, flag: str, *, most: int = 10_000_000) -> int:
-    """Check that a flag's number is whole, and from 1 to `most`."""
-    if number(value, flag, least=1, most=most) != int(value):
+def count(value: int, flag: str, *, least: int = 1, most: int = 10_000_000) -> int:
+    """Check that a flag's number is whole, and within its range."""
+    if number(value, flag, least=least, most=most) != int(value):
         raise InputError(f"{flag} {quote(value)} is not a whole number. Round it.")
     return int(value)
 

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from checkpace._core import ledger
-from checkpace._core.documents.drill import DrillInputs
+from checkpace._core.documents.drill import CLOUD_GRACE_S, DrillInputs
 from checkpace._core.findings import Finding
 from checkpace._drill.jobs import slurm
 from checkpace._drill.manifests import PodSpec
 from checkpace._drill.reference import Reference
 from checkpace._drill.scripts import calls, expand_scripts, find_slurm_signal
 
-CLOUD_GRACE_S = {"aws": 120, "gcp": 30, "azure": 30}
 _DEFAULT_GRACE_S = 30
 """This is the default of torchrun, Slurm and Kubernetes alike."""
 _TORCHRUN = re.compile(r"(?<![\w.-])(?:torchrun|torch\.distributed\.(?:run|launch))\s")

@@ -1,95 +1,97 @@
-"""The flags of the plan that should follow a review."""
+"""Choose the options of the plan that should follow a review."""
 
+from typing import Any
+
+from checkpace._core import units
+from checkpace._core.documents.logs import LogInputs
 from checkpace._core.documents.plan import PlanInputs
 from checkpace._core.documents.review import Review
-from checkpace._core.units import SHORTEST_S, read_duration
-from checkpace._core.wording import format_bytes, format_duration_for_flag, format_exact_duration
+from checkpace._core.options import changed_options, options_of
+from checkpace._core.units import SHORTEST_S
+from checkpace._core.wording import format_bytes, format_duration
 from checkpace._review.advice import FEWEST_EVENTS
 from checkpace._review.reviewing import Reviewed
 
-Flags = dict[str, str | float | list[str]]
 
+def next_plan_options(reviewed: Reviewed) -> dict[str, Any] | None:
+    """Return the fields of the new plan's inputs: what the run measured, and the old limits.
 
-def next_flags(reviewed: Reviewed) -> Flags:
-    """None are given while the plan stands, or while the run says too little to make one."""
-    review, basis = reviewed.document, reviewed.basis
-    costs, old = review.costs, basis.plan.inputs if basis.plan else None
-    save_s = costs.save.median_s if costs.save else basis.pacing.save_s
-    mtbf_s = _mtbf(reviewed)
+    Return None while the plan stands, or while the run says too little to make one.
+    """
+    review, planned = reviewed.document, reviewed.basis
+    costs = review.costs
+    old = planned.plan.inputs if planned.plan else None
+    save_s = costs.save.median_s if costs.save else planned.pacing.save_s
+    mtbf_s = _mtbf_s(reviewed)
     if review.verdict not in ("replan", "no_plan") or not mtbf_s or save_s is None:
-        return {}
-    times = {
-        "mtbf": mtbf_s,
-        "save": max(save_s, SHORTEST_S),
-        "lag": costs.lag.median_s if costs.lag else basis.pacing.lag_s,
-        "restore": costs.restore.median_s if costs.restore else old and old.restore_s,
-        "downtime": costs.downtime_s or (basis.plan and basis.plan.downtime_s),
+        return None
+    measured: dict[str, float | None] = {
+        "mtbf_s": mtbf_s,
+        "save_s": max(save_s, SHORTEST_S),
+        "lag_s": costs.lag.median_s if costs.lag else planned.pacing.lag_s,
+        "restore_s": old.restore_s if old else None,
+        "downtime_s": costs.downtime_s or (planned.plan.downtime_s if planned.plan else None),
     }
-    flags: Flags = {name: format_duration_for_flag(each) for name, each in times.items() if each}
-    if old and (gpus := review.attempts[-1].gpus if _resized(review) else old.gpus):
-        flags["gpus"] = gpus
-    if share := _notice_share(review, old):
-        flags["notice_share"] = f"{share:.0%}"
+    if costs.restore:
+        measured["restore_s"] = costs.restore.median_s
+    # Rounded values keep the printed command short.
+    measured = {key: _round_up(seconds or 0) for key, seconds in measured.items()}
+    if old:
+        measured["gpus"] = review.attempts[-1].gpus if _size_ratio(review) else old.gpus
+    measured["notice_share"] = round(_notice_share(review, old), 2)
     if old and old.size_bytes:
-        flags["size"] = format_bytes(costs.bytes or old.size_bytes, up=True)
+        size = format_bytes(costs.bytes or old.size_bytes, up=True)
+        measured["size_bytes"] = units.size(size, "The run's checkpoint size")
     if old and old.step_time_s:
-        flags["step_time"] = f"{max(costs.step_s or old.step_time_s, SHORTEST_S):.4g}s"
-    if basis.plan and basis.plan.time_limit:
-        # The old plan may have found it in a log, which the new one will not have.
-        flags["time_limit"] = _exact(basis.plan.time_limit.limit_s)
-    return flags | (_limits(old) if old else {})
+        measured["step_time_s"] = float(f"{max(costs.step_s or old.step_time_s, SHORTEST_S):.4g}")
+
+    options = {key: value for key, value in measured.items() if value}
+    if planned.plan and planned.plan.time_limit:
+        # The old plan may have found the limit in a log, which the new one will not have.
+        options["time_limit_s"] = planned.plan.time_limit.limit_s
+    if old:
+        options |= {key: value for key, value in _carried_over(old).items() if key not in measured}
+    return options
 
 
-def _resized(review: Review) -> float | None:
-    return next(each.ratio for each in review.checks if each.name == "topology")
+def _round_up(seconds: float) -> float | None:
+    """Round a duration up to its two largest units, like 1h 30m."""
+    return units.read_duration(format_duration(seconds, up=True))
 
 
-def _mtbf(reviewed: Reviewed) -> float | None:
+def _size_ratio(review: Review) -> float | None:
+    """Return the run's size divided by the planned one, if the size has changed."""
+    return next(check.ratio for check in review.checks if check.name == "topology")
+
+
+def _mtbf_s(reviewed: Reviewed) -> float | None:
     review, observed = reviewed.document, reviewed.document.evidence.observed
     if moved := reviewed.moved:
         # With no interruption since the change, all that is known is a bound.
         return moved.mtbf_s or moved.low_s
     if review.planned_mtbf_s:
-        return review.planned_mtbf_s / (_resized(review) or 1)
+        return review.planned_mtbf_s / (_size_ratio(review) or 1)
     return observed.mtbf_s if observed.events >= FEWEST_EVENTS else None
 
 
 def _notice_share(review: Review, old: PlanInputs | None) -> float:
-    """Of all interruptions. A few are too little to overrule the plan's own word."""
+    """Return the share of all interruptions that end in a durable save."""
     if review.interruptions < 2 * FEWEST_EVENTS:
+        # So few interruptions cannot overrule the old plan.
         return old.notice_share if old else 0
     preempted = review.causes["preemption"] / review.interruptions
-    return round(preempted * review.notices.share, 2) if review.notices else 0
+    return preempted * review.notices.share if review.notices else 0
 
 
-def _limits(old: PlanInputs) -> Flags:
-    """What the user asked of the old plan still applies to the new one."""
-    times = {"grace": old.grace_s, "retain": old.retain_s, "rpo": old.rpo_s}
-    times["time_limit"] = old.time_limit_s
-    flags: Flags = {name: _exact(each) for name, each in times.items() if each}
-    if old.candidates_s:
-        flags["candidates"] = ",".join(map(_exact, old.candidates_s))
-    if old.restore_tiers:
-        flags["restore_tier"] = [
-            (_exact(each.up_to_age_s) if each.up_to_age_s else f"{100 * (each.share or 0):g}%")
-            + f"={_exact(each.restore_s)}"
-            for each in old.restore_tiers
-        ]
-    if old.bandwidth_bytes_per_s:
-        flags["bandwidth"] = f"{old.bandwidth_bytes_per_s / 1e6:.9g}MB/s"
-    if old.capacity_bytes:
-        flags["capacity"] = f"{old.capacity_bytes / 1e9:.9g}GB"
-    for name in ("keep", "replication", "compression", "deduplication", "load_risk", "fixed"):
-        if (value := getattr(old, name)) != PlanInputs.model_fields[name].default:
-            flags[name] = value
-    if old.tolerance != PlanInputs.model_fields["tolerance"].default:
-        flags["tolerance"] = round(100 * old.tolerance, 9)
-    if old.model == "first-order":
-        flags["model"] = old.model
-    return flags
-
-
-def _exact(seconds: float) -> str:
-    """A limit that was rounded would admit other intervals than it did."""
-    text = format_exact_duration(seconds).replace(" ", "")
-    return text if read_duration(text) == seconds else f"{seconds:.9g}s"
+def _carried_over(old: PlanInputs) -> dict[str, Any]:
+    """Return what the user asked of the old plan, where that applies to a plan with no log."""
+    options = options_of(PlanInputs)
+    carried = {
+        key: value
+        for key, value in changed_options(old).items()
+        if options[key].carries_over and key not in LogInputs.model_fields
+    }
+    if old.model != "first-order":
+        # The empirical model needs a log, and without one the exact model is the default.
+        carried.pop("model", None)
+    return carried

@@ -1,34 +1,37 @@
-"""Costs from a benchmark's document."""
+"""Take the costs from a benchmark's document."""
 
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from checkpace._api.costs.scaling import scale_of
+from checkpace._api.costs.scaling import FoundCosts, size_ratio
 from checkpace._bench.training.engines import spelled
 from checkpace._core import host
 from checkpace._core.documents.bench import Bench, Result
-from checkpace._core.documents.plan import MeasuredCosts
+from checkpace._core.documents.plan import CostSource, MeasuredCosts
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, format_bytes, format_number, listing
 
-_SCALED = {"save_s": "save", "lag_s": "lag", "restore_s": "load"}
-_FAR = 100
+_SCALED_TIMES = {"save_s": "save", "lag_s": "lag", "restore_s": "load"}
+_FAR_LARGER = 100
 
 
-def of_bench(bench: Bench, given: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
-    path, engine, storage = given["costs"], given.get("engine"), given.get("storage")
-    result = _chosen(bench, path, engine, storage)
+def of_bench(bench: Bench, path: str, source: CostSource, given: dict[str, Any]) -> FoundCosts:
+    """Take the median times of the one result that `--engine` and `--storage` choose."""
+    result = _choose_result(bench, path, source.engine, source.storage)
     added, lag, load, restore = result.added_s, result.lag_s, result.load_s, result.restore_s
-    if not (added and lag and result.bytes) or result.identical is False or _never_restored(result):
-        why = "restored another state than it saved"
-        why = why if result.identical is False else f"did not finish ({result.error or 'no save'})"
-        raise InputError(f"{path}: {result.engine} {why}. Choose another with --engine.")
+    remedy = "Choose another with --engine."
+    if result.identical is False:
+        raise InputError(f"{path}: {result.engine} restored another state than it saved. {remedy}")
+    never_restored = result.error is not None and restore is None
+    if not (added and lag and result.bytes) or never_restored:
+        problem = result.error or "no save"
+        raise InputError(f"{path}: {result.engine} did not finish ({problem}). {remedy}")
     if min(added.median, result.bytes, bench.workload.bytes) <= 0 or lag.median < 0:
         raise InputError(f"{path}: holds a time or a size that is not positive. Measure again.")
     # --size may be that of the tensors, which the files exceed by their headers.
-    scale = 1.0 if scale_of(bench.workload.bytes, given) == 1 else scale_of(result.bytes, given)
+    scale = 1.0 if size_ratio(bench.workload.bytes, given) == 1 else size_ratio(result.bytes, given)
     found = {"save_s": added.median * scale, "lag_s": lag.median * scale}
     found["size_bytes"] = result.bytes
     if load and restore:
@@ -43,26 +46,22 @@ def of_bench(bench: Bench, given: dict[str, Any]) -> tuple[dict[str, Any], list[
         save_low_s=added.min * scale,
         save_high_s=added.max * scale,
     )
-    findings = [*_of_size(bench, given, measured), *_doubts(bench, result, path)]
-    return found | {"costs": measured}, findings
+    findings = [*_size_findings(bench, given, measured), *_doubts(bench, result, path)]
+    return FoundCosts(found | {"costs": measured}, findings)
 
 
-def _never_restored(result: Result) -> bool:
-    return result.error is not None and result.restore_s is None
-
-
-def _chosen(bench: Bench, path: str, engine: str | None, storage: str | None) -> Result:
+def _choose_result(bench: Bench, path: str, engine: str | None, storage: str | None) -> Result:
     found = [
-        each
-        for each in bench.results
-        if (engine is None or each.engine in (engine, spelled(engine)))
-        and (storage is None or PurePath(storage) == PurePath(each.storage))
+        result
+        for result in bench.results
+        if (engine is None or result.engine in (engine, spelled(engine)))
+        and (storage is None or PurePath(storage) == PurePath(result.storage))
     ]
     if engine is None:
-        found = [each for each in found if each.engine == "checkpace"] or found
+        found = [result for result in found if result.engine == "checkpace"] or found
     if len(found) != 1:
-        engines = listing(dict.fromkeys(each.engine for each in bench.results), word="or")
-        storages = listing(dict.fromkeys(each.storage for each in bench.results), word="or")
+        engines = listing(dict.fromkeys(result.engine for result in bench.results), word="or")
+        storages = listing(dict.fromkeys(result.storage for result in bench.results), word="or")
         raise InputError(
             f"{path} has {'several' if found else 'no such'} results. Choose one with --engine "
             f"({engines}) and --storage ({storages})."
@@ -70,22 +69,24 @@ def _chosen(bench: Bench, path: str, engine: str | None, storage: str | None) ->
     return found[0]
 
 
-def _of_size(bench: Bench, given: dict[str, Any], costs: MeasuredCosts) -> Iterator[Finding]:
+def _size_findings(bench: Bench, given: dict[str, Any], costs: MeasuredCosts) -> Iterator[Finding]:
     workload = bench.workload
     where = (
         f"{workload.name} ({format_bytes(costs.bytes or 0)}) on {counted(workload.ranks, 'rank')}"
     )
     sizes = {"gpus": workload.ranks, "nodes": bench.machine.nodes}
     resized = any(given.get(key, size) != size for key, size in sizes.items())
-    if not (used := [word for key, word in _SCALED.items() if key in costs.used]):
+    if not (used := [word for key, word in _SCALED_TIMES.items() if key in costs.used]):
         return
     if costs.scale != 1:
-        far = "Fixed delays and noise grow with it, so the costs are likely far too high. "
+        caution = ""
+        if costs.scale > _FAR_LARGER:
+            caution = "Fixed delays and noise grow with it, so the costs are likely far too high. "
         yield Finding(
             code="costs_scaled",
             message=f"{costs.file} measured {where}. For {format_bytes(given['size_bytes'])}, its "
             f"{listing(used)} time was scaled by bytes, {format_number(costs.scale)} times. "
-            f"{far * (costs.scale > _FAR)}That assumes the same throughput, where more nodes may "
+            f"{caution}That assumes the same throughput, where more nodes may "
             "write faster or fill the storage's bandwidth. To be sure, run checkpace bench at the "
             "job's size.",
         )
@@ -100,7 +101,9 @@ def _of_size(bench: Bench, given: dict[str, Any], costs: MeasuredCosts) -> Itera
 def _doubts(bench: Bench, result: Result, path: str) -> Iterator[Finding]:
     added = result.added_s
     assert added
-    file_systems = {each.file_system for each in bench.storages if each.location == result.storage}
+    file_systems = {
+        storage.file_system for storage in bench.storages if storage.location == result.storage
+    }
     doubts = {
         "the engine failed in a later run": result.error,
         "no restore was timed": result.restore_s is None,

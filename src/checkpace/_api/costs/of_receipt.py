@@ -1,9 +1,9 @@
-"""Costs from a drill's receipt."""
+"""Take the costs from a drill's receipt."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from checkpace._api.costs.scaling import scale_of
+from checkpace._api.costs.scaling import FoundCosts, size_ratio
 from checkpace._core import host
 from checkpace._core.documents.drill import Receipt
 from checkpace._core.documents.plan import MeasuredCosts
@@ -14,21 +14,24 @@ from checkpace._core.wording import counted, format_bytes, format_job_size, form
 _MUCH_LARGER = 4
 
 
-def of_receipt(receipt: Receipt, given: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
-    path, saves = given["costs"], receipt.saves
+def of_receipt(receipt: Receipt, path: str, given: dict[str, Any]) -> FoundCosts:
+    """Take the median restore of a drill, and the median save if it timed any."""
+    saves = receipt.saves
     if not (receipt.restores_s and receipt.restore_s and receipt.restore_s > 0):
         raise InputError(f"{path}: no relaunch resumed, so it has no costs. Pass the drill first.")
     size = saves.bytes if saves and (saves.bytes or 0) > 0 else None
-    scale = scale_of(size, given)
+    scale = size_ratio(size, given)
     load_s = min(max(receipt.load_s or 0, 0), receipt.restore_s)
     found: dict[str, Any] = {"restore_s": receipt.restore_s + load_s * (scale - 1)}
     added = saves.added_s if saves and saves.added_s.median > 0 else None
     if saves and added:
         found["save_s"] = added.median * scale
-        found |= {"lag_s": max(saves.lag_s.median, 0) * scale} if saves.lag_s else {}
+        if saves.lag_s:
+            found["lag_s"] = max(saves.lag_s.median, 0) * scale
     elif "save_s" not in given:
         raise InputError(f"{path}: the drill timed no save. Add its cost, like --save 90s.")
-    found |= {"size_bytes": size} if size else {}
+    if size:
+        found["size_bytes"] = size
     costs = MeasuredCosts(
         file=path,
         source="a drill",
@@ -39,11 +42,13 @@ def of_receipt(receipt: Receipt, given: dict[str, Any]) -> tuple[dict[str, Any],
         save_low_s=added.min * scale if added else None,
         save_high_s=added.max * scale if added else None,
     )
-    findings = [*_of_size(receipt, given, costs), *_doubts(receipt, given, costs)]
-    return found | {"costs": costs}, findings
+    findings = [*_size_findings(receipt, given, costs), *_doubts(receipt, given, costs)]
+    return FoundCosts(found | {"costs": costs}, findings)
 
 
-def _of_size(receipt: Receipt, given: dict[str, Any], costs: MeasuredCosts) -> Iterator[Finding]:
+def _size_findings(
+    receipt: Receipt, given: dict[str, Any], costs: MeasuredCosts
+) -> Iterator[Finding]:
     ranks = receipt.reference.ranks or 1
     drilled = counted(ranks, "rank") + (f" and {format_bytes(costs.bytes)}" if costs.bytes else "")
     larger = [
@@ -61,7 +66,7 @@ def _of_size(receipt: Receipt, given: dict[str, Any], costs: MeasuredCosts) -> I
             "at the job's size, or give --restore and --save.",
         )
     if costs.scale != 1:
-        load = "load, " * bool(receipt.load_s)
+        load = "load, " if receipt.load_s else ""
         yield Finding(
             code="costs_scaled",
             message=f"{costs.file} measured {drilled}. Its {load}save and lag were scaled by "

@@ -1,8 +1,8 @@
-"""Costs from what a run itself recorded: its ledger, its log, or a table of its events."""
+"""Take the costs from what a run itself recorded: its ledger, its log, or a table of its events."""
 
 from typing import Any
 
-from checkpace._api.costs.scaling import scale_of
+from checkpace._api.costs.scaling import FoundCosts, size_ratio
 from checkpace._core.documents.plan import MeasuredCosts
 from checkpace._core.documents.review import RunInputs
 from checkpace._core.errors import InputError
@@ -13,26 +13,28 @@ from checkpace._review import costs as run_costs
 from checkpace._review.accounting import account
 from checkpace._runlogs.read import read_run
 
-_SOURCES = {"ledger": "a ledger", "megatron": "Megatron's log", "events": "a table of events"}
-_TO_TIME = {
+_SOURCE_NAMES = {"ledger": "a ledger", "megatron": "Megatron's log", "events": "a table of events"}
+_HOW_TO_TIME_A_SAVE = {
     "ledger": "Wait for the run's first save",
     "events": "Add a row 'saving' before each 'saved'",
     "log": "Name the line that follows each in --saved REGEX",
 }
 # These bear on a run's totals, and not on what one save or restore costs.
-_OF_TOTALS = ("went_back", "attempts_overlap", "starts_midway")
+_ABOUT_TOTALS = ("went_back", "attempts_overlap", "starts_midway")
 
 
-def of_run(inputs: RunInputs, given: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
-    path, timeline = given["costs"], read_run(inputs, None)
+def of_run(inputs: RunInputs, given: dict[str, Any]) -> FoundCosts:
+    """Take the median costs that a review of the run would show."""
+    path, timeline = inputs.sources[0], read_run(inputs, None)
     measured = run_costs.measure(account(timeline)[0], has_steps=timeline.has_steps)
     save, size = measured.save, measured.bytes
     if not (save or "save_s" in given):
+        remedy = _HOW_TO_TIME_A_SAVE.get(timeline.source, _HOW_TO_TIME_A_SAVE["log"])
         raise InputError(
-            f"{path}: shows no save that could be timed. "
-            f"{_TO_TIME.get(timeline.source, _TO_TIME['log'])}, or give the cost, like --save 90s."
+            f"{path}: shows no save that could be timed. {remedy}, or give the cost, like "
+            "--save 90s."
         )
-    scale = scale_of(size, given)
+    scale = size_ratio(size, given)
     values = {
         "save_s": save and max(save.median_s * scale, SHORTEST_S),
         "lag_s": measured.lag and measured.lag.median_s * scale,
@@ -44,7 +46,7 @@ def of_run(inputs: RunInputs, given: dict[str, Any]) -> tuple[dict[str, Any], li
     found = {key: value for key, value in values.items() if value}
     costs = MeasuredCosts(
         file=path,
-        source=_SOURCES.get(timeline.source, "a log"),
+        source=_SOURCE_NAMES.get(timeline.source, "a log"),
         runs=1,
         bytes=size,
         scale=scale,
@@ -53,13 +55,12 @@ def of_run(inputs: RunInputs, given: dict[str, Any]) -> tuple[dict[str, Any], li
         save_high_s=save.high_s * scale if save and save.high_s is not None else None,
         saves=save.count if save else 0,
     )
-    findings = [each for each in timeline.findings if each.code not in _OF_TOTALS]
-    findings += [
-        each
-        for each in run_costs.doubts(timeline)
-        if not (each.code == "durability_not_seen" and "lag_s" in given)
-        and each.code not in ("saves_not_seen", "saves_not_timed")
-    ]
+    findings = [finding for finding in timeline.findings if finding.code not in _ABOUT_TOTALS]
+    # A save that could not be timed was refused above, unless --save gave its cost.
+    settled = {"saves_not_seen", "saves_not_timed"}
+    if "lag_s" in given:
+        settled.add("durability_not_seen")
+    findings += [finding for finding in run_costs.doubts(timeline) if finding.code not in settled]
     if size and scale != 1:
         findings.append(
             Finding(
@@ -71,4 +72,4 @@ def of_run(inputs: RunInputs, given: dict[str, Any]) -> tuple[dict[str, Any], li
                 ),
             )
         )
-    return found | {"costs": costs}, findings
+    return FoundCosts(found | {"costs": costs}, findings)

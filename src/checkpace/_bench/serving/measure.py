@@ -92,20 +92,5 @@ def _visible_gpus() -> dict[str, int]:
 
 
 def _command_to_repeat(inputs: ServeInputs) -> str:
-    flags = runs.as_flags(
-        ready=inputs.ready,
-        request=inputs.request,
-        request_url=inputs.request_url if inputs.request_url != inputs.ready else None,
-        storage=inputs.storages,
-        criu=inputs.criu,
-        system=inputs.systems,
-        runs=inputs.runs,
-        timeout=runs.timeout_to_repeat(inputs.timeout_s),
-        requests=inputs.requests,
-        concurrency=inputs.concurrency,
-        phase=[f"{name}={pattern}" for name, pattern in inputs.phases.items()],
-        ignore=inputs.ignore,
-        evict=inputs.evict,
-        disclose=[f"{item}={text}" for item, text in inputs.disclose.items()],
-    )
+    flags = runs.flags_to_repeat(inputs)
     return shlex.join(["checkpace", "bench-serve", *flags, "--", *inputs.command])

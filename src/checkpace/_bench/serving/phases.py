@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-LAST = "first answer"
-"""The name of the phase from the last matching line until the server answers."""
+from checkpace._core.documents.serve import LAST_PHASE
+
 _POLL_S = 0.01
 _MAX_LINE_LENGTH = 2**16
 
@@ -55,5 +55,5 @@ def durations(matched_at: Mapping[str, float], began: float, answered: float) ->
         end = min(matched_at[name], answered)
         phases_s[name] = end - start
         start = end
-    phases_s[LAST] = answered - start
+    phases_s[LAST_PHASE] = answered - start
     return phases_s

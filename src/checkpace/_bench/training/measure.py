@@ -102,12 +102,5 @@ def _command_to_repeat(inputs: BenchInputs, nodes: int, local_ranks: int) -> str
     torchrun = []
     if nodes * local_ranks > 1:
         torchrun = ["torchrun", f"--nnodes={nodes}", f"--nproc-per-node={local_ranks}", "-m"]
-    flags = runs.as_flags(
-        workload=inputs.workload,
-        engine=inputs.engines,
-        storage=inputs.storages,
-        baseline=inputs.baseline,
-        runs=inputs.runs,
-        timeout=runs.timeout_to_repeat(inputs.timeout_s),
-    )
+    flags = runs.flags_to_repeat(inputs)
     return shlex.join([*torchrun, "checkpace", "bench", *flags])

@@ -1,8 +1,10 @@
 """Declare the documents of `checkpace audit`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
+from checkpace._core import values
 from checkpace._core.documents.base import Document, Record
+from checkpace._core.options import Group, Option
 
 Status = Literal["disclosed", "partial", "missing"]
 Verdict = Literal["reproduces", "within_rounding", "does_not_reproduce", "no_operands"]
@@ -169,7 +171,16 @@ class AuditInputs(Record):
     """The audit was run with these arguments."""
 
     files: tuple[str, ...]
-    write_claim: str | None = None
+    write_claim: Annotated[
+        str | None,
+        Option(
+            "--write-claim",
+            values.PATH,
+            Group.OUTPUT,
+            "Also write what was found as a claim file in TOML, for you to correct. With no FILE "
+            "to audit, an empty one.",
+        ),
+    ] = None
 
 
 class Audit(Audited, Document):

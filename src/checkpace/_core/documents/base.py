@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, Self
 
@@ -13,6 +14,8 @@ from checkpace._core.findings import Finding
 from checkpace._core.version import __version__
 
 _LARGEST_BYTES = 256 * 2**20
+_NEVER_ZERO = ("interval_s", "schedule_s", "mtbf_s", "compression", "deduplication")
+"""A plan divides by these."""
 
 
 class Record(BaseModel):
@@ -79,3 +82,16 @@ class Document(Record):
                 f"{path}: is not a{'n' * kind.startswith('a')} {kind} that this checkpace reads "
                 f"({place}: {first['msg']}). {remedy}"
             ) from None
+
+
+def require_plausible(values: Mapping[str, object], path: object) -> None:
+    """Refuse numbers from a file that would overflow a plan. No flag's check has seen them."""
+    for key, value in values.items():
+        for number in value if isinstance(value, tuple) else (value,):
+            if not isinstance(number, int | float) or (number == 0 and key not in _NEVER_ZERO):
+                continue
+            if not 1e-12 <= number <= 1e21:
+                raise InputError(
+                    f"{path}: gives {quote(number, 24)} for {key}, which cannot be right. If it "
+                    "was edited, make it again."
+                )

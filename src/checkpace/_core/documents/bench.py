@@ -1,9 +1,13 @@
 """The document of `checkpace bench`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
+from checkpace._core import values
 from checkpace._core.documents.base import Record
 from checkpace._core.documents.measured import Measurement, Overhead, Ratio, Samples
+from checkpace._core.documents.shared_options import RUNS, TIMEOUT
+from checkpace._core.options import Group, Option
+from checkpace._core.vocabulary import HOUR
 
 CLOCKS = ("blocked_s", "added_s", "durable_s", "load_s", "restore_s")
 LIMIT_OF = {"blocked_s": "copy_s", "durable_s": "write_s", "load_s": "read_s"}
@@ -15,12 +19,45 @@ MACHINE = "the machine"
 class BenchInputs(Record):
     """Holds the command's options, with their defaults filled in."""
 
-    workload: str
-    engines: tuple[str, ...]
-    storages: tuple[str, ...]
-    baseline: str | None
-    runs: int
-    timeout_s: float
+    workload: Annotated[
+        str,
+        Option(
+            "--workload",
+            values.text("NAME"),
+            Group.WORKLOAD,
+            "tiny, gpt2, llama-8b, llama-70b, llama-405b, llama-1t, or your own module:function.",
+        ),
+    ] = "gpt2"
+    engines: Annotated[
+        tuple[str, ...],
+        Option(
+            "--engine",
+            values.names("NAME"),
+            Group.WORKLOAD,
+            "checkpace, torch-save, safetensors, dcp, dcp-async, tensorizer, orbax, all, or your "
+            "own module:Class.",
+        ),
+    ] = ("checkpace", "torch-save", "dcp-async")
+    storages: Annotated[
+        tuple[str, ...],
+        Option(
+            "--storage",
+            values.PATHS.named("LOCATION"),
+            Group.WORKLOAD,
+            "A folder, s3://... or gs://...",
+        ),
+    ] = (".",)
+    baseline: Annotated[
+        str | None,
+        Option(
+            "--baseline",
+            values.text("NAME"),
+            Group.WORKLOAD,
+            "The engine to compare with. Default: torch-save, if it runs.",
+        ),
+    ] = None
+    runs: Annotated[int, RUNS] = 10
+    timeout_s: Annotated[float, TIMEOUT] = HOUR
 
 
 class Workload(Record):

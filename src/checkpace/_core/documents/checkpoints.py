@@ -1,20 +1,62 @@
 """The document of `checkpace checkpoints`."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
+from checkpace._core import values
 from checkpace._core.documents.base import Document, Record
+from checkpace._core.options import Group, Option
 from checkpace._core.vocabulary import CheckpointStatus
 
 
 class CheckpointInputs(Record):
+    """Names the location, and says what was to be done there."""
+
     location: str
-    verify: bool = False
-    step: int | None = None
-    export: str | None = None
-    part: str | None = None
-    rollback: int | None = None
-    pin: int | None = None
+    verify: Annotated[
+        bool,
+        Option("--verify", values.SWITCH, Group.ACTIONS, "Read every byte against its checksum."),
+    ] = False
+    step: Annotated[
+        int | None,
+        Option("--step", values.INTEGER, Group.ACTIONS, "Only the checkpoint of this step."),
+    ] = None
+    export: Annotated[
+        str | None,
+        Option(
+            "--export",
+            values.PATH,
+            Group.ACTIONS,
+            "Write the newest model as one safetensors file.",
+        ),
+    ] = None
+    part: Annotated[
+        str | None,
+        Option(
+            "--part",
+            values.text("NAME"),
+            Group.ACTIONS,
+            "The model to export. Default: the only one, or 'model'.",
+        ),
+    ] = None
+    rollback: Annotated[
+        int | None,
+        Option(
+            "--rollback",
+            values.INTEGER.named("STEP"),
+            Group.ACTIONS,
+            "Make the next launch go on from this step. Deletes nothing.",
+        ),
+    ] = None
+    pin: Annotated[
+        int | None,
+        Option(
+            "--pin",
+            values.INTEGER.named("STEP"),
+            Group.ACTIONS,
+            "Keep the checkpoint of this step for good.",
+        ),
+    ] = None
     mirror: str | None = None
     """The mirror that was rolled back or pinned along with the location."""
 

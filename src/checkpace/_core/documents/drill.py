@@ -1,36 +1,135 @@
 """Define the document of `checkpace drill`, which is called a receipt."""
 
+from dataclasses import replace
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
+from checkpace._core import values
 from checkpace._core.documents.base import Document, Record
 from checkpace._core.documents.measured import Machine, NoticeShare, Samples, Storage
+from checkpace._core.documents.shared_options import GRACE, SAVED
+from checkpace._core.options import Group, Option
+from checkpace._core.values import ValueType
+from checkpace._core.vocabulary import HOUR
 
 Verdict = Literal["passed", "failed", "inconclusive"]
 Kind = Literal["kill", "damage", "notice"]
 Curve = tuple[tuple[int, float], ...]
 """A curve pairs steps with their losses, and is thinned to a few thousand points."""
+CLOUD_GRACE_S = {"aws": 120, "gcp": 30, "azure": 30}
+"""Each cloud gives this much notice before it takes a spot machine back."""
 
 
 class DrillInputs(Record):
     """The command and the options that the drill was given."""
 
     command: tuple[str, ...]
-    kills: int
-    seed: int
-    steps: int | None
-    progress: str | None
-    saved: str | None
-    log: str | None
-    scratch: str
-    keep_scratch: bool
-    interrupt_command: str | None
-    damage: bool
-    notice: str | None
-    grace_s: float | None
-    manifest: str | None
-    cloud: str | None
-    timeout_s: float
+    kills: Annotated[
+        int,
+        Option(
+            "--kills",
+            values.count(least=0, most=1000),
+            Group.KILLS,
+            "How many kills, every other one in mid-save.",
+        ),
+    ] = 3
+    damage: Annotated[
+        bool,
+        Option(
+            "--damage",
+            values.SWITCH,
+            Group.KILLS,
+            "Also corrupt the newest checkpoint, and expect a fall back.",
+        ),
+    ] = False
+    notice: Annotated[
+        str | None,
+        Option(
+            "--notice",
+            ValueType("SIGNAL", accepts=str | int),
+            Group.KILLS,
+            "Also send this, like TERM, once for each kill; time the save.",
+        ),
+    ] = None
+    seed: Annotated[int, Option("--seed", values.INTEGER, Group.KILLS, "Chooses the moments.")] = 0
+    interrupt_command: Annotated[
+        str | None,
+        Option(
+            "--interrupt-command",
+            values.text("COMMAND"),
+            Group.KILLS,
+            "Kills the job under another scheduler. It may hold {dir}, {pid} and {signal}.",
+        ),
+    ] = None
+    progress: Annotated[
+        str | None,
+        Option(
+            "--progress",
+            values.text("REGEX"),
+            Group.RUN,
+            "A step's line, with groups named step and loss; or trainer, lightning, megatron, "
+            "torchtitan or plain. Default: checkpace's ledger, or the preset that fits.",
+        ),
+    ] = None
+    saved: Annotated[str | None, SAVED] = None
+    log: Annotated[
+        str | None,
+        Option(
+            "--log",
+            values.INPUT_FILE,
+            Group.RUN,
+            "Where those lines go, if not to the output. It may hold {dir}.",
+        ),
+    ] = None
+    grace_s: Annotated[float | None, replace(GRACE, type=values.DURATION, group=Group.GRACE)] = None
+    manifest: Annotated[
+        str | None,
+        Option(
+            "--manifest",
+            values.INPUT_FILE,
+            Group.GRACE,
+            "A Kubernetes manifest, for its grace period.",
+        ),
+    ] = None
+    cloud: Annotated[
+        str | None,
+        Option(
+            "--cloud",
+            values.choice(list(CLOUD_GRACE_S)),
+            Group.GRACE,
+            "aws, gcp or azure, for a spot machine's grace period.",
+        ),
+    ] = None
+    steps: Annotated[
+        int | None,
+        Option(
+            "--steps",
+            values.count(most=10**12),
+            Group.RUNS,
+            "End each run at this step. Default: its own end.",
+        ),
+    ] = None
+    timeout_s: Annotated[
+        float, Option("--timeout", values.DURATION, Group.RUNS, "How long one launch may take.")
+    ] = HOUR
+    scratch: Annotated[
+        str,
+        Option(
+            "--scratch",
+            values.PATH.named("FOLDER"),
+            Group.RUNS,
+            "Where the scratch folder is made.",
+        ),
+    ] = "."
+    keep_scratch: Annotated[
+        bool,
+        Option(
+            "--keep-scratch",
+            values.SWITCH,
+            Group.RUNS,
+            "Leave it there, with each launch's output.",
+        ),
+    ] = False
 
 
 class Check(Record):

@@ -1,36 +1,123 @@
 """The document of `checkpace review`."""
 
-from typing import Literal
+from dataclasses import replace
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from checkpace._core import values
 from checkpace._core.documents.base import Document, Record
 from checkpace._core.documents.fit import Rate
+from checkpace._core.documents.logs import COLUMNS, DATE_FORMAT, TREAT
 from checkpace._core.documents.measured import NoticeShare
+from checkpace._core.documents.shared_options import PROGRESS, SAVED
 from checkpace._core.endings import Ending
+from checkpace._core.errors import InputError
+from checkpace._core.options import Group, Option
 from checkpace._core.vocabulary import Cause, RunSource, Treatment
 
 Loss = Literal["save_blocked", "save_slowdown", "rework", "restore", "downtime", "unaccounted"]
 Verdict = Literal["holds", "too_early", "replan", "no_plan"]
 
 
+def _read_threshold(given: str | float, flag: str) -> float:
+    percent = values.read_percent(given, flag, most=1e6)
+    if 0 < percent < 1 and "%" not in str(given):
+        raise InputError(f"{flag} is in percent. For {percent:.0%}, write {100 * percent:g}.")
+    return percent / 100
+
+
+_THRESHOLD = replace(values.SHARE, metavar="PERCENT", read=_read_threshold)
+
+
 class RunInputs(Record):
+    """Names a run's ledger, logs or table of events, and says how they are to be read."""
+
     sources: tuple[str, ...]
-    progress: str | None = None
-    saved: str | None = None
-    column: dict[str, str] = Field(default_factory=dict)
-    date_format: str | None = None
+    progress: Annotated[str | None, PROGRESS] = None
+    saved: Annotated[str | None, SAVED] = None
+    column: Annotated[
+        dict[str, str],
+        Option(
+            "--column",
+            COLUMNS,
+            Group.RUN,
+            "The column that holds a field of a table of events: time, event, step, cause or gpus.",
+        ),
+    ] = Field(default_factory=dict)
+    date_format: Annotated[str | None, DATE_FORMAT.in_group(Group.RUN)] = None
 
 
 class ReviewInputs(RunInputs):
-    plan: str | None = None
-    threshold: float = 0.2
-    since_s: float | None = None
-    scheduler_log: tuple[str, ...] = ()
-    treat: dict[str, Treatment] = Field(default_factory=dict)
-    gpus: int | None = None
-    step_flops: float | None = None
-    peak_flops: float | None = None
+    """Holds the options of a review, with their defaults filled in."""
+
+    plan: Annotated[
+        str | None,
+        Option(
+            "--plan",
+            values.INPUT_FILE,
+            Group.PLAN,
+            "The plan to hold the run against. Default: the ledger's own.",
+        ),
+    ] = None
+    threshold: Annotated[
+        float, Option("--threshold", _THRESHOLD, Group.PLAN, "How far a rate or a cost may move.")
+    ] = 0.2
+    since_s: Annotated[
+        float | None,
+        Option(
+            "--since",
+            values.DATE,
+            Group.PLAN,
+            "Judge the plan from here, like 2026-03-30 or now-30d.",
+        ),
+    ] = None
+    scheduler_log: Annotated[
+        tuple[str, ...],
+        Option(
+            "--scheduler-log",
+            values.INPUT_FILES,
+            Group.RUN,
+            "sacct's export, for causes and time in the queue.",
+        ),
+    ] = ()
+    treat: Annotated[dict[str, Treatment], TREAT.in_group(Group.RUN)] = Field(default_factory=dict)
+    gpus: Annotated[
+        int | None,
+        Option(
+            "--gpus",
+            values.COUNT,
+            Group.COMPUTE,
+            "The job's size in GPUs. Default: the scheduler's, or the ranks.",
+        ),
+    ] = None
+    step_flops: Annotated[
+        float | None,
+        Option(
+            "--step-flops",
+            values.FLOPS,
+            Group.COMPUTE,
+            "Of one step of the whole job, like 2.4e18. For the MFU.",
+        ),
+    ] = None
+    peak_flops: Annotated[
+        float | None,
+        Option("--peak-flops", values.FLOPS, Group.COMPUTE, "Of one GPU in a second, like 989T."),
+    ] = None
+
+
+class ReviewOptions(ReviewInputs):
+    """Declares every option of `checkpace review`, with the one that its document leaves out."""
+
+    prometheus: Annotated[
+        str | None,
+        Option(
+            "--prometheus",
+            values.PATH,
+            Group.OUTPUT,
+            "Also write metrics, for a textfile collector.",
+        ),
+    ] = None
 
 
 class ReviewedAttempt(Record):

@@ -23,7 +23,6 @@ class EngineInfo(NamedTuple):
 
 
 OURS = "checkpace"
-DEFAULT = (OURS, "torch-save", "dcp-async")
 _DCP_SETUP = "get_state_dict and set_state_dict, with its default file writer and reader"
 KNOWN = {
     OURS: EngineInfo("store:StoreEngine", "torch", "checkpace", "a Store with its defaults"),
