@@ -103,7 +103,7 @@ def replay(flags: Flags, logs: Annotated[list[str] | None, _LOGS] = None) -> Non
 
 @_command("checkpace._core.documents.checkpoints:CheckpointInputs")
 def checkpoints(flags: Flags, location: Annotated[str, _LOCATION]) -> None:
-    """List, verify, export, pin or roll back the checkpoints in a location.
+    """List, verify, export, pin or roll back a run's checkpoints.
 
     The exit status is 1 when one is damaged.
 
