@@ -6,9 +6,9 @@ from pathlib import Path
 
 from checkpace._core.documents.bench import LIMIT_OF, MACHINE, Bench
 from checkpace._core.documents.serve import BenchServe
-from checkpace._report import bench as training
-from checkpace._report import measured
-from checkpace._report import serve as serving
+from checkpace._report.views import bench as training
+from checkpace._report.views import bench_serve as serving
+from checkpace._report.views import measured
 
 ROOT = Path(__file__).parents[1]
 RESULTS, PAGE = ROOT / "benchmarks/results", ROOT / "docs/benchmarks.md"
@@ -36,6 +36,17 @@ NOTES = {
     "tiny": "At this size fixed costs decide: checkpace syncs each stage of its commit, and "
     "imports DCP.",
     "s3": "The server shares the two cores with the steps, which is why a save adds so much.",
+}
+ITEM_LABELS = {
+    "model": "Model",
+    "checkpoint_size": "Size",
+    "hardware": "Hardware",
+    "engine": "Engines",
+    "clocks": "Clocks",
+    "baseline": "Baseline",
+    "storage": "Storage",
+    "runs": "Runs",
+    "after_restore": "Restored",
 }
 # Each case repeats these items of the disclosure, since it may come from another machine.
 CASE_ITEMS = ("Model", "Size", "Hardware", "Engines", "Baseline", "Storage", "Runs", "Restored")
@@ -106,7 +117,7 @@ def target_rows(document):
         yield {
             "Ratio of medians": name,
             "Medians": " / ".join(f"{median:.3f} s" for median in medians),
-            "Measured": measured.times(comparison),
+            "Measured": measured.format_ratio(comparison),
             "Target": "".join(f"{kind.replace('_', ' ')} {limit}" for kind, limit in bound.items()),
             "Verdict": verdict(comparison, bound),
         }
@@ -139,11 +150,23 @@ def bullets(notes):
     return "\n".join(lines)
 
 
+def disclosure_notes(document):
+    """Yield what a checkpoint holds, and then the nine items, with any status that falls short."""
+    yield measured.capture_note(document)
+    for name, item in document.disclosure:
+        status = [] if item.status == "disclosed" else [f"{item.status.upper()}."]
+        yield ITEM_LABELS[name], [*status, item.text]
+
+
+def worse_sentences(document):
+    return list(measured.worse_sentences(document)) or [training.never_behind(document)]
+
+
 def section(title, document, headline, blocks, remarks, items=None):
     """Yield a benchmark's paragraphs. `items` keeps only those of the disclosure that it names."""
     disclosure = [
         (label, sentences)
-        for label, sentences in measured.disclosure_notes(document)
+        for label, sentences in disclosure_notes(document)
         if items is None or label in items
     ]
     # Only a finding's first sentence is shown. The rest is advice for whoever ran the command.
@@ -161,20 +184,22 @@ def section(title, document, headline, blocks, remarks, items=None):
 
 def training_section(title, document, notes=(), items=None):
     headline = [*training.headline(document), *notes]
-    blocks = training.blocks(document, document.inputs.storages[0])
-    return section(title, document, headline, blocks, training.remarks(document), items)
+    blocks = training.rows_by_clock(document, document.inputs.storages[0])
+    return section(title, document, headline, blocks, training.notes(document), items)
 
 
 def serving_section(title, document):
-    remarks = [("Worse", measured.worse_sentences(document)), *serving.remarks(document)]
-    return section(title, document, serving.headline(document), serving.blocks(document), remarks)
+    remarks = [("Worse", measured.worse_sentences(document)), *serving.notes(document)]
+    return section(
+        title, document, serving.headline(document), serving.rows_by_title(document), remarks
+    )
 
 
 def text():
     """Return the whole page."""
     gpt2 = load_bench("gpt2")
     others = {title: load_bench(name) for name, title in OTHERS.items()}
-    worse = [(title, training.worse(bench)) for title, bench in {"GPT-2": gpt2, **others}.items()]
+    worse = [(title, worse_sentences(bench)) for title, bench in {"GPT-2": gpt2, **others}.items()]
     parts = [
         "# Benchmarks",
         INTRODUCTION,

@@ -1,4 +1,4 @@
-"""The page in a real browser, which can reach no address."""
+"""Opens the page in a real browser, which can reach no address."""
 
 import base64
 import io
@@ -16,7 +16,7 @@ from tests.support.services import require
 
 pytestmark = pytest.mark.slow
 A4_PIXELS, PHONE_PIXELS = 673, 390
-BROKEN_IMAGES = "[...document.images].filter(each => !each.naturalWidth).map(each => each.alt)"
+BROKEN_IMAGES = "[...document.images].filter(img => !img.naturalWidth).map(img => img.alt)"
 TOO_WIDE = "document.documentElement.scrollWidth > innerWidth"
 
 
@@ -41,7 +41,12 @@ def visit(browser, tmp_path):
     address = (tmp_path / "report.html").as_uri()
     tab.on("console", lambda message: seen.messages.append(message.text))
     tab.on("pageerror", lambda error: seen.messages.append(error.message))
-    tab.on("request", lambda each: each.url != address and seen.requests.append(each.url))
+
+    def note_request(request):
+        if request.url != address:
+            seen.requests.append(request.url)
+
+    tab.on("request", note_request)
 
     def go(html):
         (tmp_path / "report.html").write_text(html, encoding="utf-8")
@@ -69,7 +74,7 @@ def test_every_kind_loads_offline_without_a_message(visit, everything):
 
 def test_it_prints_whole_with_the_decision_first(visit, everything):
     tab, _ = visit(everything)
-    pages = [each.extract_text() for each in PdfReader(io.BytesIO(tab.pdf(format="A4"))).pages]
+    pages = [page.extract_text() for page in PdfReader(io.BytesIO(tab.pdf(format="A4"))).pages]
     assert "The decision" in pages[0]
     assert "Total loss" in "".join(pages)
     tab.emulate_media(media="print")
@@ -83,9 +88,9 @@ def test_text_from_outside_stays_text(visit, tmp_path):
     assert tab.title() == HOSTILE
     assert tab.locator("script, i, img:not([src^='data:'])").count() == 0
     for place in ("h1", "td:first-child", "blockquote", "samp", ".given"):
-        assert any(HOSTILE in each for each in tab.locator(place).all_text_contents()), place
+        assert any(HOSTILE in text for text in tab.locator(place).all_text_contents()), place
     shown = tab.locator("body").text_content()
-    assert all(each in shown for each in ("<i>receipt.json", r"\u202egpj.exe", r"\x1b[2J", "訓練"))
+    assert all(text in shown for text in ("<i>receipt.json", r"\u202egpj.exe", r"\x1b[2J", "訓練"))
     assert tab.evaluate(BROKEN_IMAGES) == []
     source = tab.get_by_alt_text("The failure rate by segment").get_attribute("src")
     chart = lxml.etree.fromstring(base64.b64decode(source.partition(",")[2]))
@@ -94,7 +99,7 @@ def test_text_from_outside_stays_text(visit, tmp_path):
 
 def test_these_checks_see_a_bad_page(visit):
     tab, seen = visit('<img alt="a" src="gone.png"><script>gone()</script><hr width="9000">')
-    assert [each.rpartition("/")[2] for each in seen.requests] == ["gone.png"]
+    assert [url.rpartition("/")[2] for url in seen.requests] == ["gone.png"]
     assert "gone is not defined" in seen.messages
     assert tab.evaluate(BROKEN_IMAGES) == ["a"]
     assert tab.evaluate(TOO_WIDE)

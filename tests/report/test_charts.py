@@ -1,4 +1,4 @@
-"""What the charts draw, against formulas, lifelines and a run's own books."""
+"""Checks what the charts draw against formulas, lifelines and a run's own books."""
 
 import json
 
@@ -8,7 +8,7 @@ from lifelines import KaplanMeierFitter, WeibullFitter
 from pytest import approx
 
 import checkpace
-from checkpace._report.html import charts
+from checkpace._report.charts import drawing
 from tests.report.documents import DOCUMENTS, edited, named_log, reviewed
 from tests.support.logs import lives
 from tests.support.runs import DAY, HOUR, Job
@@ -17,7 +17,7 @@ from tests.support.runs import DAY, HOUR, Job
 @pytest.fixture
 def drawn(monkeypatch):
     """Report on a document, and give each chart's panels by its title."""
-    found, finished = {}, charts.finished
+    found, finished = {}, drawing.finished
 
     def keep(axes, title, *rest, **options):
         found[title] = axes
@@ -27,12 +27,12 @@ def drawn(monkeypatch):
         checkpace.report(document)
         return found
 
-    monkeypatch.setattr(charts, "finished", keep)
+    monkeypatch.setattr(drawing, "finished", keep)
     return draw
 
 
 def labelled(axes, label):
-    (found,) = [each for each in axes.get_children() if str(each.get_label()).startswith(label)]
+    (found,) = [child for child in axes.get_children() if str(child.get_label()).startswith(label)]
     return found
 
 
@@ -42,7 +42,7 @@ def band_at(band, x):
 
 
 def exact_loss(interval, mtbf, save, restore):
-    """From Daly's (2006) expected wall time of a segment."""
+    """Compute the loss from Daly's (2006) expected wall time of a segment."""
     return 1 - interval / (mtbf * np.exp(restore / mtbf) * np.expm1((interval + save) / mtbf))
 
 
@@ -51,12 +51,12 @@ def test_the_loss_curve_its_parts_and_its_marks(drawn):
     (axes,) = drawn(plan)["Loss against interval"]
     intervals, total = labelled(axes, "Total loss").get_data()
     assert total == approx(exact_loss(intervals, 8 * HOUR, 120, 600))
-    parts = (labelled(axes, each).get_ydata() for each in ("Saving", "Rework", "Restore"))
+    parts = (labelled(axes, name).get_ydata() for name in ("Saving", "Rework", "Restore"))
     assert sum(parts) == approx(total)
     assert band_at(labelled(axes, "At half and twice"), 600) == approx(
-        [exact_loss(600, each * HOUR, 120, 600) for each in (16, 4)]
+        [exact_loss(600, hours * HOUR, 120, 600) for hours in (16, 4)]
     )
-    marks = {each.get_text().split()[0]: each.xy[0] for each in axes.texts}
+    marks = {text.get_text().split()[0]: text.xy[0] for text in axes.texts}
     assert marks == {"Adopted": plan.interval_s, "Current": 600}
 
 
@@ -65,7 +65,7 @@ def test_a_logs_band_is_its_95_percent_interval(drawn, write):
     plan = checkpace.plan(log, nodes=1, save="2m", downtime=0, model="exact")
     (axes,) = drawn(plan)["Loss against interval"]
     assert band_at(labelled(axes, "Across"), plan.interval_s) == approx(
-        [exact_loss(plan.interval_s, each, 120, 0) for each in (plan.mtbf.high_s, plan.mtbf.low_s)]
+        [exact_loss(plan.interval_s, mtbf, 120, 0) for mtbf in (plan.mtbf.high_s, plan.mtbf.low_s)]
     )
 
 
@@ -73,7 +73,8 @@ def test_limits_are_hatched_and_storage_is_drawn_apart(drawn):
     plan = checkpace.plan(mtbf="72h", save="2m", size="720GB", bandwidth="200MB/s", rpo="3h")
     found = drawn(plan)
     (axes,) = found["Loss against interval"]
-    too_often, too_seldom = (labelled(axes, f"Ruled out by the {e}") for e in ("bandwidth", "RPO"))
+    too_often = labelled(axes, "Ruled out by the bandwidth")
+    too_seldom = labelled(axes, "Ruled out by the RPO")
     assert too_often.get_x() + too_often.get_width() == approx(720e9 / 200e6)
     assert too_seldom.get_x() == approx(3 * HOUR - 120)
     intervals, written = found["Storage against interval"][0].lines[0].get_data()
@@ -97,39 +98,44 @@ def test_the_rate_by_segment_and_over_time(drawn, tmp_path):
     fit = checkpace.fit(named_log(tmp_path / "log", ["a", "b"]), gpus=64, by="jobname")
     found = drawn(fit)
     (axes,) = found["The failure rate by segment"]
-    names = [each.get_text() for each in axes.get_yticklabels()]
-    dots = {names[e.get_ydata()[0]]: e.get_xdata()[0] for e in axes.lines if e.get_marker() == "o"}
+    names = [label.get_text() for label in axes.get_yticklabels()]
+    dots = [line.get_xydata()[0] for line in axes.lines if line.get_marker() == "o"]
+    by_name = {names[int(row)]: mtbf_s for mtbf_s, row in dots}
     log = tmp_path / "log"
-    assert dots == approx(
+    assert by_name == approx(
         {"The whole log": fit.mtbf.mtbf_s}
-        | {e: checkpace.fit(log, gpus=64, where=f"jobname={e}").mtbf.mtbf_s for e in "ab"}
+        | {name: checkpace.fit(log, gpus=64, where=f"jobname={name}").mtbf.mtbf_s for name in "ab"}
     )
     for axes, cause in zip(found["The failure rate over time"], fit.causes.values(), strict=True):
         lines = axes.collections[0].get_segments()
-        assert [(each[0, 0] * DAY, each[0, 1]) for each in lines] == [
-            approx((each.from_s, each.events / each.expected)) for each in cause.periods
+        assert [(line[0, 0] * DAY, line[0, 1]) for line in lines] == [
+            approx((period.from_s, period.events / period.expected)) for period in cause.periods
         ]
 
 
 def test_every_sample_of_a_benchmark(drawn):
     bench = json.loads(DOCUMENTS["bench"].read_text())
     clocks = ("blocked_s", "added_s", "durable_s", "load_s", "restore_s")
-    series = [each[clock] for each in bench["results"] for clock in clocks]
-    series += [each[clock] for each in bench["limits"] for clock in ("copy_s", "write_s", "read_s")]
-    timed = [s for each in [*series, bench["fresh"]["start_s"]] if each for s in each["samples"]]
-    lines = [e for panels in drawn(DOCUMENTS["bench"]).values() for p in panels for e in p.lines]
-    dots = [x for each in lines if each.get_label() == "One run" for x in each.get_xdata()]
+    series = [result[clock] for result in bench["results"] for clock in clocks]
+    series += [
+        limit[clock] for limit in bench["limits"] for clock in ("copy_s", "write_s", "read_s")
+    ]
+    series.append(bench["fresh"]["start_s"])
+    timed = [sample for timing in series if timing for sample in timing["samples"]]
+    (panels,) = drawn(DOCUMENTS["bench"]).values()
+    lines = [line for axes in panels for line in axes.lines]
+    dots = [x for line in lines if line.get_label() == "One run" for x in line.get_xdata()]
     assert timed
     assert sorted(dots) == sorted(timed)
 
 
-def test_a_recovery_that_strays_is_drawn_though_most_are_not(drawn, tmp_path):
-    def stray(receipt):
+def test_a_recovery_that_departs_is_drawn_though_most_are_not(drawn, tmp_path):
+    def depart(receipt):
         first = receipt["recoveries"][0]
         wrong = first | {"losses": [[step, loss + 0.25] for step, loss in first["losses"]]}
         receipt["recoveries"] = [first] * 9 + [wrong]
 
-    above, below = drawn(edited("drill", tmp_path / "r.json", stray))["Loss against the reference"]
+    above, below = drawn(edited("drill", tmp_path / "r.json", depart))["Loss against the reference"]
     reference = json.loads(DOCUMENTS["drill"].read_text())["reference"]["losses"]
     assert labelled(above, "Reference").get_xydata().tolist() == reference
     assert labelled(below, "10. After").get_ydata() == approx(0.25)
@@ -141,11 +147,11 @@ def test_a_timeline_agrees_with_the_runs_books(drawn, tmp_path):
     found = drawn(review)
     bars = found["The attempts"][0]
     for label, part in (("Restore", "restore"), ("Rework", "rework")):
-        widths = [np.ptp(each.vertices[:, 0]) for each in labelled(bars, label).get_paths()]
+        widths = [np.ptp(bar.vertices[:, 0]) for bar in labelled(bars, label).get_paths()]
         assert len(widths) == 12
         assert sum(widths) * DAY == approx(played.spent[part], abs=12 * 30)
     (axes,) = found["Where the time went"]
-    names = (each.get_text() for each in axes.get_yticklabels())
+    names = (label.get_text() for label in axes.get_yticklabels())
     shares = dict(zip(names, axes.containers[0].datavalues, strict=True))
     assert shares["Rework"] == approx(played.spent["rework"] / played.wall, abs=0.002)
     assert shares["Downtime"] == approx(played.spent["downtime"] / played.wall, abs=0.002)

@@ -1,4 +1,4 @@
-"""What the page says, in what order, and what the command refuses."""
+"""Checks what the page says, in what order, and what the command refuses."""
 
 import subprocess
 import sys
@@ -62,7 +62,11 @@ def test_a_plans_fit_and_findings_are_shown_once(tmp_path):
     plan = checkpace.plan(named_log(tmp_path / "log", ["a"]), gpus=64, save="1m")
     tree = page(plan, plan.fit)
     assert len(tree.xpath("//article")) == 2
-    assert tree.xpath("//p[@class='finding']/code/text()") == [e.code for e in plan.findings] != []
+    assert (
+        tree.xpath("//p[@class='finding']/code/text()")
+        == [finding.code for finding in plan.findings]
+        != []
+    )
 
 
 def test_an_edited_plan_is_told_from_its_curve(tmp_path):
@@ -72,14 +76,14 @@ def test_an_edited_plan_is_told_from_its_curve(tmp_path):
 
 
 def test_audits_stand_side_by_side_with_their_evidence():
-    audits = [checkpace.audit(each) for each in ("cedana", "coreweave")]
+    audits = [checkpace.audit(name) for name in ("cedana", "coreweave")]
     (table,) = page(audits).xpath("//section[@id='pictures']//table")
-    assert table.xpath(".//th/text()") == [each.name for each in audits]
+    assert table.xpath(".//th/text()") == [audit.name for audit in audits]
     for column, audit in enumerate(audits, 2):
         cells = table.xpath(f"tbody/tr/td[{column}]")
         for cell, (_, item) in zip(cells, audit.items, strict=True):
             assert cell.xpath("span/text()") == [item.status]
-            assert all(each.text in cell.text_content() for each in item.evidence)
+            assert all(quote.text in cell.text_content() for quote in item.evidence)
 
 
 def test_a_comparison_leads_with_a_false_ratio_and_keeps_each_claims_notes(tmp_path):
@@ -134,7 +138,7 @@ def test_a_stored_plan_draws_its_own_curve(write, tmp_path):
 
 
 def test_documents_without_files_are_told_apart():
-    tree = page([checkpace.plan(mtbf=each, save="1m") for each in ("8h", "9h")])
+    tree = page([checkpace.plan(mtbf=mtbf, save="1m") for mtbf in ("8h", "9h")])
     assert tree.xpath("//article/h3/span/text()") == ["1 of 2", "2 of 2"]
 
 

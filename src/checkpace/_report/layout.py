@@ -1,92 +1,114 @@
-"""Paragraphs and tables for an 80-column terminal. Users' text stays text."""
+"""Wraps and shortens text for an 80-column terminal. Users' text stays text."""
 
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
-
-from rich.cells import cell_len
+from collections.abc import Iterable
 
 from checkpace._core.findings import Finding
 
-Row = dict[str, str]
-"""A table's cells, by their column's name."""
-Notes = Iterable[tuple[str, Iterable[str]]]
-"""Labels, each with its sentences."""
-
 WIDTH = 80
-_ROOM = WIDTH - 2
-_LABEL_WIDTH = 12
-_WORD = r"""(?:'[^']*'|"[^"]*"|\S)+"""
-_PHRASE = re.compile(rf"{_WORD}(?: +(?!-){_WORD})*")
-_TOGETHER = re.compile(r"(\d[dhm](?= \d+[hms])|--[a-z-]+(?= [\d'A-Z])|\S(?=.{1,300}'checkpace\[)) ")
+_COMMAND_WIDTH = WIDTH - len(" \\")
+_LONGEST_WORD = 64
+_SEVERITIES = ("error", "warning", "info")
+
+_SHELL_WORD = r"""(?:'[^']*'|"[^"]*"|\S)+"""
+_FLAG_AND_VALUES = re.compile(rf"{_SHELL_WORD}(?: +(?!-){_SHELL_WORD})*")
+_UNBREAKABLE_SPACE = re.compile(
+    r"""(
+        \d[dhm](?=\ \d+[hms])           # inside a duration: 1h 30m
+        | --[a-z-]+(?=\ [\d'A-Z])       # between a flag and its value
+        | \S(?=.{1,300}'checkpace\[)    # in a command that installs an extra
+    )\ """,
+    re.VERBOSE,
+)
 
 
 def printable(text: str) -> str:
-    """A job's name must not move the cursor or change the colours."""
+    """Escape control characters, so that a job's name cannot move the cursor or change colours."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def shortened(text: str, most: int = 24) -> str:
+    """Cut out the middle of a long name, as names often differ only at one end."""
+    if len(text) <= most:
+        return text
+    half = most // 2
+    return f"{text[: half - 2]}...{text[1 - half :]}"
+
+
+def clipped(text: str, most: int) -> str:
+    """Cut off the end of a long text, and break up any word that no line could hold."""
+    text = printable(" ".join(text.split()))
+    if len(text) > most:
+        text = text[: most - 3] + "..."
+    pieces = []
+    for word in text.split():
+        for start in range(0, len(word), _LONGEST_WORD):
+            pieces.append(word[start : start + _LONGEST_WORD])
+    return " ".join(pieces)
+
+
 def paragraph(text: str, first: str = "", rest: str = "") -> str:
-    # To be copied, words stay whole, as do durations, a flag with its value and an install command.
-    return textwrap.fill(
-        _TOGETHER.sub("\\1\0", printable(text)),
+    """Wrap text, with `first` before its first line and `rest` before the others.
+
+    What a user may want to copy, such as a path or a flag with its value, stays on one line.
+    """
+    # The text has no NUL once it is printable, so that can stand for a space that must not break.
+    protected = _UNBREAKABLE_SPACE.sub("\\1\0", printable(text))
+    wrapped = textwrap.fill(
+        protected,
         WIDTH,
         initial_indent=first,
         subsequent_indent=rest,
         break_long_words=False,
         break_on_hyphens=False,
-    ).replace("\0", " ")
+    )
+    return wrapped.replace("\0", " ")
 
 
 def command(text: str) -> str:
-    """Over several lines that a shell takes as one, broken before a flag where that will do."""
+    """Wrap a command over lines that a shell takes as one, breaking before a flag if possible."""
     lines = [" "]
-    for phrase in _PHRASE.findall(printable(text)):
-        for part in [phrase] if len(phrase) <= _ROOM - 4 else re.findall(_WORD, phrase):
-            if len(lines[-1]) + 1 + len(part) > _ROOM and lines[-1].strip():
-                lines[-1] += " "
-                lines.append("   ")
-            lines[-1] += f" {part}"
-            # Inside a word the next line has no indent, as the shell would part the word there.
-            while len(last := lines[-1]) > _ROOM and (cut := _cut(last, part)):
-                lines[-1:] = last[:cut], last[cut:]
+    for piece in _command_pieces(printable(text)):
+        if len(lines[-1]) + 1 + len(piece) > _COMMAND_WIDTH and lines[-1].strip():
+            lines[-1] += " "
+            lines.append("   ")
+        lines[-1] += f" {piece}"
+        # Between quotes, a backslash would become part of the word.
+        if "'" not in piece and '"' not in piece:
+            lines += _broken_inside_word(lines.pop())
     return "\\\n".join(lines)
 
 
-def _cut(line: str, word: str) -> int:
-    """After a comma or a slash. Between quotes, a backslash would become part of the word."""
-    return 0 if re.search("['\"]", word) else max(line.rfind(each, 0, _ROOM) for each in ",/") + 1
+def _command_pieces(text: str) -> list[str]:
+    """Split a command into flags with their values, or into words where those are too long."""
+    pieces = []
+    for phrase in _FLAG_AND_VALUES.findall(text):
+        if len(phrase) <= _COMMAND_WIDTH - 4:
+            pieces.append(phrase)
+        else:
+            pieces += re.findall(_SHELL_WORD, phrase)
+    return pieces
 
 
-def notes(entries: Notes) -> str:
-    """Labelled paragraphs. One with no sentences is left out."""
-    texts = ((label, " ".join(sentences)) for label, sentences in entries)
-    return "\n".join(
-        paragraph(text, label.ljust(_LABEL_WIDTH), " " * _LABEL_WIDTH)
-        for label, text in texts
-        if text
-    )
+def _broken_inside_word(line: str) -> list[str]:
+    """Break a line that is too long after its commas or slashes.
 
-
-def table(rows: Sequence[Row], left: Iterable[str] = ()) -> str:
-    """Columns in the first row's order, without those that are empty throughout."""
-    names = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
-    columns = []
-    # Rich's own table takes half a second for 200 candidates.
-    for name in names:
-        cells = [printable(cell) for cell in (name, *(row[name] for row in rows))]
-        width = max(map(cell_len, cells))
-        pad = str.ljust if name in left else str.rjust
-        columns.append([pad(cell, width - cell_len(cell) + len(cell)) for cell in cells])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
-
-
-def page(*blocks: str) -> str:
-    return "\n\n".join(filter(None, blocks))
+    The new lines have no indent, as the shell would split the word there.
+    """
+    lines = []
+    while len(line) > _COMMAND_WIDTH:
+        cut = max(line.rfind(",", 0, _COMMAND_WIDTH), line.rfind("/", 0, _COMMAND_WIDTH)) + 1
+        if not cut:
+            break
+        lines.append(line[:cut])
+        line = line[cut:]
+    return [*lines, line]
 
 
 def findings(found: Iterable[Finding]) -> str:
     """List findings, with the most severe first."""
-    order = ("error", "warning", "info")
-    ranked = sorted(found, key=lambda finding: order.index(finding.severity))
-    return "\n".join(paragraph(f"{f.code}: {f.message}", "! ", "  ") for f in ranked)
+    ranked = sorted(found, key=lambda finding: _SEVERITIES.index(finding.severity))
+    return "\n".join(
+        paragraph(f"{finding.code}: {finding.message}", "! ", "  ") for finding in ranked
+    )

@@ -1,6 +1,7 @@
 """Every kind of document, and a reader for a file of any of them."""
 
 import os
+from operator import attrgetter
 
 from checkpace._core.documents.audit import Audit, AuditComparison
 from checkpace._core.documents.base import Document
@@ -27,6 +28,14 @@ _MODELS: tuple[type[Document], ...] = (
     Checkpoints,
 )
 KINDS: dict[str, type[Document]] = {each.model_fields["kind"].default: each for each in _MODELS}
+_NEVER_EMPTY = {
+    "plan": ("mtbf",),
+    "review": ("attempts", "wall_s", "losses", "losses_s"),
+    "fit": ("rows.sources",),
+    "replay": ("candidates", "rows.sources"),
+    "audit-comparison": ("claims",),
+}
+"""The schemas allow these keys to be empty, but no command ever writes them so."""
 
 
 class _Heading(Document):
@@ -44,4 +53,8 @@ def load(path: str | os.PathLike[str]) -> Document:
     if kind not in KINDS:
         known = listing(KINDS, len(KINDS), "or")
         raise InputError(f"{path}: its kind is {quote(kind)}. Give a document of {known}.")
-    return KINDS[kind]._parse(text, path)
+    document = KINDS[kind]._parse(text, path)
+    for key in _NEVER_EMPTY.get(kind, ()):
+        if not attrgetter(key)(document):
+            raise InputError(f"{path}: has nothing for {key}. If it was edited, make it again.")
+    return document

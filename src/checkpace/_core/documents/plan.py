@@ -569,9 +569,9 @@ class Plan(Decision, Document):
     fit: Fit | None = None
 
     @classmethod
-    def _load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a plan, and check the numbers that a job, a replay or a review computes with."""
-        plan = super()._load(path)
+    def _parse(cls, text: str, path: str | os.PathLike[str]) -> Self:
+        """Parse a plan, and check the numbers that a job, a replay or a review computes with."""
+        plan = super()._parse(text, path)
         keys = [*Costs.model_fields, *Limits.model_fields]
         numbers = {key: getattr(plan.inputs, key) for key in keys}
         numbers |= {"downtime_s": plan.downtime_s, "schedule_s": plan.schedule_s}

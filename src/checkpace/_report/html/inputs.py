@@ -1,4 +1,4 @@
-"""A document's inputs, in words and units."""
+"""Writes the inputs that a document was made with, in words and units."""
 
 import shlex
 from typing import Any

@@ -1,71 +1,176 @@
-"""The whole page: every document's decision, then their pictures, then their inputs and method."""
+"""Builds the page: every document's decision, then their pictures, then their inputs and method."""
 
 import base64
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
-from itertools import count
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
 from markupsafe import Markup
 
-from checkpace._core.documents.audit import Audit
 from checkpace._core.documents.base import Document
 from checkpace._core.documents.kinds import KINDS
 from checkpace._core.documents.plan import Plan
-from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
-from checkpace._core.severity import Severity
 from checkpace._core.version import __version__
-from checkpace._report.html import (
-    audit,
-    bench,
-    charts,
-    checkpoints,
-    drill,
-    fit,
-    inputs,
-    plan,
-    review,
-)
-from checkpace._report.html.parts import Block, Chart, Listing, Table, Tone, View
+from checkpace._report.charts import drawing
+from checkpace._report.html import inputs
 from checkpace._report.layout import printable
+from checkpace._report.view import (
+    Chart,
+    Charts,
+    Checklist,
+    Notes,
+    Paragraph,
+    SideBySide,
+    View,
+    ViewPart,
+    as_cell,
+    side_by_side,
+    some_of,
+)
+from checkpace._report.views import view_of
 
-_VIEWS: dict[str, Callable[[Any], View]] = {
-    "plan": plan.of_plan,
-    "review": review.of_review,
-    "drill": drill.of_drill,
-    "fit": fit.of_fit,
-    "replay": plan.of_replay,
-    "bench": bench.of_bench,
-    "bench-serve": bench.of_serve,
-    "audit-comparison": audit.of_comparison,
-    "checkpoints": checkpoints.of_checkpoints,
-}
-_TONES: dict[Severity, Tone | None] = {"info": None, "warning": "unsure", "error": "bad"}
+_MOST_ROWS = 200
+"""A table has at most this many rows, so a page stays small however much its documents hold."""
+
+
+class _NamedDocument(NamedTuple):
+    source: str
+    """This is the name of the document's file, or is empty."""
+    document: Document
 
 
 @dataclass(frozen=True)
-class _Section:
+class _DocumentOnPage:
+    """This holds a view's parts, sorted into the places where the template shows them."""
+
     source: str
     view: View
-    pictures: list[Block]
-    details: list[Block]
-    written_by: str
-    notes: list[tuple[str, str]]
+    card: list[str]
+    pictures: list[ViewPart | Chart]
+    details: list[ViewPart | Chart]
     inputs: list[tuple[str, str]]
-    findings: Sequence[Finding]
 
 
 def render(documents: Sequence[tuple[str, Document]], title: str) -> str:
-    """Each document comes with the name of its file, or with none."""
-    ordered = sorted(_with_their_fits(documents), key=lambda each: list(KINDS).index(each[1].kind))
-    ordered = _told_apart(ordered)
-    with charts.styled():
-        sections = [_section(*each, [other for _, other in ordered]) for each in ordered]
+    """Give the page for these documents, each with the name of its file or with an empty name."""
+    named = _with_their_fits([_NamedDocument(*pair) for pair in documents])
+    named.sort(key=lambda entry: list(KINDS).index(entry.document.kind))
+    named = _numbered(named)
+
+    views = []
+    for entry in named:
+        with _naming_in_errors(entry):
+            views.append(_view_on_page(entry.document, named))
+    views = _with_checklists_side_by_side(views)
+
+    sections = []
+    for entry, view in zip(named, views, strict=True):
+        with _naming_in_errors(entry), drawing.styled():
+            sections.append(_arranged(entry, view))
+    return _template().render(
+        title=title, sections=sections, today=date.today(), version=__version__
+    )
+
+
+@contextmanager
+def _naming_in_errors(entry: _NamedDocument) -> Iterator[None]:
+    """Add the document's name to an exception, which stays checkpace's fault and not the file's."""
+    try:
+        yield
+    except Exception as error:
+        name = f"{entry.document.kind} {entry.source}".strip()
+        error.add_note(f"checkpace failed while it drew the {name}.")
+        raise
+
+
+def _with_their_fits(named: list[_NamedDocument]) -> list[_NamedDocument]:
+    """Add the fit that a plan from a log holds, unless the same fit is shown already."""
+    shown = list(named)
+    for source, plan in named:
+        if isinstance(plan, Plan) and plan.fit and all(plan.fit != fit for _, fit in shown):
+            shown.append(_NamedDocument(source, plan.fit))
+    return shown
+
+
+def _numbered(named: list[_NamedDocument]) -> list[_NamedDocument]:
+    """Tell apart several documents of one kind that have no file, as "1 of 2" and "2 of 2"."""
+    totals = Counter(document.kind for _, document in named)
+    seen = Counter[str]()
+    numbered = []
+    for source, document in named:
+        seen[document.kind] += 1
+        if not source and totals[document.kind] > 1:
+            source = f"{seen[document.kind]} of {totals[document.kind]}"
+        numbered.append(_NamedDocument(source, document))
+    return numbered
+
+
+def _view_on_page(document: Document, named: list[_NamedDocument]) -> View:
+    """Give the document's view. That of a fit leaves out the findings that its plan shows."""
+    repeated: set[Finding] = set()
+    for _, other in named:
+        if isinstance(other, Plan) and other.fit == document:
+            repeated.update(other.findings)
+    view = view_of(document)
+    return replace(view, findings=[finding for finding in view.findings if finding not in repeated])
+
+
+def _with_checklists_side_by_side(views: list[View]) -> list[View]:
+    """Join the checklists that have a subject, such as audits' nine items, in the first's place."""
+    checklists = [
+        part
+        for view in views
+        for part in view.parts
+        if isinstance(part, Checklist) and part.subject
+    ]
+    joined = []
+    for view in views:
+        parts: list[ViewPart] = []
+        for part in view.parts:
+            if not (isinstance(part, Checklist) and part.subject):
+                parts.append(part)
+            elif part is checklists[0]:
+                parts.append(side_by_side(checklists))
+        joined.append(replace(view, parts=parts))
+    return joined
+
+
+def _arranged(entry: _NamedDocument, view: View) -> _DocumentOnPage:
+    card = [*view.headline, *view.reasons]
+    pictures: list[ViewPart | Chart] = []
+    details: list[ViewPart | Chart] = []
+    notes: list[tuple[str, str]] = []
+    for part in view.parts:
+        if isinstance(part, Paragraph):
+            card.insert(0 if part.leads else len(card), part.text)
+        elif isinstance(part, Notes):
+            notes += part.entries
+        elif part.featured:
+            pictures += _blocks(part)
+        else:
+            details += _blocks(part)
+    if notes:
+        details.append(Notes(notes))
+    given = inputs.given(dict(entry.document)["inputs"])
+    given.append(("written by", entry.document.written_by))
+    return _DocumentOnPage(entry.source, view, card, pictures, details, given)
+
+
+def _blocks(part: ViewPart) -> Iterable[ViewPart | Chart]:
+    if isinstance(part, Charts):
+        return part.draw()
+    if isinstance(part, SideBySide):
+        return part.in_threes()
+    return [part]
+
+
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -75,86 +180,19 @@ def render(documents: Sequence[tuple[str, Document]], title: str) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["base64"] = _base64
-    return environment.get_template("page.html").render(
-        title=title, sections=sections, today=date.today(), version=__version__
+    environment.globals.update(most_rows=_MOST_ROWS, some_of=some_of)
+    environment.filters.update(
+        as_cell=as_cell, base64=_base64, class_name=lambda block: type(block).__name__
     )
-
-
-def _with_their_fits(documents: Sequence[tuple[str, Document]]) -> Iterator[tuple[str, Document]]:
-    """A plan from a log holds its fit, which is shown unless the same one is shown already."""
-    yield from documents
-    shown = [each for _, each in documents]
-    for source, each in documents:
-        if isinstance(each, Plan) and each.fit and each.fit not in shown:
-            shown.append(each.fit)
-            yield source, each.fit
-
-
-def _told_apart(documents: list[tuple[str, Document]]) -> list[tuple[str, Document]]:
-    """Several of one kind that come from no file are numbered."""
-    totals = Counter(each.kind for _, each in documents)
-    places = {kind: count(1) for kind in totals}
-    return [
-        (source or f"{place} of {totals[each.kind]}" * (totals[each.kind] > 1), each)
-        for source, each in documents
-        for place in [next(places[each.kind])]
-    ]
-
-
-def _section(source: str, document: Document, among: list[Document]) -> _Section:
-    # A plan repeats its fit's findings.
-    plans = (each for each in among if isinstance(each, Plan) and each.fit == document)
-    told = {finding for each in plans for finding in each.findings}
-    try:
-        if isinstance(document, Audit):
-            view = audit.of_audit(document, [each for each in among if isinstance(each, Audit)])
-        else:
-            view = _VIEWS[document.kind](document)
-        notes = [(label, " ".join(sentences)) for label, sentences in view.notes]
-        given = inputs.given(dict(document)["inputs"])
-    except (ArithmeticError, AssertionError, LookupError, RuntimeError, ValueError) as error:
-        # A schema holds each value's type, and not the many ways in which they must agree.
-        raise InputError(
-            f"{source or document.kind}: its values cannot be drawn ({error!r}). If it was "
-            "edited, make it again."
-        ) from error
-    return _Section(
-        source,
-        replace(view, tone=_worst_tone(view.tone, document.findings)),
-        _filled(view.pictures),
-        _filled(view.details),
-        document.written_by,
-        [(label, text) for label, text in notes if text],
-        given,
-        [each for each in document.findings if each not in told],
-    )
-
-
-def _worst_tone(tone: Tone | None, findings: Sequence[Finding]) -> Tone | None:
-    """A card is never greener than its most severe finding."""
-    tones = {tone, *(_TONES[finding.severity] for finding in findings)}
-    if "bad" in tones:
-        return "bad"
-    return "unsure" if "unsure" in tones else tone
+    return environment.get_template("page.html")
 
 
 def _as_text(value: object) -> object:
-    """Escaping leaves the characters that would hide or reorder what follows them."""
+    """Spell out the characters that would hide or reorder what follows, which escaping leaves."""
     if isinstance(value, str) and not isinstance(value, Markup):
         return printable(re.sub(r"\s", " ", value))
     return value
 
 
-def _base64(chart: Chart) -> Markup:
-    return Markup(base64.b64encode(chart.svg).decode())
-
-
-def _filled(blocks: Sequence[Block | None]) -> list[Block]:
-    return [
-        each
-        for each in blocks
-        if isinstance(each, Chart)
-        or (isinstance(each, Table) and each.rows)
-        or (isinstance(each, Listing) and each.lines)
-    ]
+def _base64(data: bytes) -> Markup:
+    return Markup(base64.b64encode(data).decode())

@@ -1,4 +1,4 @@
-"""The findings that mean an answer may be wrong, in a sentence for its headline."""
+"""Words the findings that mean an answer may be wrong, as a sentence for its headline."""
 
 from collections.abc import Iterable
 
@@ -42,12 +42,17 @@ _REASONS = {
 
 
 def caveat(findings: Iterable[Finding]) -> str:
-    """Name the warnings and errors. The findings come last, where these would be missed."""
-    serious = [f for f in findings if f.severity != "info" and f.code not in _SAID_ELSEWHERE]
-    serious.sort(key=lambda finding: finding.severity != "error")
-    if not (codes := list(dict.fromkeys(finding.code for finding in serious))):
+    """Name the warnings and errors, which a reader would miss among the findings at the end."""
+    serious = [
+        finding
+        for finding in findings
+        if finding.severity != "info" and finding.code not in _SAID_ELSEWHERE
+    ]
+    if not serious:
         return ""
-    reasons = [_REASONS[code] for code in codes if code in _REASONS][:_MOST_REASONS]
+    serious.sort(key=lambda finding: finding.severity != "error")
+    codes = list(dict.fromkeys(finding.code for finding in serious))
     opening = "Not safe to act on" if serious[0].severity == "error" else "Provisional"
-    why = f": {'; '.join(reasons)}" if reasons else ""
-    return f"{opening}{why}. See {listing(codes)}."
+    if reasons := [_REASONS[code] for code in codes if code in _REASONS]:
+        opening += f": {'; '.join(reasons[:_MOST_REASONS])}"
+    return f"{opening}. See {listing(codes)}."
