@@ -16,8 +16,8 @@ from checkpace._core.vocabulary import Progress
 from checkpace._planning import checks, risks
 from checkpace._planning.bill import job_gpus
 from checkpace._planning.decision import decide
+from checkpace._planning.failure_model import FailureModel
 from checkpace._planning.improvements import improvements
-from checkpace._planning.outlook import Outlook
 
 
 @takes_options(PlanOptions)
@@ -49,24 +49,24 @@ def make_plan(
         # It is imported here so that a plan from --mtbf does not wait for Polars and SciPy.
         from checkpace._planning.logs import study_logs
 
-        outlooks, segments, fit = study_logs(inputs, on_progress)
+        readings, segments, fit = study_logs(inputs, on_progress)
     else:
         mtbf_s = inputs.mtbf_s or (inputs.gpu_mtbf_s or 0) / (job_gpus(inputs, None) or 1)
-        outlooks = [Outlook.typed(mtbf_s, inputs)]
+        readings = [FailureModel.typed(mtbf_s, inputs)]
     _check_prices(inputs, fit)
-    decision = decide(outlooks, inputs)
+    decision = decide(readings, inputs)
     findings = (
         *decision.findings,
         *cost_findings,
         *(fit.findings if fit else ()),
         *checks.check_inputs(inputs),
-        *risks.notice_findings(inputs, inputs, outlooks[0].estimate),
+        *risks.notice_findings(inputs, inputs, readings[0].estimate),
     )
     return Plan._extending(
         decision,
         findings=findings,
         inputs=inputs,
-        improvements=improvements(outlooks, decision, inputs),
+        improvements=improvements(readings, decision, inputs),
         segments=segments,
         fit=fit,
     )

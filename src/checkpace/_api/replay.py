@@ -14,13 +14,14 @@ from checkpace._core.options import Group, keys_in
 from checkpace._core.values import Path
 from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import counted
-from checkpace._failures.estimate import read_subject
-from checkpace._failures.lives import Lives, lives_to_replay
+from checkpace._failures.estimate import read_dataset
+from checkpace._failures.lifetimes import Lifetimes, lifetimes_to_replay
 from checkpace._failures.readings import unclear_ends
 from checkpace._planning import risks
 from checkpace._planning.choice import default_candidates
 from checkpace._planning.constraints import Constraints
-from checkpace._planning.replay import Relaunches, Schedule, replay_attempts
+from checkpace._planning.losses import Schedule
+from checkpace._planning.replay import Relaunches, replay_attempts
 
 _FEW_INTERRUPTIONS = 30
 
@@ -45,8 +46,8 @@ def replay(
     require_save(given)
     inputs = ReplayInputs(**given)
     check_costs(inputs)
-    subject = read_subject(inputs, on_progress)
-    ran, findings = lives_to_replay(subject)
+    dataset = read_dataset(inputs, on_progress)
+    ran, findings = lifetimes_to_replay(dataset)
     attempts = len(ran)
     if plan and plan.time_limit and not plan.time_limit.from_log:
         ran = ran.cut_at(plan.time_limit.limit_s)
@@ -65,8 +66,8 @@ def replay(
         schedules.append(plan.schedule_s)
 
     costs = risks.effective_costs(inputs, inputs, ran.downtime_s)
-    findings += [*subject.history.findings, *cost_findings]
-    if doubt := unclear_ends(subject):
+    findings += [*dataset.history.findings, *cost_findings]
+    if doubt := unclear_ends(dataset):
         message = (
             f"This replay takes it that {doubt.usual_assumes}, so that they lost no work. If they "
             f"were interruptions: {doubt.flags}"
@@ -101,11 +102,11 @@ def replay(
         ),
         planned_interval_s=plan.interval_s if plan else None,
         planned_loss=plan.expected.total_loss if plan and plan.expected else None,
-        rows=subject.history.rows,
+        rows=dataset.history.rows,
     )
 
 
-def _wait_s(typed_s: float | None, plan: Plan | None, ran: Lives, costs: Costs) -> float:
+def _wait_s(typed_s: float | None, plan: Plan | None, ran: Lifetimes, costs: Costs) -> float:
     """Give the wait after a time limit: as typed, as planned, as logged, or else the downtime."""
     planned_s = None
     if plan:

@@ -1,4 +1,4 @@
-"""The whole fit of one cause."""
+"""Fit one cause: its rate, how that grows with size, and its patterns by age and by date."""
 
 from dataclasses import dataclass, replace
 
@@ -14,92 +14,99 @@ from checkpace._core.documents.fit import (
     Rate,
 )
 from checkpace._core.vocabulary import Cause, SizeUnit
-from checkpace._failures import age, calendar, size
+from checkpace._failures import calendar, rates
+from checkpace._failures.age import fit_age
 from checkpace._failures.bad_nodes import find_bad_nodes
+from checkpace._failures.dataset import Dataset
 from checkpace._failures.events import Events, find_events
-from checkpace._failures.expected import Expected
-from checkpace._failures.fleet_jobs import as_jobs
-from checkpace._failures.periods import fit_periods
-from checkpace._failures.pieces import Pieces, fit_pieces
-from checkpace._failures.rates import job_mtbf, rate
+from checkpace._failures.expected import ExpectedEvents
+from checkpace._failures.lifetimes import jobs_on_fleet
+from checkpace._failures.piecewise import PiecewiseHazard, fit_constant
+from checkpace._failures.rates import Exponent, JobExposure
 from checkpace._failures.sample import Sample
-from checkpace._failures.subject import Subject
 
 _MOST_DRIFTS = 3
 
 
 @dataclass(frozen=True)
-class _Patterns:
+class FittedCause:
+    """A cause's record for the document, and its exposure for adding up the job's rate."""
+
+    fit: CauseFit
+    exposure: JobExposure | None
+
+    @property
+    def drift(self) -> Drift | None:
+        return self.fit.calendar.drift if self.fit.calendar else None
+
+
+@dataclass(frozen=True)
+class _CausePatterns:
     age: AgeFit | None = None
     calendar: CalendarFit | None = None
     bad_nodes: tuple[BadNode, ...] = ()
     periods: tuple[Period, ...] = ()
     widening: float = 1.0
-    """For the whole log's rates, beyond what the incidents account for."""
+    """The factor on the variance of the whole log's rates, beyond what incidents account for."""
     burst_widening: float = 1.0
-    """The same for bursts alone, which the job's rate always allows for."""
+    """The same factor for bursts alone, which the job's rate always allows for."""
 
 
 @dataclass(frozen=True)
-class _Stretch:
-    """The attempts and events that a job's rate is taken from."""
+class _Observed:
+    """A cause's events with their attempts, in the whole log or in the time since a drift."""
 
     sample: Sample
     events: Events
-    patterns: _Patterns
+    patterns: _CausePatterns
 
     @property
     def widening(self) -> float:
         return self.events.dispersion * max(self.patterns.widening, self.patterns.burst_widening)
 
+    def exposure(self, exponent: Exponent) -> float:
+        time = self.sample.time_past(self.events.from_age_s)
+        return float(self.sample.sizes**exponent.value @ time)
+
 
 def fit_cause(
-    subject: Subject, cause: Cause, *, in_full: bool, drift: Drift | None = None
-) -> tuple[CauseFit, size.JobExposure | None]:
-    events = find_events(subject.attempts, cause, subject.burn_in_s)
-    proportional = cause == "hardware" or subject.fleet is not None
-    exponent = size.PROPORTIONAL if proportional else size.UNKNOWN
-    patterns, exposure, unit, widening = _Patterns(), None, subject.unit, events.dispersion
-    if basis := subject.basis(cause, events):
-        sample, job = basis
-        unit, sized = sample.unit, events.within(sample)
-        counts, time = sample.count(sized.rows), sample.total_past(sized.from_age_s)
-        if not proportional:
-            exponent = size.fit_exponent(sample.sizes, counts, time, sized.dispersion)
-        if len(sized) and time.any():
-            patterns = _patterns(subject, cause, sample, sized, exponent, job, in_full)
-        if not proportional and patterns.widening > 1:
-            exponent = size.fit_exponent(
-                sample.sizes, counts, time, sized.dispersion * patterns.widening
-            )
-        if drift:
-            steady = CalendarFit(
-                dispersion=sized.dispersion,
-                bursts=False,
-                drift=None,
-                time_of_day=None,
-                maintenance=None,
-            )
-            by_date = (patterns.calendar or steady).model_copy(update={"drift": drift})
-            patterns = replace(patterns, calendar=by_date)
-        whole = _Stretch(sample, sized, patterns)
-        present, patterns = _present(subject, cause, whole, exponent, job, in_full)
-        widening = present.widening
-        if job:
-            # Sizes that ran only before a drift still show how the rate grows with size.
-            time = np.zeros(len(sample.sizes))
-            known = sample.sizes.searchsorted(present.sample.sizes)
-            time[known] = present.sample.total_past(sized.from_age_s)
-            exposure = size.job_exposure(
-                sample.sizes, time, job, exponent, len(present.events), widening
-            )
+    dataset: Dataset, cause: Cause, *, detailed: bool, known_drift: Drift | None = None
+) -> FittedCause:
+    """Fit a cause. `known_drift` is a change of rate that all causes together have shown.
 
-    def per(unit: SizeUnit) -> Rate | None:
-        if (sample := subject.samples.get(unit)) is None:
+    A detailed fit also has the bad nodes and what the report's charts need.
+    """
+    events = find_events(dataset.attempts, cause, dataset.burn_in_s)
+    proportional = cause == "hardware" or dataset.fleet is not None
+    exponent = rates.PROPORTIONAL if proportional else rates.UNKNOWN
+    patterns, exposure, unit, widening = _CausePatterns(), None, dataset.unit, events.dispersion
+    if chosen := dataset.sample_for(cause, events):
+        sample, job_size = chosen
+        unit, sized = sample.unit, events.with_size_in(sample)
+        counts, time = sample.count_by_size(sized.rows), sample.time_past(sized.from_age_s)
+        if not proportional:
+            exponent = rates.fit_exponent(sample.sizes, counts, time, sized.dispersion)
+        finder = _PatternFinder(cause, exponent, job_size, detailed)
+        if len(sized) and time.any():
+            patterns = finder.find(dataset, sample, sized)
+        if not proportional and patterns.widening > 1:
+            # Events that come in bursts say less about the exponent too.
+            dispersion = sized.dispersion * patterns.widening
+            exponent = rates.fit_exponent(sample.sizes, counts, time, dispersion)
+            finder = replace(finder, exponent=exponent)
+        if known_drift:
+            patterns = _with_drift(patterns, known_drift, sized)
+        present, patterns = _since_last_drift(dataset, _Observed(sample, sized, patterns), finder)
+        widening = present.widening
+        if job_size:
+            exposure = _job_exposure(present, sample, job_size, exponent)
+
+    def rate_per(unit: SizeUnit) -> Rate | None:
+        if (sample := dataset.samples.get(unit)) is None:
             return None
-        sized = events.within(sample)
-        exposure_s = float(sample.sizes @ sample.total_past(sized.from_age_s))
-        return rate(len(sized), exposure_s, sized.dispersion * patterns.widening)
+        sized = events.with_size_in(sample)
+        exposure_s = float(sample.sizes @ sample.time_past(sized.from_age_s))
+        return rates.rate(len(sized), exposure_s, sized.dispersion * patterns.widening)
 
     fit = CauseFit(
         events=len(events),
@@ -110,106 +117,125 @@ def fit_cause(
         size_exponent=exponent.value,
         size_exponent_low=exponent.low,
         size_exponent_high=exponent.high,
-        per_gpu=per("gpus"),
-        per_node=per("nodes"),
-        mtbf=job_mtbf([exposure]) if exposure else None,
+        per_gpu=rate_per("gpus"),
+        per_node=rate_per("nodes"),
+        mtbf=rates.job_mtbf([exposure]) if exposure else None,
         age=patterns.age,
         calendar=patterns.calendar,
         bad_nodes=patterns.bad_nodes,
         periods=patterns.periods,
     )
-    return fit, exposure
+    return FittedCause(fit, exposure)
 
 
-def _present(
-    subject: Subject,
-    cause: Cause,
-    whole: _Stretch,
-    exponent: size.Exponent,
-    job: float | None,
-    in_full: bool,
-) -> tuple[_Stretch, _Patterns]:
-    """Find the stretch since the rate last changed, and the patterns to report with it.
+def _job_exposure(
+    present: _Observed, whole: Sample, job_size: float, exponent: Exponent
+) -> JobExposure:
+    # Sizes that ran only before a drift add no time, but they still show how far the log reaches.
+    time = np.zeros(len(whole.sizes))
+    places = whole.sizes.searchsorted(present.sample.sizes)
+    time[places] = present.sample.time_past(present.events.from_age_s)
+    return rates.job_exposure(
+        whole.sizes, time, job_size, exponent, len(present.events), present.widening
+    )
+
+
+@dataclass(frozen=True)
+class _PatternFinder:
+    """Runs the tests by age, by date and by node for one cause."""
+
+    cause: Cause
+    exponent: Exponent
+    job_size: float | None
+    detailed: bool
+
+    def find(self, dataset: Dataset, sample: Sample, events: Events) -> _CausePatterns:
+        by_age, piecewise = self._fit_age(dataset, sample, events)
+        if not self.detailed and not piecewise and events.incidents < calendar.FEWEST_INCIDENTS:
+            return _CausePatterns(by_age)
+        constant = ExpectedEvents(sample, fit_constant(sample, events, self.exponent.value))
+        expected = ExpectedEvents(sample, piecewise) if piecewise else constant
+        found = calendar.fit_calendar(expected, dataset.start, events)
+        by_date, widening, burst_widening = found or (None, 1.0, 1.0)
+        if piecewise:
+            if self.cause == "preemption":
+                # Batches of spot machines meet their early risk and their cap together, so their
+                # bursts say little about the rate for one machine, and widen only the job's.
+                widening = 1.0
+            widening *= max(_robust_variance_ratio(constant, events), 1.0)
+        patterns = _CausePatterns(by_age, by_date, widening=widening, burst_widening=burst_widening)
+        if not self.detailed:
+            return patterns
+        return replace(
+            patterns,
+            bad_nodes=find_bad_nodes(expected, events) if self.cause == "hardware" else (),
+            periods=calendar.rates_by_period(expected, dataset.start, events),
+        )
+
+    def _fit_age(
+        self, dataset: Dataset, sample: Sample, events: Events
+    ) -> tuple[AgeFit | None, PiecewiseHazard | None]:
+        if not dataset.fleet:
+            size = self.job_size or float(sample.sizes[sample.time_past(0).argmax()])
+            return fit_age(sample, events, self.exponent, size, detailed=self.detailed)
+        # A node's age is not a job's, so the test runs on the jobs that the fleet could hold.
+        nodes = int(self.job_size or dataset.fleet.nodes)
+        jobs = Sample(jobs_on_fleet(dataset.attempts, dataset.fleet, nodes), "nodes")
+        hits = find_events(jobs.attempts, self.cause, 0.0)
+        if not len(hits):
+            return None, None
+        by_age, _ = fit_age(jobs, hits, self.exponent, nodes, detailed=self.detailed)
+        return by_age, None
+
+
+def _robust_variance_ratio(constant: ExpectedEvents, events: Events) -> float:
+    """Give the sandwich variance of d/E over a Poisson's: lifetimes that vary more tell less."""
+    residual = constant.by_attempt()
+    residual[events.rows] -= 1
+    return float(residual @ residual) / len(events)
+
+
+def _with_drift(patterns: _CausePatterns, drift: Drift, events: Events) -> _CausePatterns:
+    by_date = patterns.calendar or CalendarFit(
+        dispersion=events.dispersion, bursts=False, drift=None, time_of_day=None, maintenance=None
+    )
+    return replace(patterns, calendar=by_date.model_copy(update={"drift": drift}))
+
+
+def _since_last_drift(
+    dataset: Dataset, whole: _Observed, finder: _PatternFinder
+) -> tuple[_Observed, _CausePatterns]:
+    """Return the time since the rate last changed, and the patterns to report for the log.
 
     The hazard by age is fitted again there, as a mixture of two rates looks like a falling one.
     """
+    by_date = whole.patterns.calendar
+    if not (by_date and by_date.drift):
+        return whole, whole.patterns
     present, since_s = whole, None
     for _ in range(_MOST_DRIFTS):
         if not (present.patterns.calendar and (drift := present.patterns.calendar.drift)):
             break
-        since = subject.since(drift.from_s)
-        sample = since.sample_like(whole.sample)
-        events = find_events(since.attempts, cause, since.burn_in_s).within(sample)
-        if not sample.total_past(events.from_age_s).any():
+        recent = dataset.since(drift.from_s)
+        sample = recent.sample_sized_like(whole.sample)
+        events = find_events(recent.attempts, finder.cause, recent.burn_in_s).with_size_in(sample)
+        if not sample.time_past(events.from_age_s).any():
             break
-        found = _Patterns()
-        if len(events):
-            found = _patterns(since, cause, sample, events, exponent, job, in_full)
-        # A short stretch may be too short to show the bursts that the whole log has.
-        bursts = max(found.burst_widening, present.patterns.burst_widening)
-        present = _Stretch(sample, events, replace(found, burst_widening=bursts))
+        patterns = finder.find(recent, sample, events) if len(events) else _CausePatterns()
+        # The recent time may be too short to show the bursts that the whole log has.
+        burst_widening = max(patterns.burst_widening, present.patterns.burst_widening)
+        present = _Observed(sample, events, replace(patterns, burst_widening=burst_widening))
         since_s = drift.from_s
-    by_date = whole.patterns.calendar
-    if not (by_date and by_date.drift):
-        return whole, whole.patterns
     drift = None
     if since_s is not None:
-        ratio = _rate_ratio(whole, present, exponent)
-        drift = by_date.drift.model_copy(update={"from_s": since_s, "ratio": ratio})
+        drift = Drift(ratio=_present_over_earlier(whole, present, finder.exponent), from_s=since_s)
     by_date = by_date.model_copy(update={"drift": drift})
     return present, replace(whole.patterns, age=present.patterns.age, calendar=by_date)
 
 
-def _rate_ratio(whole: _Stretch, present: _Stretch, exponent: size.Exponent) -> float:
-    """Give the present rate over the earlier one. A stretch with no event counts half of one."""
-    in_all, since = (
-        float(part.sample.sizes**exponent.value @ part.sample.total_past(part.events.from_age_s))
-        for part in (whole, present)
-    )
+def _present_over_earlier(whole: _Observed, present: _Observed, exponent: Exponent) -> float:
+    """Divide the present rate by the earlier one. A period with no event counts half of one."""
+    present_rate = max(len(present.events), 0.5) / present.exposure(exponent)
+    earlier_exposure = max(whole.exposure(exponent) - present.exposure(exponent), 0)
     earlier_events = max(len(whole.events) - len(present.events), 0.5)
-    return max(len(present.events), 0.5) / since * max(in_all - since, 0) / earlier_events
-
-
-def _patterns(
-    subject: Subject,
-    cause: Cause,
-    sample: Sample,
-    events: Events,
-    exponent: size.Exponent,
-    job: float | None,
-    in_full: bool,
-) -> _Patterns:
-    by_age: AgeFit | None
-    pieces: Pieces | None = None
-    if subject.fleet:
-        # A node's age is not a job's, so the test runs on the jobs that the fleet could hold.
-        nodes = int(job or subject.fleet.nodes)
-        jobs = Sample(as_jobs(subject.attempts, subject.fleet, nodes), "nodes")
-        hits = find_events(jobs.attempts, cause, 0.0)
-        by_age = age.fit_age(jobs, hits, exponent, nodes, in_full=in_full)[0] if len(hits) else None
-    else:
-        usual = float(sample.sizes[sample.total_past(0).argmax()])
-        by_age, pieces = age.fit_age(sample, events, exponent, job or usual, in_full=in_full)
-
-    if not in_full and not pieces and events.incidents < calendar.FEWEST_INCIDENTS:
-        return _Patterns(by_age)
-    steady = Expected(sample, fit_pieces(sample, events, exponent.value, np.empty(0)))
-    expected = Expected(sample, pieces) if pieces else steady
-    found = calendar.fit_calendar(expected, subject.start, events)
-    by_date, widening, burst_widening = found or (None, 1.0, 1.0)
-    if pieces:
-        if cause == "preemption":
-            # Batches of spot machines meet their early risk and their cap together, so their
-            # bursts say little about the rate for one machine, and widen only the job's.
-            widening = 1.0
-        widening *= max(_spread_of_lives(steady, events), 1.0)
-    bad_nodes = find_bad_nodes(expected, events) if cause == "hardware" and in_full else ()
-    periods = fit_periods(expected, subject.start, events) if in_full else ()
-    return _Patterns(by_age, by_date, bad_nodes, periods, widening, burst_widening)
-
-
-def _spread_of_lives(steady: Expected, events: Events) -> float:
-    """The sandwich variance of d/E over a Poisson's: lives that vary more tell less."""
-    residual = steady.by_attempt()
-    residual[events.rows] -= 1
-    return float(residual @ residual) / len(events)
+    return present_rate * earlier_exposure / earlier_events

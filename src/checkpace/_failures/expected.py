@@ -1,96 +1,104 @@
-"""How many events the fitted hazard expects of each attempt, and of each stretch of time."""
+"""Work out how many events a fitted hazard expects of each attempt, and of each span of dates."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from checkpace._failures.pieces import Pieces
+from checkpace._failures.piecewise import PiecewiseHazard
 from checkpace._failures.sample import Floats, Indices, Sample
 
-_PART = 2**18
+_CHUNK_ROWS = 2**18
 _FEWEST_DRAWS = 50_000
-_DRAWS_FOR_EVENT = 25
+_DRAWS_PER_EVENT = 25
 
 
 @dataclass(frozen=True)
-class Thinned:
+class Subsample:
+    """Some attempts that stand for all of them."""
+
     rows: Indices
-    due: Floats
+    expected: Floats
     """The expected events that each row stands for."""
     weight: Floats
     """The attempts that each row stands for."""
-    one_draw: float
+    expected_per_draw: float
+    """Zero where every attempt is included."""
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedEvents:
+    """The events that this hazard would give these attempts."""
+
     sample: Sample
-    pieces: Pieces
+    hazard: PiecewiseHazard
 
     def by_attempt(self) -> Floats:
-        sample, pieces = self.sample, self.pieces
-        longest_s = float(sample.exit.max())
-        hazard, rates = np.empty(len(sample.exit)), np.append(pieces.rates, 0.0)
-        for part in sample.parts():
-            lived = pieces.cumulative(sample.exit[part], longest_s)
-            if sample.entry is not None:
-                lived -= pieces.cumulative(sample.entry[part], longest_s)
-            hazard[part] = lived * rates[sample.code[part]]
-        return hazard
+        sample, hazard = self.sample, self.hazard
+        longest_s = float(sample.exit_s.max())
+        expected, rates = np.empty(len(sample.exit_s)), np.append(hazard.rates, 0.0)
+        for chunk in sample.chunks():
+            exposure = hazard.cumulative(sample.exit_s[chunk], longest_s)
+            if sample.entry_s is not None:
+                exposure -= hazard.cumulative(sample.entry_s[chunk], longest_s)
+            expected[chunk] = exposure * rates[sample.size_index[chunk]]
+        return expected
 
     @cached_property
-    def thinned(self) -> Thinned:
-        """All attempts, or for a large log a sample in proportion to their expected events.
+    def subsample(self) -> Subsample:
+        """All attempts, or for a large log some that are drawn by their expected events.
 
-        It has so many draws for each event that its noise is lost in theirs.
+        There are so many draws for each event that their noise is lost in the events' own.
         """
-        due = self.by_attempt()
-        draws = max(_FEWEST_DRAWS, _DRAWS_FOR_EVENT * int(self.pieces.events.sum()))
-        if len(due) <= 2 * draws:
-            return Thinned(np.arange(len(due)), due, np.ones(len(due)), 0.0)
-        total = np.cumsum(due, out=due)
-        each = float(total[-1]) / draws
-        # A random point in each stratum, as a fixed step could fall in with a scheduler's rotation.
-        points = (np.arange(draws) + np.random.default_rng(0).random(draws)) * each
+        expected = self.by_attempt()
+        draws = max(_FEWEST_DRAWS, _DRAWS_PER_EVENT * int(self.hazard.events.sum()))
+        if len(expected) <= 2 * draws:
+            return Subsample(np.arange(len(expected)), expected, np.ones(len(expected)), 0.0)
+        total = np.cumsum(expected, out=expected)
+        per_draw = float(total[-1]) / draws
+        # Draw at random in each stratum, as a fixed step could fall in with a scheduler's rotation.
+        points = (np.arange(draws) + np.random.default_rng(0).random(draws)) * per_draw
         rows, times = np.unique(np.searchsorted(total[:-1], points, "right"), return_counts=True)
-        stands_for = np.asarray(times * each, float)
-        theirs = total[rows] - np.where(rows > 0, total[rows - 1], 0)
-        return Thinned(rows, stands_for, stands_for / theirs, each)
+        stands_for = np.asarray(times * per_draw, float)
+        own = total[rows] - np.where(rows > 0, total[rows - 1], 0)
+        return Subsample(rows, stands_for, stands_for / own, per_draw)
 
-    def by_bin(self, start: Floats, origin_s: float, width_s: float, bins: int) -> Floats:
-        """For bins of calendar time. Attempts whose `start` is unknown are left out."""
-        total, thinned = np.zeros(bins), self.thinned
-        # In parts, so that the working arrays stay small beside a large table.
-        for first in range(0, len(thinned.rows), _PART):
-            part, weight = thinned.rows[first:][:_PART], thinned.weight[first:][:_PART]
-            total += self._part_by_bin(
-                part, weight, (start[part] - origin_s) / width_s, width_s, bins
-            )
+    def by_date(self, start: Floats, origin_s: float, width_s: float, bins: int) -> Floats:
+        """Give the expected events in each bin of dates. Attempts with no `start` are left out."""
+        total, subsample = np.zeros(bins), self.subsample
+        # Chunks keep the working arrays small beside a large table.
+        for first in range(0, len(subsample.rows), _CHUNK_ROWS):
+            chunk = slice(first, first + _CHUNK_ROWS)
+            rows = subsample.rows[chunk]
+            start_bin = (start[rows] - origin_s) / width_s
+            total += self._mean_hazards(rows, subsample.weight[chunk], start_bin, width_s, bins)
         return np.maximum(total * width_s, 0)
 
-    def _part_by_bin(
-        self, part: Indices, weight: Floats, start: Floats, width_s: float, bins: int
+    def _mean_hazards(
+        self, rows: Indices, weight: Floats, start_bin: Floats, width_s: float, bins: int
     ) -> Floats:
-        sample, pieces = self.sample, self.pieces
-        weight = weight * np.append(pieces.rates, 0.0)[sample.code[part]]
-        exit_ = sample.exit[part]
-        entry = np.zeros(len(start)) if sample.entry is None else sample.entry[part]
+        """Add up these attempts' hazards, averaged over each bin."""
+        sample, hazard = self.sample, self.hazard
+        weight = weight * np.append(hazard.rates, 0.0)[sample.size_index[rows]]
+        exit_s = sample.exit_s[rows]
+        entry_s = np.zeros(len(rows)) if sample.entry_s is None else sample.entry_s[rows]
         total = np.zeros(bins)
-        alive = (exit_ > pieces.edges[0]) & ~np.isnan(start)
+        alive = (exit_s > hazard.edges[0]) & ~np.isnan(start_bin)
         # The hazard is a sum of steps, each of which lasts from its age to the attempt's end.
-        for edge, step in zip(pieces.edges[:-1], np.diff(pieces.shape, prepend=0), strict=True):
-            alive &= exit_ > edge
+        for edge, step in zip(hazard.edges[:-1], np.diff(hazard.shape, prepend=0), strict=True):
+            alive &= exit_s > edge
             if not alive.all():
-                start, entry, exit_, weight = (x[alive] for x in (start, entry, exit_, weight))
+                start_bin, weight = start_bin[alive], weight[alive]
+                entry_s, exit_s = entry_s[alive], exit_s[alive]
                 alive = alive[alive]
-            began = _from_then_on(start + np.maximum(entry, edge) / width_s, weight, bins)
-            total += step * (began - _from_then_on(start + exit_ / width_s, weight, bins))
+            began = _switched_on(start_bin + np.maximum(entry_s, edge) / width_s, weight, bins)
+            ended = _switched_on(start_bin + exit_s / width_s, weight, bins)
+            total += step * (began - ended)
         return total
 
 
-def _from_then_on(times: Floats, weights: Floats, bins: int) -> Floats:
-    """The integral over each unit bin of weights that switch on at these times."""
+def _switched_on(times: Floats, weights: Floats, bins: int) -> Floats:
+    """Integrate over each bin of width 1 the weights, which switch on at these times."""
     index = times.astype(np.intp)
     missed = np.bincount(index, weights * (times - index), bins)
     return np.asarray(np.cumsum(np.bincount(index, weights, bins)) - missed)

@@ -1,15 +1,18 @@
-"""Findings about a plan and the costs that it was given."""
+"""Write the findings about a plan and about the costs that it was given."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
-from checkpace._core.documents.plan import Decision, PlanInputs, Sensitivity, TimeLimit
+from checkpace._core.documents.plan import Candidate, Decision, PlanInputs, Sensitivity, TimeLimit
 from checkpace._core.findings import Finding
-from checkpace._core.wording import format_bytes, format_duration, format_duration_for_flag
+from checkpace._core.wording import format_bytes, format_duration, format_duration_for_flag, listing
+from checkpace._planning.constraints import Constraints
 from checkpace._planning.losses import LossModel
 
 _WORTH_SAYING = 0.005
 _FIRST_ORDER_LOSS = 0.2
 _LOW_GOODPUT = 0.5
+_ADJUSTABLE = {"bandwidth", "capacity", "rpo"}
 
 
 def check_inputs(inputs: PlanInputs) -> Iterator[Finding]:
@@ -76,10 +79,10 @@ def check_decision(decision: Decision, inputs: PlanInputs, model: LossModel) -> 
         yield from _check_time_limit(decision, decision.time_limit, inputs)
 
 
-def _check_settled(decision: Decision, sure: Sensitivity) -> Iterator[Finding]:
-    if sure.holds:
+def _check_settled(decision: Decision, sensitivity: Sensitivity) -> Iterator[Finding]:
+    if sensitivity.holds:
         return
-    regrets = [s.regret for s in sure.scenarios if s.name != "without_crashes"]
+    regrets = [case.regret for case in sensitivity.scenarios if case.name != "without_crashes"]
     regrets += [reading.regret for reading in decision.readings]
     if decision.readings:
         remedy = f"Say which reading is right, as with {decision.readings[0].flags}"
@@ -130,3 +133,62 @@ def _check_time_limit(
             message="The time limit comes before the first periodic save, so the last save "
             "is the only one. Without it the job never advances: make sure that it happens.",
         )
+
+
+def explain_infeasible(
+    constraints: Constraints, candidates: Sequence[Candidate], optimum_s: float
+) -> Finding:
+    """Say which limits leave no candidate, and what values of them would do."""
+    floors = {name: floor for name, floor in constraints.floors.items() if 0 < floor < math.inf}
+    shortest_s, longest_s = max(floors.values(), default=0.0), constraints.longest_s
+    binding = [
+        f"--{name.replace('_', '-')} needs an interval of at least "
+        f"{format_duration(floor, up=True)}"
+        for name, floor in floors.items()
+        if floor > longest_s or (constraints.feasible and floor == shortest_s)
+    ]
+    if constraints.floors.get("capacity") == math.inf:
+        kept = constraints.limits.keep or 1
+        binding.append(f"--capacity cannot hold the {kept} kept and the one being written")
+    if longest_s <= 0:
+        binding.append("--rpo leaves no time beyond one save and its lag")
+    elif longest_s < math.inf and (constraints.feasible or longest_s < shortest_s):
+        binding.append(f"--rpo allows an interval of at most {format_duration(longest_s)}")
+
+    if not binding:
+        binding.append(
+            f"no whole number of steps lies between {format_duration(shortest_s)} and "
+            f"{format_duration(longest_s)}"
+        )
+
+    if constraints.feasible:
+        # Then the limits agree with each other, and only the user's candidates miss them.
+        nearest = min(
+            candidates, key=lambda c: max(shortest_s / c.interval_s, c.interval_s / longest_s)
+        )
+        ways = ["leaving out --candidates", _flags_to_admit(constraints, nearest.interval_s)]
+    elif 0 < longest_s < shortest_s:
+        ways = [_flags_to_admit(constraints, shortest_s), _flags_to_admit(constraints, longest_s)]
+    else:
+        best_s = min(max(optimum_s, shortest_s), longest_s if longest_s > 0 else math.inf)
+        ways = [_flags_to_admit(constraints, best_s)]
+    return Finding(
+        code="infeasible",
+        message=f"No candidate is feasible: {listing(binding)}. "
+        f"What would do: {', or '.join(dict.fromkeys(filter(None, ways)))}",
+    )
+
+
+def _flags_to_admit(constraints: Constraints, interval_s: float) -> str | None:
+    """Give the limits that would admit this interval, if all that it breaks can be changed."""
+    interval_s = constraints.in_steps(interval_s)
+    rejected_by = constraints.rejected_by(interval_s)
+    if not _ADJUSTABLE.issuperset(rejected_by):
+        return None
+    costs, size = constraints.costs, constraints.limits.size_bytes or 1
+    needed = {
+        "bandwidth": f"{format_bytes(size / interval_s, up=True)}/s",
+        "capacity": format_bytes(constraints.retained(interval_s) or 1, up=True),
+        "rpo": format_duration_for_flag(interval_s + costs.save_s + costs.lag_s),
+    }
+    return " ".join(f"--{name} {needed[name]}" for name in rejected_by)

@@ -1,4 +1,4 @@
-"""What an interval asks of storage, and the limits that reject it."""
+"""Work out what an interval asks of storage, and which of the user's limits it breaks."""
 
 import math
 from dataclasses import dataclass
@@ -28,19 +28,17 @@ def checkpoints_held_by_default(interval_s: float) -> int:
 
 @dataclass(frozen=True)
 class Constraints:
+    """The limits on the interval, for a checkpoint with these costs."""
+
     limits: Limits
     costs: Costs
 
     @property
     def stored_bytes(self) -> float:
-        """What one checkpoint occupies."""
+        """The space that one checkpoint takes."""
         limits = self.limits
-        return (
-            (limits.size_bytes or 0)
-            * limits.replication
-            / limits.compression
-            / limits.deduplication
-        )
+        replicated = (limits.size_bytes or 0) * limits.replication
+        return replicated / limits.compression / limits.deduplication
 
     @property
     def has_retention(self) -> bool:
@@ -89,6 +87,7 @@ class Constraints:
 
     @property
     def feasible(self) -> bool:
+        """Whether any interval meets all the limits."""
         return (
             self.longest_s > 0
             and self.shortest_s < math.inf
@@ -96,26 +95,26 @@ class Constraints:
         )
 
     def nearest(self, interval_s: float) -> float:
-        """The feasible interval nearest to this one."""
+        """Return the feasible interval nearest to this one."""
         return min(max(interval_s, self.shortest_s), self.longest_s)
 
     def rejected_by(self, interval_s: float) -> tuple[str, ...]:
-        """The limits that it breaks, as it stands or once it is rounded to whole steps."""
+        """Name the limits that an interval breaks, as it stands or once it is in whole steps."""
         return self._broken(interval_s) or self._broken(self.in_steps(interval_s))
 
     def in_steps(self, interval_s: float) -> float:
+        """Round an interval to whole steps, if the step's time is known."""
         step_s = self.limits.step_time_s
-        return (
-            (self.steps(interval_s) or 1) * step_s
-            if step_s and interval_s < math.inf
-            else interval_s
-        )
+        if not step_s or interval_s == math.inf:
+            return interval_s
+        return (self.steps(interval_s) or 1) * step_s
 
     def _broken(self, interval_s: float) -> tuple[str, ...]:
         names = [name for name, floor in self.floors.items() if interval_s * _ROUNDING < floor]
         return (*names, "rpo") if interval_s > self.longest_s * _ROUNDING else tuple(names)
 
     def outcome(self, interval_s: float, save: float, rework: float, restart: float) -> Outcome:
+        """Put an interval's three losses together with what it asks of storage."""
         size = self.limits.size_bytes
         return Outcome(
             save_loss=save,
@@ -123,13 +122,13 @@ class Constraints:
             restart_loss=restart,
             total_loss=save + rework + restart,
             saves_per_day=DAY / interval_s,
-            bytes_per_day=size and size * DAY / interval_s,
+            bytes_per_day=None if size is None else size * DAY / interval_s,
             bytes_retained=self.retained(interval_s),
             rejected_by=self.rejected_by(interval_s),
         )
 
     def steps(self, interval_s: float) -> int | None:
-        """The nearest whole number of steps, or the next nearest if only that is feasible."""
+        """Give the nearest whole number of steps, or the next nearest if only that is feasible."""
         if not (step_s := self.limits.step_time_s):
             return None
         exact = interval_s / step_s

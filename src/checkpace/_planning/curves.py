@@ -12,8 +12,8 @@ import numpy as np
 from checkpace._core.documents.plan import Plan, Scenario
 from checkpace._core.vocabulary import DAY
 from checkpace._planning.constraints import Constraints
+from checkpace._planning.failure_model import stored_model
 from checkpace._planning.losses import Losses, LossModel
-from checkpace._planning.outlook import stored_model
 from checkpace._planning.survival import Floats
 
 _POINTS = 800

@@ -1,43 +1,46 @@
-"""From what a job faces, and its costs, to the plan."""
+"""Make a plan's decision, from the job's failure models and its costs."""
 
 from collections.abc import Iterator, Sequence
 
 from checkpace._core import intervals
 from checkpace._core.documents.plan import Candidate, Decision, PlanInputs, PlannedReading
-from checkpace._planning import checks, infeasible, risks
+from checkpace._planning import checks, risks
 from checkpace._planning.adoption import Adoption, adopt
 from checkpace._planning.bill import bill
 from checkpace._planning.choice import tolerated_range
-from checkpace._planning.losses import LossModel
-from checkpace._planning.outlook import Outlook
+from checkpace._planning.failure_model import FailureModel
+from checkpace._planning.losses import LossModel, Schedule
 from checkpace._planning.promise import promises
-from checkpace._planning.replay import Schedule
 from checkpace._planning.sensitivity import sensitivity
 
 _SHORTEST_LISTED = 1 / 8
+"""A default candidate is listed only if it is at least this share of the chosen interval."""
 _LAST_SAVE_MARGIN = 2.0
 
 
-def decide(outlooks: Sequence[Outlook], inputs: PlanInputs, *, in_full: bool = True) -> Decision:
+def decide(
+    readings: Sequence[FailureModel], inputs: PlanInputs, *, detailed: bool = True
+) -> Decision:
     """Make the plan for these readings, of which the first has the most interruptions.
 
-    Unless `in_full`, leave out the ranges that take a search.
+    A decision that is not `detailed`, as a segment's, leaves out the ranges that take a search.
     """
-    outlook, adoption = outlooks[0], adopt(outlooks, inputs)
+    failures, adoption = readings[0], adopt(readings, inputs)
     model, constraints = adoption.central.model, adoption.constraints
+    adopted, schedule = adoption.adopted, adoption.schedule
     intervals_s = [*_listed(adoption, inputs), model.optimum_s]
-    choices = [adoption.adopted or (model.optimum_s,), *((t,) for t in intervals_s)]
-    expected, *outcomes = promises(outlook, model, constraints, choices)
+    choices = [adopted or (model.optimum_s,), *((interval_s,) for interval_s in intervals_s)]
+    expected, *outcomes = promises(failures, model, constraints, choices)
     *candidates, optimum = (
         Candidate._extending(outcome, interval_s=interval_s)
         for interval_s, outcome in zip(intervals_s, outcomes, strict=True)
     )
-    from_s, to_s = tolerated_range(model, inputs.tolerance) if in_full else (None, None)
+    from_s, to_s = tolerated_range(model, inputs.tolerance) if detailed else (None, None)
     decision = Decision(
         interval_s=adoption.choice.interval_s,
         model=model.name,
-        mtbf=outlook.mtbf,
-        ages=model.survival.as_ages() if model.name == "empirical" and in_full else None,
+        mtbf=failures.mtbf,
+        ages=model.survival.as_ages() if model.name == "empirical" and detailed else None,
         time_limit=model.time_limit,
         downtime_s=model.costs.downtime_s,
         optimum_s=model.optimum_s,
@@ -50,11 +53,10 @@ def decide(outlooks: Sequence[Outlook], inputs: PlanInputs, *, in_full: bool = T
         notices=risks.notices(inputs, inputs),
         last_save_s=_last_save(model, inputs),
     )
-    if not (adoption.adopted and (fixed := decision.candidate(decision.interval_s))):
-        finding = infeasible.explain(constraints, candidates, model.optimum_s)
-        return decision.model_copy(update={"findings": (finding, *outlook.findings)})
+    if not (adopted and (fixed := decision.candidate(decision.interval_s))):
+        finding = checks.explain_infeasible(constraints, candidates, model.optimum_s)
+        return decision.model_copy(update={"findings": (finding, *failures.findings)})
 
-    adopted, schedule = adoption.adopted, adoption.schedule
     current = decision.candidate(inputs.current_s)
     gain = current.total_loss - expected.total_loss if current else None
     in_steps = tuple(map(constraints.steps, schedule)) if schedule and inputs.step_time_s else None
@@ -64,31 +66,24 @@ def decide(outlooks: Sequence[Outlook], inputs: PlanInputs, *, in_full: bool = T
             "schedule_s": schedule,
             "schedule_steps": in_steps,
             "expected": expected,
-            "keeps_current": current is fixed and not schedule if current else None,
+            "keeps_current": (current is fixed and not schedule) if current else None,
             "gain": gain,
-            "readings": tuple(_readings(outlooks, adoption, adopted)),
+            "readings": tuple(_under_each_reading(readings, adoption, adopted)),
             "sensitivity": sensitivity(
-                outlook,
-                adoption.central,
-                adoption.ends,
-                adoption.readings,
-                adopted,
-                expected.added_loss,
-                inputs,
-                in_full=in_full,
+                failures, adoption, expected.added_loss, inputs, detailed=detailed
             ),
             "bill": bill(
                 expected,
                 inputs,
-                outlook.estimate.gpus_per_node if outlook.estimate else None,
+                failures.estimate.gpus_per_node if failures.estimate else None,
                 tolerated=max(adoption.central.excess(adopted), 0),
                 gained=gain,
             ),
             "load_risk": risks.load_risk(constraints, fixed.interval_s, model.mtbf_s),
         }
     )
-    findings = [*outlook.findings, *checks.check_decision(decision, inputs, model)]
-    return decision.model_copy(update={"findings": tuple(findings)})
+    findings = (*failures.findings, *checks.check_decision(decision, inputs, model))
+    return decision.model_copy(update={"findings": findings})
 
 
 def _listed(adoption: Adoption, inputs: PlanInputs) -> list[float]:
@@ -101,22 +96,26 @@ def _listed(adoption: Adoption, inputs: PlanInputs) -> list[float]:
     return [t for t in candidates if t >= floor_s or t == inputs.current_s]
 
 
-def _readings(
-    outlooks: Sequence[Outlook], adoption: Adoption, adopted: Schedule
+def _under_each_reading(
+    readings: Sequence[FailureModel], adoption: Adoption, adopted: Schedule
 ) -> Iterator[PlannedReading]:
-    for outlook, case in zip(outlooks, (adoption.central, *adoption.readings), strict=True):
-        if outlook.reading:
-            (outcome,) = promises(outlook, case.model, adoption.constraints, [adopted])
+    """Give the adopted plan's loss under each reading, where the log has several."""
+    for failures, case in zip(readings, (adoption.central, *adoption.readings), strict=True):
+        if failures.reading:
+            (outcome,) = promises(failures, case.model, adoption.constraints, [adopted])
             yield PlannedReading._extending(
-                outlook.reading,
-                mtbf=outlook.mtbf,
+                failures.reading,
+                mtbf=failures.mtbf,
                 total_loss=outcome.total_loss,
                 regret=max(case.excess(adopted), 0.0),
             )
 
 
 def _last_save(model: LossModel, inputs: PlanInputs) -> float | None:
-    """Early enough for the step under way, and for a save that takes twice its usual time."""
+    """Find the age at which to start the save before a time limit, if there is room for one.
+
+    That allows for the step under way, and for a save that takes twice its usual time.
+    """
     if not model.time_limit:
         return None
     margin_s = _LAST_SAVE_MARGIN * (inputs.save_s + inputs.lag_s) + (inputs.step_time_s or 0)

@@ -1,4 +1,4 @@
-"""The share of wall time that a way of checkpointing loses.
+"""Work out the share of wall time that a way of checkpointing loses.
 
 An attempt restores for R, then repeats T of work and C of saving, and a checkpoint is durable L
 after its save. An interruption loses the work since the last durable one, and then D passes. An
@@ -17,6 +17,9 @@ from checkpace._core.documents.plan import Costs, TimeLimit
 from checkpace._core.vocabulary import HOUR, MINUTE, Model
 from checkpace._planning.survival import Curve, Floats, Survival
 
+Schedule = tuple[float, ...]
+"""The intervals after a launch. The last repeats. A fixed interval is a schedule of one."""
+
 ROUND_INTERVALS_S = (
     *(unit * count for unit in (1.0, MINUTE) for count in (1, 2, 5, 10, 15, 20, 30, 45)),
     *(HOUR * count for count in (1, 1.5, 2, 3, 4, 6, 8, 12, 24)),
@@ -25,12 +28,17 @@ _MOST_DIPS = 3
 _MOVES = np.linspace(0.95, 1.05, 41)
 """How far an interval, or a cliff, may be from where it is expected."""
 _CLIFF_WIDTH = 1.1
+"""A cliff is measured from its age to this many times its age."""
 _CLIFF_STEEPNESS = 3.0
+"""A cliff ends this many times as many attempts as the ages just before it do."""
 _CLIFF_STAKE = 0.002
+"""The least share of all time that a badly timed save at a cliff must cost."""
 _CAP_SHARE = 0.2
 
 
 class Losses(NamedTuple):
+    """The three parts of the loss, with an element for each interval that was asked for."""
+
     save: Floats
     rework: Floats
     restart: Floats
@@ -41,24 +49,25 @@ class Losses(NamedTuple):
 
 
 def rescued_share(costs: Costs) -> float:
-    """The interruptions that lose no work: a notice led to a save, and that save loads."""
+    """Give the share of interruptions that lose no work, as a notice led to a save that loads."""
     return costs.notice_share * (1 - costs.load_risk)
 
 
 def fallback_share(costs: Costs) -> float:
-    """The interruptions that lose one more interval: their newest periodic save does not load."""
+    """Give the share of interruptions that lose one more interval, as their last save is bad."""
     return (1 - costs.notice_share) * costs.load_risk
 
 
 def restore_mix(costs: Costs, within: Callable[[float], Floats]) -> list[tuple[float, Floats]]:
-    """Each restore time with its probability.
+    """List each restore time with its probability.
 
     `within(t)` is the chance that an interruption comes at most t after a durable save. A
     checkpoint's age at the next launch is that time plus the downtime.
     """
-    mix = [(t.restore_s, np.array(t.share)) for t in costs.restore_tiers if t.share is not None]
+    tiers = costs.restore_tiers
+    mix = [(tier.restore_s, np.array(tier.share)) for tier in tiers if tier.share is not None]
     rest = 1 - sum(float(share) for _, share in mix)
-    ages = sorted((t.up_to_age_s, t.restore_s) for t in costs.restore_tiers if t.up_to_age_s)
+    ages = sorted((tier.up_to_age_s, tier.restore_s) for tier in tiers if tier.up_to_age_s)
     younger, rescued = np.array(0.0), rescued_share(costs)
     for age_s, restore_s in ages:
         if (spare := age_s - (costs.downtime_s or 0)) >= 0:
@@ -69,8 +78,11 @@ def restore_mix(costs: Costs, within: Callable[[float], Floats]) -> list[tuple[f
 
 
 @dataclass(frozen=True)
-class _Pace:
-    """Some opening intervals, and then one that repeats (for each element of `repeating`)."""
+class _SaveAges:
+    """When an attempt saves: after some opening intervals, and then at one that repeats.
+
+    `repeating` may hold many alternatives for that one, and each result has an element for each.
+    """
 
     opening: Floats
     repeating: Floats
@@ -78,8 +90,10 @@ class _Pace:
     survival: Curve
 
     def reached(self, shift: float) -> tuple[Floats, Floats]:
-        """The chance of living until `shift` past each opening save's end, and the sum of that
-        over all later saves."""
+        """Give the chance that an attempt still runs `shift` after the end of each save.
+
+        The first array has it for each opening save, and the second summed over all later ones.
+        """
         period = self.repeating + self.costs.save_s
         if not len(self.opening):
             return self.opening, self.survival.series(period + shift, period)
@@ -88,17 +102,18 @@ class _Pace:
         return self.survival(ends + shift), later
 
     def count(self, shift: float) -> Floats:
+        """Give the mean number of saves that an attempt outlives by `shift`."""
         opening, later = self.reached(shift)
         return later + float(opening.sum())
 
     def saving(self, restore_s: float) -> Floats:
-        """The mean time in saves, by Simpson's rule over each, as the last may be cut short."""
+        """Give the mean time in saves, by Simpson's rule, as the last may be cut short."""
         save_s = self.costs.save_s
-        begun, halfway, ended = (self.count(restore_s - x * save_s) for x in (1, 0.5, 0))
+        begun, halfway, ended = (self.count(restore_s - left * save_s) for left in (1, 0.5, 0))
         return save_s * (begun + 4 * halfway + ended) / 6
 
     def within(self, time_s: float) -> Floats:
-        """The chance that an attempt ends at most this long after a durable save."""
+        """Give the chance that an attempt ends at most this long after a durable save."""
         costs, survival = self.costs, self.survival
         period = self.repeating + costs.save_s
         durable = costs.restore_s + costs.lag_s + np.cumsum(self.opening + costs.save_s)
@@ -113,6 +128,8 @@ class _Pace:
 
 @dataclass(frozen=True)
 class LossModel:
+    """The losses of any interval or schedule, for one failure rate and one set of costs."""
+
     name: Model
     costs: Costs
     mtbf_s: float
@@ -120,25 +137,32 @@ class LossModel:
     time_limit: TimeLimit | None = None
 
     def at_mtbf(self, mtbf_s: float) -> "LossModel":
+        """Scale the hazard at every age, to give this mean time."""
         return replace(self, mtbf_s=mtbf_s, survival=self.survival.scaled(self.mtbf_s / mtbf_s))
 
     def fixed(self, interval_s: Floats) -> Losses:
+        """Give the losses at each of these fixed intervals."""
         if self.name == "first-order":
             return self._first_order(interval_s)
-        return self._renewal(_Pace(np.empty(0), interval_s, self.costs, self.survival))
+        return self._renewal(_SaveAges(np.empty(0), interval_s, self.costs, self.survival))
 
     def total(self, interval_s: float) -> float:
         return float(self.fixed(np.array([interval_s])).total[0])
 
     def scheduled(self, schedule_s: Sequence[float]) -> tuple[Losses, float]:
-        """The losses, and the mean interval."""
-        pace = _Pace(
+        """Give a schedule's losses, and its mean interval."""
+        saves = _SaveAges(
             np.array(schedule_s[:-1]), np.array(schedule_s[-1:]), self.costs, self.survival
         )
-        opening, later = pace.reached(self.costs.restore_s + self.costs.lag_s)
-        saves = float(opening.sum() + later[0])
-        work = float(opening @ pace.opening + later[0] * schedule_s[-1])
-        return self._renewal(pace), work / saves if saves else schedule_s[0]
+        opening, later = saves.reached(self.costs.restore_s + self.costs.lag_s)
+        count = float(opening.sum() + later[0])
+        work = float(opening @ saves.opening + later[0] * schedule_s[-1])
+        return self._renewal(saves), work / count if count else schedule_s[0]
+
+    def total_of_schedule(self, schedule_s: Sequence[float]) -> float:
+        if len(schedule_s) == 1:
+            return self.total(schedule_s[0])
+        return float(self.scheduled(schedule_s)[0].total[0])
 
     @cached_property
     def cliffs(self) -> Floats:
@@ -148,6 +172,7 @@ class LossModel:
         if not len(ages):
             return ages
         before, at, after = (survival.interrupted(ages * _CLIFF_WIDTH**n) for n in (-1, 0, 1))
+        # A save that just misses a cliff loses about one interval of work.
         at_stake = np.minimum(intervals.young(self.costs.save_s, self.mtbf_s), ages)
         is_steep = at - after > _CLIFF_STEEPNESS * (before - at)
         matters = (at - after) * at_stake > _CLIFF_STAKE * survival.mean_until()
@@ -169,7 +194,7 @@ class LossModel:
             return False
         return bool(len(self.cliffs) or self.time_limit)
 
-    def steady(self, interval_s: Floats) -> Floats:
+    def robust_loss(self, interval_s: Floats) -> Floats:
         """Give the total loss that a choice goes by.
 
         Where the loss is jagged, that is the worst within 5% of each interval, so that no
@@ -180,16 +205,17 @@ class LossModel:
         moved = np.outer(interval_s, _MOVES)
         return np.asarray(self.fixed(moved.ravel()).total.reshape(moved.shape).max(axis=1))
 
-    def steady_scheduled(self, schedule_s: Sequence[float]) -> float:
-        """Give the same for a schedule, or for a fixed interval as a schedule of one."""
+    def robust_loss_of_schedule(self, schedule_s: Sequence[float]) -> float:
+        """Give the `robust_loss` of a schedule, or of a fixed interval as a schedule of one."""
         if len(schedule_s) == 1:
-            return float(self.steady(np.array(schedule_s))[0])
+            return float(self.robust_loss(np.array(schedule_s))[0])
         moves = _MOVES[::4] if self.is_jagged else [1.0]
         moved = ([interval_s * move for interval_s in schedule_s] for move in moves)
-        return max(float(self.scheduled(schedule)[0].total[0]) for schedule in moved)
+        return max(map(self.total_of_schedule, moved))
 
     @cached_property
     def optimum_s(self) -> float:
+        """The fixed interval with the least loss."""
         costs = self.costs
         plain = not (costs.notice_share or costs.load_risk or costs.restore_tiers)
         if plain and self.name != "empirical" and not self.is_jagged:
@@ -204,7 +230,7 @@ class LossModel:
         shortest_s = min(young_s, self.mtbf_s, longest_s) / 30
         rounds = np.array([t for t in ROUND_INTERVALS_S if shortest_s <= t <= longest_s])
         if self.is_jagged and len(rounds):
-            return float(rounds[self.steady(rounds).argmin()])
+            return float(rounds[self.robust_loss(rounds).argmin()])
         return self._best_between(shortest_s, longest_s)
 
     def _best_between(self, shortest_s: float, longest_s: float) -> float:
@@ -222,7 +248,7 @@ class LossModel:
         return float(centres[losses.min(axis=1).argmin()])
 
     def _first_order(self, interval_s: Floats) -> Losses:
-        """C/T + (T/2 + L)/M + (R + D)/M (Young 1974), and a save and a relaunch at each limit."""
+        """Give C/T + (T/2 + L)/M + (R + D)/M (Young, 1974), plus the relaunches at a limit."""
         costs = self.costs
         mix = restore_mix(costs, lambda time_s: np.minimum(time_s / interval_s, 1))
         restore = sum((time_s * share for time_s, share in mix), np.zeros_like(interval_s))
@@ -236,47 +262,49 @@ class LossModel:
             restart += relaunches * (restore + limit.wait_s)
         return Losses(save, lost / self.mtbf_s, restart)
 
-    def _renewal(self, pace: _Pace) -> Losses:
+    def _renewal(self, saves: _SaveAges) -> Losses:
         """Give an attempt's mean losses over its mean length, with the wait that follows it.
 
-        With no planned ends, their sum is 1 - sum of T S(R + L + k(T + C)) / (E[X] + D).
+        With no planned ends, their sum is 1 - sum of T S(R + L + k(T + C)) / (E[X] + D). Only the
+        attempts that an interruption cuts short lose work, and the names with `cut` are of those.
         """
         costs, survival, cut_short = self.costs, self.survival, self.survival.interrupted
-        cut_pace = replace(pace, survival=cut_short)
+        cut_saves = replace(saves, survival=cut_short)
         interrupted = float(cut_short(np.zeros(1))[0])
-        life, cut_life = survival.mean_until(), cut_short.mean_until()
+        length, cut_length = survival.mean_until(), cut_short.mean_until()
         notice_saves = interrupted * costs.notice_share * costs.save_s
         waiting, last_saves = interrupted * (costs.downtime_s or 0), 0.0
         if limit := self.time_limit:
             relaunched = limit.share * (1 - interrupted)
             waiting += relaunched * limit.wait_s
             last_saves = relaunched * costs.save_s
-        save, rework, restart = np.zeros((3, len(pace.repeating)))
-        mix = restore_mix(costs, lambda time_s: cut_pace.within(time_s) / max(interrupted, 1e-12))
+        save, rework, restart = np.zeros((3, len(saves.repeating)))
+        mix = restore_mix(costs, lambda time_s: cut_saves.within(time_s) / max(interrupted, 1e-12))
         for restore_s, share in mix:
-            opening, later = cut_pace.reached(restore_s + costs.lag_s)
-            kept = float(opening @ pace.opening) + later * pace.repeating
+            opening, later = cut_saves.reached(restore_s + costs.lag_s)
+            kept = float(opening @ saves.opening) + later * saves.repeating
             restoring = survival.mean_until(restore_s)
-            not_kept = np.maximum(cut_life - cut_short.mean_until(restore_s) - kept, 0)
+            not_kept = np.maximum(cut_length - cut_short.mean_until(restore_s) - kept, 0)
             # Simpson's rule overshoots where a save outlasts most attempts.
-            saving = np.minimum(cut_pace.saving(restore_s), not_kept)
+            saving = np.minimum(cut_saves.saving(restore_s), not_kept)
             lost = (1 - rescued_share(costs)) * (not_kept - saving)
             if cut_short is not survival:
-                saving = pace.saving(restore_s) + last_saves
-                saving = np.minimum(saving, np.maximum(life - restoring - lost, 0))
+                # Attempts that end as planned spend time in saves too.
+                saving = saves.saving(restore_s) + last_saves
+                saving = np.minimum(saving, np.maximum(length - restoring - lost, 0))
             if costs.load_risk:
-                lost += fallback_share(costs) * _newest_work(cut_pace, restore_s, opening)
+                lost += fallback_share(costs) * _newest_work(cut_saves, restore_s, opening)
             save += share * (saving + notice_saves)
             rework += share * lost
             restart += share * (restoring + waiting)
-        cycle = life + waiting + notice_saves
+        cycle = length + waiting + notice_saves
         return Losses(save / cycle, rework / cycle, restart / cycle)
 
 
-def _newest_work(pace: _Pace, restore_s: float, opening: Floats) -> Floats:
-    """The expected work in the newest checkpoint that an attempt leaves, if it leaves any."""
-    costs = pace.costs
-    first = restore_s + costs.lag_s + (pace.opening + costs.save_s).sum() + costs.save_s
-    repeats = pace.survival(first + pace.repeating)
+def _newest_work(saves: _SaveAges, restore_s: float, opening: Floats) -> Floats:
+    """Give the mean work in the newest checkpoint that an attempt leaves, if it leaves any."""
+    costs = saves.costs
+    first = restore_s + costs.lag_s + (saves.opening + costs.save_s).sum() + costs.save_s
+    repeats = saves.survival(first + saves.repeating)
     is_last = -np.diff(opening, append=repeats[:1]) if len(opening) else opening
-    return float(is_last @ pace.opening) + repeats * pace.repeating
+    return float(is_last @ saves.opening) + repeats * saves.repeating

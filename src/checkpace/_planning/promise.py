@@ -1,4 +1,4 @@
-"""Hold what a plan promises to what its own log's attempts would have given."""
+"""Keep the goodput that a plan promises within what its own log's attempts would have given."""
 
 from collections.abc import Sequence
 
@@ -6,17 +6,17 @@ import numpy as np
 
 from checkpace._core.documents.plan import Outcome
 from checkpace._planning.constraints import Constraints
-from checkpace._planning.losses import LossModel
-from checkpace._planning.outlook import Outlook
-from checkpace._planning.replay import Relaunches, Schedule, replayed_losses
+from checkpace._planning.failure_model import FailureModel
+from checkpace._planning.losses import LossModel, Schedule
+from checkpace._planning.replay import Relaunches, replayed_losses
 from checkpace._planning.survival import Floats
 
-SLACK = 0.004
+_SLACK = 0.004
 """How far a promise may lie above its replay, which has the luck of one log in it."""
 
 
 def promises(
-    outlook: Outlook, model: LossModel, constraints: Constraints, choices: Sequence[Schedule]
+    failures: FailureModel, model: LossModel, constraints: Constraints, choices: Sequence[Schedule]
 ) -> list[Outcome]:
     """Give each choice's outcome. The first choice is the adopted one.
 
@@ -24,7 +24,7 @@ def promises(
     never makes another choice look better than it.
     """
     modelled, mean_s = _modelled(model, choices)
-    replayed = _worst_replay(outlook, model, choices)
+    replayed = _worst_replay(failures, model, choices)
     losses = modelled
     if replayed is not None:
         losses = modelled + _shortfall(modelled[:1], replayed[:1])
@@ -53,26 +53,31 @@ def _modelled(model: LossModel, choices: Sequence[Schedule]) -> tuple[Floats, li
     losses = np.transpose(model.fixed(np.array(mean_s)))
     for index, choice in enumerate(choices):
         if len(choice) > 1:
-            parts, mean_s[index] = model.scheduled(choice)
-            losses[index] = np.concatenate(parts)
+            of_schedule, mean_s[index] = model.scheduled(choice)
+            losses[index] = np.concatenate(of_schedule)
     return losses, mean_s
 
 
-def _worst_replay(outlook: Outlook, model: LossModel, choices: Sequence[Schedule]) -> Floats | None:
+def _worst_replay(
+    failures: FailureModel, model: LossModel, choices: Sequence[Schedule]
+) -> Floats | None:
+    """Give a row of losses for each choice, from the set of attempts on which it loses most."""
     worst = None
-    for lives in outlook.replays:
+    for logged in failures.replay_on:
         limit = model.time_limit
-        relaunches = Relaunches(lives.at_limit, limit.wait_s) if limit else None
-        found = replayed_losses(lives.length_s, lives.interrupted, choices, model.costs, relaunches)
+        relaunches = Relaunches(logged.at_limit, limit.wait_s) if limit else None
+        losses = replayed_losses(
+            logged.length_s, logged.interrupted, choices, model.costs, relaunches
+        )
         if worst is None:
-            worst = found
+            worst = losses
         else:
-            worst = np.where((found.sum(axis=1) > worst.sum(axis=1))[:, None], found, worst)
+            worst = np.where((losses.sum(axis=1) > worst.sum(axis=1))[:, None], losses, worst)
     return worst
 
 
 def _shortfall(losses: Floats, replayed: Floats) -> Floats:
-    """Give what must be added to each part, shared among the parts that the replay finds larger."""
-    missing = np.maximum(replayed.sum(axis=1) - SLACK - losses.sum(axis=1), 0)
+    """Give the loss that the model lacks, shared among the parts that the replay finds larger."""
+    missing = np.maximum(replayed.sum(axis=1) - _SLACK - losses.sum(axis=1), 0)
     larger = np.maximum(replayed - losses, 0)
     return np.asarray(larger * (missing / np.maximum(larger.sum(axis=1), 1e-300))[:, None])

@@ -1,111 +1,28 @@
-"""What each way of checkpointing would have lost on attempts that really ran."""
+"""Work out what each way of checkpointing would have lost on attempts that really ran.
+
+Times are summed over blocks of neighbouring attempts, so that the bootstrap keeps bursts whole.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from checkpace._core.documents.plan import Costs, Replayed
 from checkpace._planning.constraints import Constraints
-from checkpace._planning.losses import fallback_share, rescued_share, restore_mix
+from checkpace._planning.losses import Schedule, fallback_share, rescued_share, restore_mix
 from checkpace._planning.survival import Floats
 
 Indices = NDArray[np.intp]
-Schedule = tuple[float, ...]
-"""Intervals after a launch, the last repeating. A fixed interval is a schedule of one."""
 
-_CACHED_ROWS = 30_000
+_CHUNK_ROWS = 30_000
 _MOST_BLOCKS = 200
 _FEWEST_BLOCKS = 5
 _RESAMPLES = 2000
-_SPREAD = ("total_loss_low", "total_loss_high", "excess_low", "excess_high")
-
-
-@dataclass(frozen=True)
-class _Lives:
-    """Lengths in blocks of neighbouring attempts, so that resampling keeps bursts whole."""
-
-    length_s: Floats
-    bounds: Indices
-
-    @classmethod
-    def of(cls, length_s: Floats, block: Indices, blocks: int) -> "_Lives":
-        return cls(length_s, np.searchsorted(block, np.arange(blocks + 1)))
-
-    def sums(self, values: Floats) -> Floats:
-        """For each block."""
-        filled = self.bounds[:-1] < self.bounds[1:]
-        sums = np.zeros(len(filled))
-        sums[filled] = np.add.reduceat(values, self.bounds[:-1][filled])
-        return sums
-
-    @cached_property
-    def parts(self) -> list[tuple[Indices, slice, Indices]]:
-        """Runs of blocks that hold attempts: their numbers, their rows and each one's first."""
-        filled = np.flatnonzero(np.diff(self.bounds))
-        runs = np.array_split(filled, len(self.length_s) // _CACHED_ROWS + 1)
-        return [
-            (run, slice(firsts[0], self.bounds[run[-1] + 1]), firsts - firsts[0])
-            for run in runs
-            if len(firsts := self.bounds[run])
-        ]
-
-
-class _Trial:
-    """The attempts of one kind under one restore time."""
-
-    def __init__(self, lives: _Lives, restore_s: float, costs: Costs) -> None:
-        self.lives = lives
-        self.costs = costs
-        self.training = np.maximum(lives.length_s - restore_s, 0)
-        self.total = lives.sums(self.training)
-        self.restoring = lives.sums(lives.length_s) - self.total
-        self._exposed = np.maximum(self.training - costs.lag_s, 0)
-
-    def outcome(self, schedule: Schedule) -> tuple[Floats, Floats]:
-        """Time spent in saves, of which the last may be cut short, and work in durable
-        checkpoints: T floor((u - R - L) / (T + C)) for a fixed interval."""
-        save_s = self.costs.save_s
-        if len(schedule) > 1:
-            saves, _, since, following = self._progress(self.training, schedule)
-            saving = self.lives.sums(saves * save_s + np.maximum(since - following, 0))
-            return saving, self.lives.sums(self._progress(self._exposed, schedule)[1])
-        interval_s, period = schedule[0], schedule[0] + save_s
-        sums = np.zeros((3, len(self.total)))
-        # In place and in parts that fit the cache, as this runs for each candidate on each attempt.
-        for blocks, rows, firsts in self.lives.parts:
-            periods = self.training[rows] / period
-            saves = np.floor(periods)
-            periods -= saves
-            np.maximum(periods, interval_s / period, out=periods)
-            sums[0, blocks] = np.add.reduceat(periods, firsts)
-            sums[1:, blocks] = np.add.reduceat(saves, firsts)
-            if self.costs.lag_s:
-                np.floor(np.divide(self._exposed[rows], period, out=saves), out=saves)
-                sums[2, blocks] = np.add.reduceat(saves, firsts)
-        partial = sums[0] * period - np.diff(self.lives.bounds) * interval_s
-        return sums[1] * save_s + partial, sums[2] * interval_s
-
-    def newest(self, schedule: Schedule) -> Floats:
-        """Work in the last durable checkpoint of each attempt that made one."""
-        saves = self._progress(self._exposed, schedule)[0]
-        return self.lives.sums(np.r_[0, schedule][np.minimum(saves, len(schedule)).astype(int)])
-
-    def within(self, schedule: Schedule, time_s: float) -> Floats:
-        saves, _, since, _ = self._progress(self._exposed, schedule)
-        return np.array(((saves > 0) & (since <= time_s)).sum() / max(len(saves), 1))
-
-    def _progress(self, time: Floats, schedule: Schedule) -> tuple[Floats, Floats, Floats, Floats]:
-        """The saves finished by then, their work, the time since, and the interval under way."""
-        intervals = np.array(schedule)
-        work = np.r_[0, np.cumsum(intervals[:-1])]
-        ends = work + np.arange(len(work)) * self.costs.save_s
-        index = np.searchsorted(ends, time, "right") - 1
-        repeats, since = np.divmod(time - ends[index], intervals[index] + self.costs.save_s)
-        return index + repeats, work[index] + repeats * schedule[-1], since, intervals[index]
 
 
 @dataclass(frozen=True)
@@ -114,52 +31,6 @@ class Relaunches:
 
     at_limit: NDArray[np.bool_]
     wait_s: float
-
-
-def _lost_seconds(
-    length_s: Floats,
-    interrupted: NDArray[np.bool_],
-    schedules: Sequence[Schedule],
-    costs: Costs,
-    relaunches: Relaunches | None,
-) -> tuple[Floats, Floats]:
-    """Give each schedule's saving, rework and restart in each block, and each block's wall time."""
-    blocks = int(min(len(length_s), _MOST_BLOCKS, max(2 * np.sqrt(len(length_s)), 20)))
-    block = np.arange(len(length_s)) * blocks // len(length_s)
-    cut, whole = (
-        _Lives.of(length_s[kind], block[kind], blocks) for kind in (interrupted, ~interrupted)
-    )
-    restores = {costs.restore_s, *(tier.restore_s for tier in costs.restore_tiers)}
-    trials = {r: (_Trial(cut, r, costs), _Trial(whole, r, costs)) for r in restores}
-    interruptions = np.diff(cut.bounds)
-    extra_saves = interruptions * costs.notice_share * costs.save_s
-    waiting = interruptions * (costs.downtime_s or 0.0)
-    wall = cut.sums(cut.length_s) + whole.sums(whole.length_s) + waiting + extra_saves
-    if relaunches:
-        count = np.bincount(block[relaunches.at_limit], minlength=blocks)
-        wall += count * relaunches.wait_s
-        waiting += count * relaunches.wait_s
-        last_saves = np.clip(length_s[relaunches.at_limit] - costs.restore_s, 0, costs.save_s)
-        extra_saves += np.bincount(block[relaunches.at_limit], last_saves, blocks)
-
-    def lost(schedule: Schedule) -> Floats:
-        parts = np.stack([extra_saves, np.zeros(blocks), waiting])
-        usual = trials[costs.restore_s][0]
-        for restore_s, share in restore_mix(costs, lambda time_s: usual.within(schedule, time_s)):
-            ended, censored = trials[restore_s]
-            saving, kept = ended.outcome(schedule)
-            rework = (1 - rescued_share(costs)) * (ended.total - saving - kept)
-            if costs.load_risk:
-                rework += fallback_share(costs) * ended.newest(schedule)
-            restoring = ended.restoring + censored.restoring
-            parts += share * np.stack([saving + censored.outcome(schedule)[0], rework, restoring])
-        return np.asarray(np.maximum(parts, 0))
-
-    if len(length_s) <= _CACHED_ROWS:
-        return np.stack([lost(schedule) for schedule in schedules]), wall
-    # NumPy lets go of the interpreter's lock, so a long log's candidates can share the cores.
-    with ThreadPoolExecutor(2) as workers:
-        return np.stack(list(workers.map(lost, schedules))), wall
 
 
 def replayed_losses(
@@ -181,34 +52,41 @@ def replay_attempts(
     constraints: Constraints,
     relaunches: Relaunches | None = None,
 ) -> list[Replayed]:
-    """Attempts come in order of time. A censored one loses no work."""
+    """Replay each schedule on these attempts, which are in order of time, with 95% ranges."""
     costs = constraints.costs
     seconds, wall = _lost_seconds(length_s, interrupted, schedules, costs, relaunches)
     losses = seconds.sum(axis=2) / wall.sum()
-    broken = [{name for t in each for name in constraints.rejected_by(t)} for each in schedules]
-    lowest = min(range(len(schedules)), key=lambda i: (bool(broken[i]), losses[i].sum()))
-    spreads = _spreads(seconds.sum(axis=1), wall, lowest)
+    rejected_by = [
+        sorted({limit for interval_s in schedule for limit in constraints.rejected_by(interval_s)})
+        for schedule in schedules
+    ]
+    best = min(range(len(schedules)), key=lambda i: (bool(rejected_by[i]), losses[i].sum()))
+    ranges = _bootstrap_ranges(seconds.sum(axis=1), wall, best)
     results = []
-    for schedule, parts, spread, rejected_by in zip(
-        schedules, losses.tolist(), spreads, broken, strict=True
-    ):
+    for index, schedule in enumerate(schedules):
+        save, rework, restart = losses[index].tolist()
         interval_s = schedule[0]
-        if len(schedule) > 1 and parts[0]:
-            interval_s = max(costs.save_s * (1 - parts[0] - parts[2]) / parts[0], min(schedule))
+        if len(schedule) > 1 and save:
+            # A schedule's mean interval is the time in training for each save.
+            interval_s = max(costs.save_s * (1 - save - restart) / save, min(schedule))
+        total_low, total_high, excess_low, excess_high = ranges[index]
         results.append(
             Replayed._extending(
-                constraints.outcome(interval_s, *parts),
+                constraints.outcome(interval_s, save, rework, restart),
                 interval_s=interval_s,
                 schedule_s=schedule if len(schedule) > 1 else None,
-                rejected_by=sorted(rejected_by),
-                **dict(zip(_SPREAD, spread, strict=True)),
+                rejected_by=rejected_by[index],
+                total_loss_low=total_low,
+                total_loss_high=total_high,
+                excess_low=excess_low,
+                excess_high=excess_high,
             )
         )
     return results
 
 
-def _spreads(lost: Floats, wall: Floats, lowest: int) -> list[list[float | None]]:
-    """The 95% range of each loss, and of its excess over the lowest, by a block bootstrap.
+def _bootstrap_ranges(lost: Floats, wall: Floats, best: int) -> list[list[float | None]]:
+    """Give the 95% range of each loss, and of its excess over the best, by resampling blocks.
 
     All candidates share each resample, so the excess is far more certain than the loss.
     """
@@ -217,6 +95,158 @@ def _spreads(lost: Floats, wall: Floats, lowest: int) -> list[list[float | None]
         return [[None] * 4 for _ in lost]
     draws = np.random.default_rng(0).multinomial(blocks, np.full(blocks, 1 / blocks), _RESAMPLES).T
     losses = lost @ draws / np.maximum(wall @ draws, 1e-300)
-    excess = losses - losses[lowest]
-    ends = np.concatenate([np.quantile(x, [0.025, 0.975], axis=1) for x in (losses, excess)])
-    return list(ends.T.tolist())
+    of_loss = np.quantile(losses, [0.025, 0.975], axis=1)
+    of_excess = np.quantile(losses - losses[best], [0.025, 0.975], axis=1)
+    return list(np.concatenate([of_loss, of_excess]).T.tolist())
+
+
+def _lost_seconds(
+    length_s: Floats,
+    interrupted: NDArray[np.bool_],
+    schedules: Sequence[Schedule],
+    costs: Costs,
+    relaunches: Relaunches | None,
+) -> tuple[Floats, Floats]:
+    """Give each schedule's saving, rework and restart in each block, and each block's wall time."""
+    blocks = int(min(len(length_s), _MOST_BLOCKS, max(2 * np.sqrt(len(length_s)), 20)))
+    block = np.arange(len(length_s)) * blocks // len(length_s)
+    cut_short = _AttemptBlocks(length_s[interrupted], block[interrupted], blocks)
+    censored = _AttemptBlocks(length_s[~interrupted], block[~interrupted], blocks)
+    restores_s = {costs.restore_s, *(tier.restore_s for tier in costs.restore_tiers)}
+    cut_short_after = {r: _Replayer(cut_short, r, costs) for r in restores_s}
+    censored_after = {r: _Replayer(censored, r, costs) for r in restores_s}
+
+    # These times are the same under every schedule.
+    extra_saves = cut_short.counts * costs.notice_share * costs.save_s
+    waiting = cut_short.counts * (costs.downtime_s or 0.0)
+    wall = cut_short.sums(cut_short.length_s) + censored.sums(censored.length_s)
+    wall = wall + waiting + extra_saves
+    if relaunches:
+        limit_waits = np.bincount(block[relaunches.at_limit], minlength=blocks) * relaunches.wait_s
+        wall += limit_waits
+        waiting += limit_waits
+        last_saves = np.clip(length_s[relaunches.at_limit] - costs.restore_s, 0, costs.save_s)
+        extra_saves += np.bincount(block[relaunches.at_limit], last_saves, blocks)
+
+    def lost(schedule: Schedule) -> Floats:
+        def share_within(time_s: float) -> Floats:
+            return cut_short_after[costs.restore_s].share_within(schedule, time_s)
+
+        seconds = np.stack([extra_saves, np.zeros(blocks), waiting])
+        for restore_s, share in restore_mix(costs, share_within):
+            failed, finished = cut_short_after[restore_s], censored_after[restore_s]
+            saving, kept = failed.saving_and_kept(schedule)
+            rework = (1 - rescued_share(costs)) * (failed.after_restore - saving - kept)
+            if costs.load_risk:
+                rework += fallback_share(costs) * failed.newest_work(schedule)
+            saving = saving + finished.saving_and_kept(schedule)[0]
+            seconds += share * np.stack([saving, rework, failed.restoring + finished.restoring])
+        return np.asarray(np.maximum(seconds, 0))
+
+    if len(length_s) <= _CHUNK_ROWS:
+        return np.stack([lost(schedule) for schedule in schedules]), wall
+    # NumPy lets go of the interpreter's lock, so a long log's candidates can share the cores.
+    with ThreadPoolExecutor(2) as workers:
+        return np.stack(list(workers.map(lost, schedules))), wall
+
+
+class _AttemptBlocks:
+    """The lengths of some attempts, each of which belongs to a block."""
+
+    def __init__(self, length_s: Floats, block: Indices, blocks: int) -> None:
+        self.length_s = length_s
+        self._bounds = np.searchsorted(block, np.arange(blocks + 1))
+        self.counts = np.diff(self._bounds)
+
+    def sums(self, values: Floats) -> Floats:
+        """Sum a value of each attempt over each block."""
+        filled = self.counts > 0
+        sums = np.zeros(len(filled))
+        sums[filled] = np.add.reduceat(values, self._bounds[:-1][filled])
+        return sums
+
+    @cached_property
+    def chunks(self) -> list[tuple[Indices, slice, Indices]]:
+        """Groups of blocks that fit the cache: their numbers, their rows, and each one's first."""
+        chunks = []
+        filled = np.flatnonzero(self.counts)
+        for blocks in np.array_split(filled, len(self.length_s) // _CHUNK_ROWS + 1):
+            if len(blocks):
+                firsts = self._bounds[blocks]
+                rows = slice(firsts[0], self._bounds[blocks[-1] + 1])
+                chunks.append((blocks, rows, firsts - firsts[0]))
+        return chunks
+
+
+class _ScheduleProgress(NamedTuple):
+    """How far each attempt has come through a schedule."""
+
+    saves: Floats
+    saved_work_s: Floats
+    since_save_s: Floats
+    interval_s: Floats
+    """The interval that is under way."""
+
+
+class _Replayer:
+    """Replays some attempts under one restore time. Its results are sums for each block."""
+
+    def __init__(self, attempts: _AttemptBlocks, restore_s: float, costs: Costs) -> None:
+        self._attempts = attempts
+        self._costs = costs
+        self._training_s = np.maximum(attempts.length_s - restore_s, 0)
+        # A save must end this early to be durable when the attempt ends.
+        self._in_time_s = np.maximum(self._training_s - costs.lag_s, 0)
+        self.after_restore = attempts.sums(self._training_s)
+        self.restoring = attempts.sums(attempts.length_s) - self.after_restore
+
+    def saving_and_kept(self, schedule: Schedule) -> tuple[Floats, Floats]:
+        """Give the time in saves, of which the last may be cut short, and the durable work."""
+        if len(schedule) == 1:
+            return self._at_fixed_interval(schedule[0])
+        end = self._progress(self._training_s, schedule)
+        saving = end.saves * self._costs.save_s + np.maximum(end.since_save_s - end.interval_s, 0)
+        kept = self._progress(self._in_time_s, schedule).saved_work_s
+        return self._attempts.sums(saving), self._attempts.sums(kept)
+
+    def _at_fixed_interval(self, interval_s: float) -> tuple[Floats, Floats]:
+        """An attempt of length u keeps T floor((u - R - L) / (T + C)) of work.
+
+        This runs for every candidate on every attempt, so it works in place and in chunks.
+        """
+        save_s = self._costs.save_s
+        period_s = interval_s + save_s
+        last_periods, saves, durable = np.zeros((3, len(self.restoring)))
+        for blocks, rows, firsts in self._attempts.chunks:
+            periods = self._training_s[rows] / period_s
+            whole = np.floor(periods)
+            periods -= whole
+            # What the last period has beyond T is a save that was cut short.
+            np.maximum(periods, interval_s / period_s, out=periods)
+            last_periods[blocks] = np.add.reduceat(periods, firsts)
+            saves[blocks] = durable[blocks] = np.add.reduceat(whole, firsts)
+            if self._costs.lag_s:
+                np.floor(np.divide(self._in_time_s[rows], period_s, out=whole), out=whole)
+                durable[blocks] = np.add.reduceat(whole, firsts)
+        unfinished_s = last_periods * period_s - self._attempts.counts * interval_s
+        return saves * save_s + unfinished_s, durable * interval_s
+
+    def newest_work(self, schedule: Schedule) -> Floats:
+        """Give the work in the last durable checkpoint of each attempt that made one."""
+        saves = self._progress(self._in_time_s, schedule).saves
+        return self._attempts.sums(np.r_[0, schedule][np.minimum(saves, len(schedule)).astype(int)])
+
+    def share_within(self, schedule: Schedule, time_s: float) -> Floats:
+        """Give the share of all these attempts that end at most this long after a durable save."""
+        end = self._progress(self._in_time_s, schedule)
+        within = (end.saves > 0) & (end.since_save_s <= time_s)
+        return np.array(within.sum() / max(len(within), 1))
+
+    def _progress(self, time_s: Floats, schedule: Schedule) -> _ScheduleProgress:
+        intervals, save_s = np.array(schedule), self._costs.save_s
+        work = np.r_[0, np.cumsum(intervals[:-1])]
+        starts = work + np.arange(len(work)) * save_s
+        index = np.searchsorted(starts, time_s, "right") - 1
+        repeats, since_s = np.divmod(time_s - starts[index], intervals[index] + save_s)
+        saved_s = work[index] + repeats * schedule[-1]
+        return _ScheduleProgress(index + repeats, saved_s, since_s, intervals[index])

@@ -1,4 +1,4 @@
-"""Notices that may come too late, and checkpoints that may not load."""
+"""Allow for notices that may come too late, and for checkpoints that may not load."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,7 @@ _NEVER_S = 1e15
 
 
 def notices(costs: Costs, limits: Limits) -> Notices | None:
+    """Say whether a save fits the grace period, and so what share of notices a plan counts."""
     if not (costs.notice_share or costs.grace_s is not None):
         return None
     # The step under way must end before the save can begin.
@@ -21,7 +22,7 @@ def notices(costs: Costs, limits: Limits) -> Notices | None:
 
 
 def effective_costs(costs: Costs, limits: Limits, logged_downtime_s: float | None) -> Costs:
-    """The costs as the models use them: with the log's downtime, and only notices that fit."""
+    """Give the costs that the models use: with the log's downtime, and only notices that fit."""
     values = {name: getattr(costs, name) for name in Costs.model_fields}
     if costs.downtime_s is None:
         values["downtime_s"] = logged_downtime_s or 0.0
@@ -63,20 +64,23 @@ def notice_findings(costs: Costs, limits: Limits, estimate: Estimate | None) -> 
 
 
 def load_risk(constraints: Constraints, interval_s: float, mtbf_s: float) -> LoadRisk | None:
-    """Checkpoints are taken to fail independently; a bug that spoils them all is not covered."""
+    """Give the chance that no kept checkpoint loads, and what keeping one more would change.
+
+    Checkpoints are taken to fail independently, so a bug that spoils them all is not covered.
+    """
     if not (risk := constraints.costs.load_risk):
         return None
     limits = constraints.limits
     keep = max(limits.keep or 1, int((limits.retain_s or 0) / interval_s))
 
-    def between(chance: float) -> float | None:
+    def time_between_losses(chance: float) -> float | None:
         return mtbf_s / chance if mtbf_s < _NEVER_S * chance else None
 
     return LoadRisk(
         keep=keep,
         none_loads=risk**keep,
         none_loads_with_one_more=risk ** (keep + 1),
-        between_losses_s=between(risk**keep),
-        between_losses_with_one_more_s=between(risk ** (keep + 1)),
+        between_losses_s=time_between_losses(risk**keep),
+        between_losses_with_one_more_s=time_between_losses(risk ** (keep + 1)),
         one_more_bytes=constraints.stored_bytes or None,
     )

@@ -1,4 +1,4 @@
-"""The intervals that suit each age of an attempt, by dynamic programming."""
+"""Find the intervals that suit each age of an attempt, by dynamic programming."""
 
 import math
 from dataclasses import replace
@@ -9,24 +9,30 @@ from checkpace._core import intervals
 from checkpace._core.vocabulary import DAY, MINUTE
 from checkpace._planning.choice import rounded
 from checkpace._planning.constraints import Constraints
-from checkpace._planning.losses import ROUND_INTERVALS_S, LossModel, fallback_share, rescued_share
+from checkpace._planning.losses import (
+    ROUND_INTERVALS_S,
+    LossModel,
+    Schedule,
+    fallback_share,
+    rescued_share,
+)
 from checkpace._planning.survival import Floats, Survival
 
-MOST_SAVES = 1500
+_MOST_SAVES = 1500
 """The schedule's last interval repeats after about this many, or once few attempts are left."""
 _NEGLIGIBLE_HAZARD = math.log(1e5)
+"""The cumulative hazard that leaves one attempt in 100,000."""
 _FEW_LEFT = 0.005
-_STEPS_IN_INTERVAL = 10
-_REACH = 8 * _STEPS_IN_INTERVAL
+_GRID_POINTS_IN_INTERVAL = 10
+_REACH = 8 * _GRID_POINTS_IN_INTERVAL
+"""How many points of the grid ahead the next save may be."""
 _RISK_OF_ANY_AGE = 0.1
-_YOUNG_S = 20 * MINUTE
+_INFANCY_S = 20 * MINUTE
 """With `_RISK_OF_ANY_AGE`, a growing schedule allows for a hazard of 0.1 / (age + 20 minutes)."""
 _OLDEST_S = 90 * DAY
 
 
-def best_schedule(
-    model: LossModel, shortest_s: float, longest_s: float
-) -> tuple[float, ...] | None:
+def best_schedule(model: LossModel, shortest_s: float, longest_s: float) -> Schedule | None:
     """Maximise the sum of (work of segment k) x S(time at which checkpoint k is durable).
 
     S counts the attempts that will be interrupted. For the others a save only costs its time.
@@ -42,22 +48,29 @@ def best_schedule(
     cut_short = survival.interrupted
 
     def reward(work: Floats, alive: Floats, at_risk: Floats, next_at_risk: Floats) -> Floats:
+        """Give what a save is worth: the work that it keeps, less its cost to other attempts.
+
+        `alive` is the chance that it becomes durable, and `at_risk` that an interruption follows.
+        """
         exposed = (1 - rescued) * at_risk
         kept = work * exposed - costs.save_s * (alive - exposed)
         return kept - risk * work * (at_risk - next_at_risk)
 
     def repeating(age: Floats, work: Floats) -> Floats:
+        """Give the worth of all the saves from this age on, at one interval."""
         period = work + costs.save_s
         first = age + period + costs.lag_s
         saves = cut_short.series(first, period)
         return reward(work, survival.series(first, period), saves, saves - cut_short(first))
 
-    usual = _steady_interval(model, float(survival.hazard(ages[horizon] + costs.lag_s)))
+    # From the horizon on, one interval repeats.
+    usual = _interval_at_hazard(model, float(survival.hazard(ages[horizon] + costs.lag_s)))
     options = np.clip(usual * np.geomspace(1 / 16, 16, 161), shortest_s, longest_s)
-    tail = options[repeating(ages[horizon], options).argmax()]
+    last_s = options[repeating(ages[horizon], options).argmax()]
     value = np.zeros(len(ages))
-    value[horizon:] = repeating(ages[horizon:], tail)
+    value[horizon:] = repeating(ages[horizon:], last_s)
 
+    # Before it, each state has a row of the states that the next save could lead to.
     following = np.minimum(np.arange(horizon)[:, None] + np.arange(1, _REACH + 1), len(ages) - 1)
     work = ages[following] - ages[:horizon, None] - costs.save_s
     durable = ages[following] + costs.lag_s
@@ -76,13 +89,11 @@ def best_schedule(
     while state < horizon:
         schedule.append(work[state, choice[state]])
         state = following[state, choice[state]]
-    intervals_s = _rounded(_with_safe_end(model, schedule, tail))
+    intervals_s = _rounded(_with_safe_end(model, schedule, last_s))
     return _without_repeats(np.clip(intervals_s, shortest_s, longest_s).tolist())
 
 
-def growing_schedule(
-    model: LossModel, shortest_s: float, longest_s: float
-) -> tuple[float, ...] | None:
+def growing_schedule(model: LossModel, shortest_s: float, longest_s: float) -> Schedule | None:
     """Find a schedule of round intervals that never shorten.
 
     The bumps in one log's hazard belong to its users' bugs, and the next month has others. So the
@@ -90,9 +101,9 @@ def growing_schedule(
     """
     survival = model.survival.falling()
     oldest_s = min(survival.until_s, _OLDEST_S)
-    ages = np.geomspace(_YOUNG_S, max(oldest_s, _YOUNG_S), 24)
+    ages = np.geomspace(_INFANCY_S, max(oldest_s, _INFANCY_S), 24)
     edges = np.unique(np.r_[survival.edges, ages])
-    least = _RISK_OF_ANY_AGE / (edges + _YOUNG_S)
+    least = _RISK_OF_ANY_AGE / (edges + _INFANCY_S)
     survival = survival.with_hazards(edges, np.maximum(survival.hazard(edges), least))
     ideal = best_schedule(replace(model, survival=survival), shortest_s, longest_s)
     if ideal is None:
@@ -113,29 +124,32 @@ def _rounded(schedule: list[float]) -> list[float]:
     return [*result, rounded(schedule[-1])]
 
 
-def _without_repeats(schedule: list[float]) -> tuple[float, ...] | None:
-    """The last interval repeats by itself. Where no other is left, there is no schedule."""
+def _without_repeats(schedule: list[float]) -> Schedule | None:
+    """Drop the repeats of the last interval. If no other is left, there is no schedule."""
     while len(schedule) > 1 and schedule[-1] == schedule[-2]:
         schedule.pop()
     return tuple(schedule) if len(schedule) > 1 else None
 
 
-def _with_safe_end(model: LossModel, schedule: list[float], tail: float) -> list[float]:
-    """An attempt that outlives nearly all others shows that the model does not hold for it, so
-    it returns to the mean rate's interval. At a cap's hazard it would do nothing but save."""
-    usual = _steady_interval(model, 1 / model.mtbf_s)
-    if tail > 0.7 * usual:
-        return [*schedule, tail]
+def _with_safe_end(model: LossModel, schedule: list[float], last_s: float) -> list[float]:
+    """End a schedule with the mean rate's interval, if its own last one is much shorter.
+
+    An attempt that outlives nearly all others shows that the model does not hold for it. At a
+    cap's hazard it would do nothing but save.
+    """
+    usual = _interval_at_hazard(model, 1 / model.mtbf_s)
+    if last_s > 0.7 * usual:
+        return [*schedule, last_s]
     costs = model.costs
-    work = np.r_[schedule, np.full(MOST_SAVES, tail)]
+    work = np.r_[schedule, np.full(_MOST_SAVES, last_s)]
     durable = costs.restore_s + costs.lag_s + np.cumsum(work + costs.save_s)
     lasting = Survival(model.survival.edges, model.survival.hazards)
     worthwhile = lasting(durable) > _FEW_LEFT * lasting(durable[:1])
     return [*work[worthwhile].tolist(), usual]
 
 
-def in_whole_steps(schedule: tuple[float, ...], constraints: Constraints) -> tuple[float, ...]:
-    """Each save on the last step before its planned age, so that rounding never adds up."""
+def in_whole_steps(schedule: Schedule, constraints: Constraints) -> Schedule:
+    """Put each save on the last step before its planned age, so that rounding never adds up."""
     if not (step_s := constraints.limits.step_time_s):
         return schedule
     save_s, whole, spare_s = constraints.costs.save_s, [], 0.0
@@ -148,22 +162,26 @@ def in_whole_steps(schedule: tuple[float, ...], constraints: Constraints) -> tup
     return (*whole, constraints.in_steps(schedule[-1]))
 
 
-def _steady_interval(model: LossModel, hazard: float) -> float:
+def _interval_at_hazard(model: LossModel, hazard: float) -> float:
+    """Give the best interval for a constant hazard."""
     exposed = max(1 - rescued_share(model.costs), 0.01)
     return intervals.exact(model.costs.save_s, 1 / (hazard * exposed))
 
 
 def _grid(model: LossModel, shortest_s: float, longest_s: float) -> tuple[Floats, int]:
-    """Ages a tenth of the local best period apart, and the index from which one interval repeats.
+    """Lay out the ages at which a save may end, and find the index from which one interval repeats.
 
-    Each change of hazard, less the lag, is on the grid, so a save can land just before a cliff.
+    The ages are a tenth of the local best period apart. Each change of hazard, less the lag, is
+    among them, so that a save can land just before a cliff.
     """
     costs, survival = model.costs, model.survival
     bounds = np.unique(np.maximum(survival.edges - costs.lag_s, costs.restore_s))
     hazards = survival.hazard(bounds + costs.lag_s + 1e-6)
-    steady = np.clip([_steady_interval(model, hazard) for hazard in hazards], shortest_s, longest_s)
-    steps = (steady + costs.save_s) / _STEPS_IN_INTERVAL
-    most = MOST_SAVES * _STEPS_IN_INTERVAL
+    best_s = np.clip(
+        [_interval_at_hazard(model, hazard) for hazard in hazards], shortest_s, longest_s
+    )
+    steps = (best_s + costs.save_s) / _GRID_POINTS_IN_INTERVAL
+    most = _MOST_SAVES * _GRID_POINTS_IN_INTERVAL
     # The last piece runs on a little, so that saves before it can choose where to land in it.
     ends = np.r_[bounds[1:], bounds[-1] + steps[-1] * (_REACH + 0.5)]
     ages = np.concatenate(

@@ -1,4 +1,4 @@
-"""How long a job's attempts live, as piecewise-constant hazards."""
+"""Describe how long a job's attempts run, by hazards that are constant between some ages."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,12 +13,12 @@ from checkpace._core.documents.plan import AgePiece, Ages
 
 Floats = NDArray[np.float64]
 
-NO_HAZARD = 1e-15
-"""Stands for zero, which the closed forms would divide by."""
+_NO_HAZARD = 1e-15
+"""This stands for zero, which the closed forms would divide by."""
 _AT_ONCE = 1e3
-"""A hazard that ends an attempt within milliseconds."""
+"""This hazard ends an attempt within milliseconds."""
 _WEIBULL_PIECES = 48
-_SPEEDS = {
+_AGEING_SPEEDS = {
     **dict.fromkeys((0.91, 0.93, 0.95, 0.97, 0.99), 0.01),
     1.0: 0.67,
     **dict.fromkeys((1.01, 1.02, 1.03, 1.04, 1.05, 1.06), 0.04),
@@ -71,8 +71,9 @@ class Survival:
     def of_causes(
         cls, causes: Iterable[CauseFit], *, force: bool, with_burn_in: bool = True
     ) -> "Survival | None":
-        """Add up the causes' hazards. `force` uses pieces that no test called for.
+        """Add up the causes' hazards, or return None if no cause has an event.
 
+        With `force`, a cause's hazard by age is used even if a constant one was not rejected.
         A crash's first hazard stands for the burn-in too, unless `with_burn_in` is false.
         """
         parts = []
@@ -85,7 +86,7 @@ class Survival:
                 continue
             if cause.age and cause.age.from_s and not with_burn_in:
                 edges = np.r_[0, cause.age.from_s, part.edges[1:]]
-                part = cls(edges, np.r_[NO_HAZARD, part.hazards])
+                part = cls(edges, np.r_[_NO_HAZARD, part.hazards])
             parts.append(part)
         if not parts:
             return None
@@ -94,7 +95,11 @@ class Survival:
 
     @classmethod
     def of_ages(cls, ages: Ages) -> "Survival":
-        rows = [(p.from_s, p.interruptions_per_s, p.planned_ends_per_s) for p in ages.pieces]
+        """Read the curve that `as_ages` stored in a plan."""
+        rows = [
+            (piece.from_s, piece.interruptions_per_s, piece.planned_ends_per_s)
+            for piece in ages.pieces
+        ]
         edges, hazards, planned = np.transpose(rows)
         return cls(edges, hazards, planned, ages.until_s or math.inf)
 
@@ -110,12 +115,13 @@ class Survival:
         return Survival(self.edges, self.hazards * factor, self.planned, self.until_s)
 
     def until(self, age_s: float) -> "Survival":
+        """Let every attempt that reaches this age end there as planned."""
         return Survival(self.edges, self.hazards, self.planned, age_s)
 
     def with_hazards(self, edges: Floats, hazards: Floats) -> "Survival":
         """Replace the interruptions' hazard. `edges` must hold all of the present ones."""
-        planned = self.planned[_piece(self.edges, edges)]
-        return Survival(edges, np.maximum(hazards, NO_HAZARD), planned, self.until_s)
+        planned = self.planned[_piece_at(self.edges, edges)]
+        return Survival(edges, np.maximum(hazards, _NO_HAZARD), planned, self.until_s)
 
     def hedged(self, cliffs: Floats) -> "Survival":
         """Allow for cliffs that come sooner or later, as when saves run slow or a cap moves.
@@ -124,10 +130,15 @@ class Survival:
         """
         if not len(cliffs):
             return self
-        edges = np.unique(np.r_[self.edges, np.outer(cliffs, 1 / np.array([*_SPEEDS])).ravel()])
+        edges = np.unique(
+            np.r_[self.edges, np.outer(cliffs, 1 / np.array([*_AGEING_SPEEDS])).ravel()]
+        )
         alone = Survival(self.edges, self.hazards)
         cumulative = -np.logaddexp.reduce(
-            [np.log(chance) - alone.cumulative(edges * speed) for speed, chance in _SPEEDS.items()]
+            [
+                np.log(chance) - alone.cumulative(edges * speed)
+                for speed, chance in _AGEING_SPEEDS.items()
+            ]
         )
         hazards = np.r_[np.diff(cumulative) / np.diff(edges), self.hazards[-1]]
         return self.with_hazards(edges, hazards)
@@ -153,13 +164,14 @@ class Survival:
         """The chance that an attempt still runs at each age, and will end in an interruption."""
         if self.until_s == math.inf and not self.planned.any():
             return self
-        return _Interrupted(self)
+        return _InterruptedCurve(self)
 
     def hazard(self, ages: Floats) -> Floats:
-        return self.hazards[_piece(self.edges, ages)]
+        return self.hazards[_piece_at(self.edges, ages)]
 
     def cumulative(self, ages: Floats) -> Floats:
-        piece = _piece(self._starts, ages)
+        """Give the cumulative hazard of any end, planned or not."""
+        piece = _piece_at(self._starts, ages)
         return np.asarray(
             self._cumulative[piece] + self._rates[piece] * (ages - self._starts[piece])
         )
@@ -168,13 +180,13 @@ class Survival:
         return np.asarray(np.exp(-self.cumulative(ages)))
 
     def mean_until(self, age: float = np.inf) -> float:
-        """Give E[min(life, age)]."""
+        """Give the mean time that an attempt runs before this age."""
         return float(self._time_in_pieces(age)[0].sum())
 
     def series(self, first: Floats, step: Floats) -> Floats:
         """Sum S(first + k step) over k >= 0, which is a geometric series within each piece."""
         if len(self._starts) == 1:
-            # The same sum in a fifth of the time, which tells over a thousand segments.
+            # This gives the same sum five times as fast, which matters with a thousand segments.
             rate = float(self._rates[0])
             return np.asarray(np.exp(-rate * first) / -np.expm1(-rate * step))
         return np.asarray(self._series_in_pieces(first, step)[0].sum(axis=-1))
@@ -186,7 +198,7 @@ class Survival:
 
     def _series_in_pieces(self, first: Floats, step: Floats) -> tuple[Floats, Floats]:
         """Give each piece's part of the series, and how many terms fall in it."""
-        first, step = (np.asarray(x)[..., None] for x in np.broadcast_arrays(first, step))
+        first, step = (array[..., None] for array in np.broadcast_arrays(first, step))
         before = np.maximum(np.ceil((self._starts - first) / step), 0)
         terms = np.diff(before, append=np.inf)
         into_piece = np.maximum(first + before * step - self._starts, 0)
@@ -194,8 +206,8 @@ class Survival:
         return np.exp(-opening) * np.expm1(-decay * terms) / np.expm1(-decay), terms
 
 
-class _Interrupted:
-    """The attempts that end in an interruption. In each piece their curve is base + share x S."""
+class _InterruptedCurve:
+    """The curve of the attempts that will be interrupted. In each piece it is base + share x S."""
 
     def __init__(self, survival: Survival) -> None:
         self._survival = survival
@@ -208,7 +220,7 @@ class _Interrupted:
         self._base = later - self._share * at_end
 
     def __call__(self, ages: Floats) -> Floats:
-        piece = _piece(self._survival._starts, ages)
+        piece = _piece_at(self._survival._starts, ages)
         return np.asarray(self._base[piece] + self._share[piece] * self._survival(ages)).clip(0)
 
     def mean_until(self, age: float = np.inf) -> float:
@@ -220,11 +232,12 @@ class _Interrupted:
         return np.asarray(sums @ self._share + terms[..., :-1] @ self._base[:-1]).clip(0)
 
 
-def _piece(edges: Floats, ages: Floats) -> NDArray[np.intp]:
+def _piece_at(edges: Floats, ages: Floats) -> NDArray[np.intp]:
     return np.maximum(np.searchsorted(edges, ages, "right") - 1, 0)
 
 
 def _by_age(age: AgeFit) -> Survival:
+    """Turn a fitted hazard into a curve. A Weibull becomes many narrow pieces."""
     edges: Sequence[float] | Floats
     if age.best == "weibull" and age.weibull:
         youngest = max(age.from_s, min(age.longest_s, age.weibull.scale_s) / 1e4)
@@ -234,4 +247,4 @@ def _by_age(age: AgeFit) -> Survival:
     else:
         edges = [piece.from_s for piece in age.piecewise]
         hazards = np.array([piece.hazard_per_s for piece in age.piecewise])
-    return Survival(np.r_[0, edges[1:]], np.maximum(hazards, NO_HAZARD))
+    return Survival(np.r_[0, edges[1:]], np.maximum(hazards, _NO_HAZARD))
