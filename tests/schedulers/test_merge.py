@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from benchmarks.synthetic import Cluster
 from checkpace._schedulers.hostlist import expand
-from checkpace._tables import large, streams
-from checkpace._tables.lines import scan_lines
+from checkpace._tables import frames, streams
+from checkpace._tables.delimited import scan_lines
 from tests.support.logs import attempts, codes, read
 
 TABLE = Cluster(300, median_run_s=100_000).sacct(seed=0)
@@ -50,7 +50,7 @@ def test_a_log_read_in_many_pieces_is_the_same(write, monkeypatch):
     whole = read(path).attempts
     monkeypatch.setattr(streams, "BLOCK_BYTES", 3000)
     monkeypatch.setattr(streams, "_HEAD_BYTES", 3000)
-    monkeypatch.setattr(large, "_PIECE_ROWS", 70)
+    monkeypatch.setattr(frames, "_PIECE_ROWS", 70)
     assert read(path).attempts.equals(whole)
 
 

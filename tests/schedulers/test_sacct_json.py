@@ -35,7 +35,7 @@ def test_the_recorded_command_gives_findings_and_clips_nothing(write):
         (json.dumps({"jobs": [job()]}, indent=1)[:-20], "not valid JSON"),
         (json.dumps({"jobs": [job(), {"job_id": 2}]}), "job record 2.*`time`"),
         (json.dumps({"jobs": [], "errors": [{"error": "timeout"}]}), "sacct reported an error"),
-        ('{"jobs": ' + "[" * 100_000, "limit of 64 levels"),
+        ('{"jobs": ' + "[" * 100_000, "nested too deeply"),
         ('{\n"nodes": []\n}', "neither the 'jobs'"),
     ],
     ids=["cut", "field", "errors", "deep", "other"],

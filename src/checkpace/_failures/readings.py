@@ -14,7 +14,7 @@ from checkpace._core.wording import listing
 from checkpace._failures.dataset import Dataset
 from checkpace._failures.lifetimes import like_sized
 from checkpace._failures.relaunches import LIMIT_SLACK, find_time_limit
-from checkpace._schedulers.states import usual_end
+from checkpace._schedulers.registry import usual_end
 
 _FEWEST_CRASHES = 5
 _UNCLEAR: dict[StopReason, tuple[str, Cause, str]] = {

@@ -1,38 +1,36 @@
-"""A table with a row for each thing that happened to a run."""
+"""Read a table that has a row for each thing that happened to a run, and turn it into events."""
 
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
 import polars as pl
 
-from checkpace._core.endings import AttemptEnd, Ending
+from checkpace._core.endings import COMMON_STATES, ENDING_OF_END, AttemptEnd, Ending
 from checkpace._core.errors import InputError, quote
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted
-from checkpace._runlogs.event_rows import Row, each_once, in_order
-from checkpace._runlogs.events import Kind
-from checkpace._runlogs.lines import is_cut, torn
-from checkpace._schedulers.formats import open_table
-from checkpace._schedulers.states import usual_end
+from checkpace._runlogs.events import Event, EventKind, is_cut_short, torn_line_finding
+from checkpace._runlogs.ledger_files import refuse_ledger
 from checkpace._tables import columns, quantities
 from checkpace._tables.cells import Cells
+from checkpace._tables.formats import TableFile
 from checkpace._tables.header import find_header
 from checkpace._tables.streams import Stream
-from checkpace._tables.table import LINE, Table
-from checkpace._tables.times import Clock
+from checkpace._tables.table import LINE, InputTable
+from checkpace._tables.times import TimeParser
 
-_NAMES = {
-    "time": "time timestamp datetime eventtime ts when date",
-    "event": "event eventtype eventname type kind what action",
-    "step": "step iteration globalstep iter",
-    "cause": "cause reason",
-    "gpus": "gpus worldsize numgpus ranks",
-    "bytes": "bytes sizebytes",
-    "format": "format",
-    "id": "jobid job",
-}
-FIELDS = {field: names.split() for field, names in _NAMES.items()}
-_SPELLINGS: dict[Kind, str] = {
+_COLUMNS = columns.column_names(
+    time="time timestamp datetime eventtime ts when date",
+    event="event eventtype eventname type kind what action",
+    step="step iteration globalstep iter",
+    cause="cause reason",
+    gpus="gpus worldsize numgpus ranks",
+    bytes="bytes sizebytes",
+    format="format",
+    id="jobid job",
+)
+_SPELLINGS: dict[EventKind, str] = {
     "launch": "launch launched start started jobstart restart relaunch attemptstart",
     "restored": "restore restored restoreend restoredone resume resumed loaded trainstart",
     "step": "step progress heartbeat iteration",
@@ -43,124 +41,231 @@ _SPELLINGS: dict[Kind, str] = {
     "end": "end finish exit stop interruption interrupted kill killed",
 }
 _KINDS = {name: kind for kind, names in _SPELLINGS.items() for name in names.split()}
-_ENDINGS: dict[AttemptEnd | None, Ending] = {
-    AttemptEnd.HARDWARE: "hardware",
-    AttemptEnd.PREEMPTION: "preemption",
-    AttemptEnd.CRASH: "crash",
-    AttemptEnd.COMPLETED: "finished",
-    AttemptEnd.CENSORED: "stopped",
-}
+_DOCUMENTED_EVENTS = "launch, restored, step, saving, staged, saved, notice, interruption or end"
 # "failure" is too wide to be taken for a crash, which would not count early in an attempt.
 _UNEXPLAINED = ("interruption", "interrupted", "kill", "killed", "failure", "fail", "failed")
-_FACTS = {"gpus": "gpus", "format": "format", "id": "job_id"}
-_WORDS = "launch, restored, step, saving, staged, saved, notice, interruption or end"
+_FACT_OF_FIELD = {"gpus": "gpus", "format": "format", "id": "job_id"}
+_OPENINGS_OF_RECORDS = (b"PAR1", b'{"', b"[{", b"[\n", b"[\r")
+_SAME_LAUNCH_S = 5
 
 
-def opened(stream: Stream, mapped: Mapping[str, str]) -> tuple[Table, dict[str, str]] | None:
-    """The table and each field's column, or None with the stream unread."""
-    names = [*mapped.values(), *chain.from_iterable(FIELDS.values())]
-    if not stream.head.lstrip().startswith((b"PAR1", b'{"', b"[{", b"[\n", b"[\r")):
+class EventRow(NamedTuple):
+    """One row. `facts` are the attempt's fields that it gives, each with its value."""
+
+    kind: EventKind
+    time_s: float
+    step: float | None
+    value: Any
+    facts: list[tuple[str, Any]]
+
+    @property
+    def event(self) -> Event:
+        return Event(self.kind, self.time_s, self.step, self.value)
+
+
+def open_table(stream: Stream, mapped: Mapping[str, str]) -> InputTable | None:
+    """Open a table of events. For text that is none, return None with the stream unread."""
+    known = {*map(columns.key, mapped.values()), *chain.from_iterable(_COLUMNS.values())}
+    if not stream.head.lstrip().startswith(_OPENINGS_OF_RECORDS):
         try:
-            header = find_header(stream.name, stream.head.replace(b"\r", b"\n") + b"\n", names)
+            header = find_header(stream.name, stream.head.replace(b"\r", b"\n") + b"\n", known)
         except InputError:
             return None
-        if not _has_events(columns.resolve(header.names, FIELDS, mapped)):
+        if not _has_time_and_event(header.names, mapped):
             return None
-    table = open_table(stream, names)
-    if not _has_events(fields := columns.resolve(table.header, FIELDS, mapped)):
+    refuse_ledger(stream.name, stream.head)
+    file = TableFile(stream, known)
+    if file.format == "json documents":
+        return None
+    table = file.open_table()
+    if not _has_time_and_event(table.header, mapped):
         raise InputError(
             f"{stream.name}: has no columns for the time and the event. Name them with --column "
             f"time=NAME --column event=NAME, or give --progress. {columns.describe(table.header)}"
         )
-    return table, fields
+    return table
 
 
-def _has_events(fields: Mapping[str, str]) -> bool:
-    return {"time", "event"} <= fields.keys()
-
-
-def read(
-    stream: Stream, table: Table, fields: Mapping[str, str], clock: Clock
-) -> tuple[list[Row], list[Finding]]:
-    rows: list[Row] = []
+def read_rows(
+    stream: Stream, table: InputTable, mapped: Mapping[str, str], times: TimeParser
+) -> tuple[list[EventRow], list[Finding]]:
+    """Read a table's rows in the order in which they happened, each once."""
+    rows: list[EventRow] = []
     findings = []
     try:
-        rows.extend(_rows(table, fields, clock))
+        # `extend` keeps the rows that came before an error.
+        rows.extend(_parse_rows(table, columns.resolve(table.header, _COLUMNS, mapped), times))
     except InputError as error:
-        if not (stream.ends_open and rows):
+        if not (stream.lacks_final_newline and rows):
             raise
-        findings.append(torn(table.name, str(error)))
+        findings.append(torn_line_finding(table.name, str(error)))
     if not rows:
         raise InputError(f"{table.name}: has no rows. Check the command that exported it.")
-    if stream.ends_open and not findings and _ends_cut(rows):
+    if stream.lacks_final_newline and not findings and _last_step_is_cut_short(rows):
         rows.pop()
-        findings.append(torn(table.name))
-    once = list(each_once(rows))
-    ordered, is_mixed = in_order(once)
-    findings += [_repeated(table.name, len(rows) - len(once))] * (len(once) < len(rows))
-    return ordered, findings + [_reordered(table.name)] * is_mixed
+        findings.append(torn_line_finding(table.name))
 
-
-def _ends_cut(rows: list[Row]) -> bool:
-    last, before = rows[-1], rows[-2:][0]
-    if last.time_s < before.time_s or last.kind not in ("step", "saving", "resumed", "saved"):
-        return False
-    return is_cut(last.step, before.step)
-
-
-def _repeated(name: str, count: int) -> Finding:
-    return Finding(
-        code="rows_repeated",
-        message=f"{name} repeats an event in {counted(count, 'row')}. Each event counts once.",
-    )
-
-
-def _reordered(name: str) -> Finding:
-    return Finding(
-        code="rows_reordered",
-        message=f"The rows of {name} are not in order of time, and were sorted. If a clock "
-        "stepped back instead, correct those times.",
-    )
-
-
-def _rows(table: Table, fields: Mapping[str, str], clock: Clock) -> Iterator[Row]:
-    for batch in table.batches(list(fields.values())):
-        word = pl.col(fields["event"]).cast(pl.String).str.strip_chars()
-        blank = pl.all_horizontal(
-            pl.exclude(LINE).cast(pl.String).str.strip_chars().fill_null("") == ""
+    distinct = list(_without_repeats(rows))
+    if repeats := len(rows) - len(distinct):
+        message = (
+            f"{table.name} repeats an event in {counted(repeats, 'row')}. Each event counts once."
         )
-        batch = batch.filter(~blank & (word != fields["event"]).fill_null(True)).sort(LINE)
+        findings.append(Finding(code="rows_repeated", message=message))
+    if distinct[0].time_s > distinct[-1].time_s:
+        distinct.reverse()
+    by_time = sorted(distinct, key=lambda row: row.time_s)
+    # After a clock has stepped back, the rows' own order tells the simpler story.
+    if by_time == distinct or _count_implied_launches(by_time) > _count_implied_launches(distinct):
+        return distinct, findings
+    message = (
+        f"The rows of {table.name} are not in order of time, and were sorted. If a clock stepped "
+        "back instead, correct those times."
+    )
+    return by_time, [*findings, Finding(code="rows_reordered", message=message)]
+
+
+def to_events(rows: list[EventRow]) -> Iterator[Event]:
+    """Yield the rows' events, and a launch wherever the rows imply one.
+
+    They imply one with a restore after training, a step that goes back, or any row after an end.
+    """
+    has_ended, reached = False, None
+    for row in rows:
+        step = row.step if row.kind in ("step", "saving") else None
+        goes_back = reached is not None and (
+            row.kind == "restored" or (step is not None and step < reached)
+        )
+        if row.kind == "launch" or goes_back or (has_ended and row.kind != "end"):
+            has_ended, reached = False, None
+            yield Event("launch", row.time_s if row.kind == "launch" else None)
+        if row.kind == "end":
+            has_ended = True
+        if row.kind in ("step", "saving", "saved", "restored"):
+            reached = max(reached or 0, step or 0)
+        for fact in row.facts:
+            yield Event("fact", None, value=fact)
+        if row.kind != "launch":
+            yield row.event
+        elif row.step is not None:
+            yield Event("restored", None, row.step)
+
+
+def with_seconds_as_steps(rows: list[EventRow]) -> Iterator[EventRow]:
+    """Give steps to a table that has none, by counting a second of training as a step.
+
+    A relaunch is taken to resume from the last durable save.
+    """
+    has_restores = any(row.kind == "restored" for row in rows)
+    step = durable_step = 0.0
+    saving_step: float | None = None
+    training_since_s: float | None = None
+    for row in rows:
+        if row.kind in ("launch", "restored"):
+            step, saving_step = durable_step, None
+        elif training_since_s is not None:
+            step += max(row.time_s - training_since_s, 0)
+
+        is_of_a_save = row.kind in ("resumed", "saved")
+        own_step = saving_step if is_of_a_save and saving_step is not None else step
+        if row.kind == "saved":
+            durable_step, saving_step = own_step, None
+        elif row.kind == "saving":
+            saving_step = step
+
+        if row.kind in ("saving", "end") or (row.kind == "launch" and has_restores):
+            training_since_s = None
+        elif row.kind != "notice" or training_since_s is not None:
+            training_since_s = row.time_s
+        yield row._replace(step=own_step)
+
+
+def _has_time_and_event(header: list[str], mapped: Mapping[str, str]) -> bool:
+    return {"time", "event"} <= columns.resolve(header, _COLUMNS, mapped).keys()
+
+
+def _parse_rows(
+    table: InputTable, fields: Mapping[str, str], times: TimeParser
+) -> Iterator[EventRow]:
+    is_header = pl.col(fields["event"]).cast(pl.String).str.strip_chars() == fields["event"]
+    is_blank = pl.all_horizontal(
+        pl.exclude(LINE).cast(pl.String).str.strip_chars().fill_null("") == ""
+    )
+    for batch in table.batches(list(fields.values())):
+        batch = batch.filter(~is_blank & ~is_header.fill_null(False))
         cells = {field: Cells.of(table, batch, name) for field, name in fields.items()}
-        values = {field: each.values.cast(pl.String) for field, each in cells.items()}
-        values["time"] = clock.read(cells["time"])
-        values |= {
-            f: quantities.whole_numbers(cells[f]) for f in {"step", "gpus", "bytes"} & {*cells}
-        }
+        values = {field: column.values.cast(pl.String) for field, column in cells.items()}
+        values["time"] = times.parse(cells["time"])
+        for field in ("step", "gpus", "bytes"):
+            if field in cells:
+                values[field] = quantities.whole_numbers(cells[field])
         for field in ("time", "event"):
             cells[field].refuse(values[field].is_null(), "every row needs one. Fill it in.")
         for row in pl.DataFrame({**values, LINE: batch[LINE]}).iter_rows(named=True):
             try:
-                kind, value = _meaning(row["event"], row.get("cause"))
+                kind, ending = _parse_event(row["event"], row.get("cause"))
             except InputError as error:
                 raise table.error(row[LINE], str(error)) from None
             if kind == "step" and "step" in row and row["step"] is None:
                 raise table.error(row[LINE], "has no step. Fill it in, or drop the row.")
-            facts = [(name, row[field]) for field, name in _FACTS.items() if row.get(field)]
-            yield Row(kind, row["time"], row.get("step"), value or row.get("bytes"), facts)
+            facts = [(fact, row[field]) for field, fact in _FACT_OF_FIELD.items() if row.get(field)]
+            yield EventRow(kind, row["time"], row.get("step"), ending or row.get("bytes"), facts)
 
 
-def _meaning(event: str, cause: str | None) -> tuple[Kind, Ending | None]:
+def _parse_event(event: str, cause: str | None) -> tuple[EventKind, Ending | None]:
+    """Return an event's kind and, for an end, how the attempt ended."""
     word = columns.key(event)
-    kind, ending = _KINDS.get(word), _ENDINGS.get(usual_end(word))
-    if kind not in (None, "end"):
+    kind, ending = _KINDS.get(word), _ending_of_state(word)
+    if kind is None and ending is None:
+        raise InputError(
+            f"the event {quote(event)} is not known. Write {_DOCUMENTED_EVENTS}, or drop the row."
+        )
+    if kind is not None and kind != "end":
         return kind, None
-    if not (kind or ending):
-        raise InputError(f"the event {quote(event)} is not known. Write {_WORDS}, or drop the row.")
     if cause and cause.strip():
-        if not (told := _ENDINGS.get(usual_end(cause))):
+        ending = _ending_of_state(cause)
+        if ending is None:
             raise InputError(
                 f"the cause {quote(cause)} is not known. Write hardware, preemption, crash, "
                 "timeout or cancelled, or leave it empty."
             )
-        return "end", told
-    return "end", "silent" if word in _UNEXPLAINED else ending or "finished"
+        return "end", ending
+    if word in _UNEXPLAINED:
+        return "end", "silent"
+    return "end", ending or "finished"
+
+
+def _ending_of_state(state: str) -> Ending | None:
+    """Return the ending that a state stands for, or None if it is not the state of an end."""
+    meaning = COMMON_STATES.get(columns.key(state))
+    if meaning is None or meaning.end > AttemptEnd.CENSORED:
+        return None
+    return ENDING_OF_END[meaning.end]
+
+
+def _last_step_is_cut_short(rows: list[EventRow]) -> bool:
+    if len(rows) < 2:
+        return False
+    before, last = rows[-2:]
+    if last.time_s < before.time_s or last.kind not in ("step", "saving", "resumed", "saved"):
+        return False
+    return is_cut_short(last.step, before.step)
+
+
+def _without_repeats(rows: list[EventRow]) -> Iterator[EventRow]:
+    """Yield each event once. Exports that overlap repeat rows, and every rank may write its own."""
+    seen = {rows[0].event}
+    yield rows[0]
+    for before, row in pairwise(rows):
+        is_another_ranks = (
+            row.kind == before.kind
+            and row.kind in ("launch", "restored")
+            and abs(row.time_s - before.time_s) < _SAME_LAUNCH_S
+        )
+        event = row.event
+        if event not in seen and not is_another_ranks:
+            yield row
+        seen.add(event)
+
+
+def _count_implied_launches(rows: list[EventRow]) -> int:
+    return sum(event.kind == "launch" and event.time_s is None for event in to_events(rows))

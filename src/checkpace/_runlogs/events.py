@@ -1,4 +1,4 @@
-"""What a log's lines and a table's rows both say, assembled into attempts."""
+"""Define the events that a log's lines and a table's rows become, and assemble their attempts."""
 
 from collections.abc import Iterable
 from statistics import median
@@ -6,58 +6,94 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from checkpace._core.endings import Ending
+from checkpace._core.findings import Finding
 from checkpace._runlogs.timeline import RunAttempt, RunSave
 
-Kind = Literal[
-    "launch", "started", "fact", "restored", "ready", "step", "saving", "blocked", "resumed",
-    "saved", "notice", "traceback", "end",
-]  # fmt: skip
-"""`resumed` is training's, while an asynchronous save is still being written. `blocked` has a
-save's own count of seconds as its value, `fact` a field of the attempt with its value, and `end`
-an `Ending`. `started` gives the time of a `launch` that had none."""
+EventKind = Literal[
+    "launch",  # An attempt begins.
+    "started",  # This is the time of a launch that had none.
+    "fact",  # The value is a field of `RunAttempt`, paired with what it holds.
+    "restored",  # The attempt has loaded this step.
+    "ready",  # It is about to train.
+    "step",  # This step is done.
+    "saving",  # A save begins.
+    "blocked",  # The value is the seconds for which the last save says that it blocked training.
+    "resumed",  # Training goes on, while an asynchronous save is still being written.
+    "saved",  # A save is durable. The value is its size in bytes, if that is known.
+    "notice",  # The job was told to stop.
+    "traceback",  # Python printed one.
+    "end",  # The value is an `Ending`.
+]
 
-_IN_FLIGHT = 4
-_TELLS_MOST = ("finished", "hardware", "preemption", "crash", "stopped", "signal", "silent")
+_MOST_SAVES_IN_FLIGHT = 4
+_ENDING_PRECEDENCE: tuple[Ending, ...] = (
+    "finished", "hardware", "preemption", "crash", "stopped", "signal", "silent", "running",
+)  # fmt: skip
+"""Where an attempt has several ends on record, the one that comes first here is believed."""
 
 
 class Event(NamedTuple):
-    kind: Kind
+    """One thing that happened to a run. With no time, it is placed at the last time seen."""
+
+    kind: EventKind
     time_s: float | None
     step: float | None = None
     value: Any = None
 
 
 def assemble(events: Iterable[Event]) -> list[RunAttempt]:
-    """With no word of its end, an attempt is `silent`, and the last one `running`."""
-    drafts: list[_Draft] = []
+    """Make attempts of events. One with no end is `silent`, or `running` if it is the last."""
+    builders: list[_AttemptBuilder] = []
     for event in events:
-        if event.kind == "launch" or not drafts:
-            drafts.append(_Draft())
-        drafts[-1].take(event)
-    attempts = [draft.finish() for draft in drafts if draft.is_timed]
+        if event.kind == "launch" or not builders:
+            builders.append(_AttemptBuilder())
+        builders[-1].add(event)
+    attempts = [builder.finish() for builder in builders if builder.has_a_time]
     for attempt in attempts[:-1]:
-        attempt.ended = "silent" if attempt.ended == "running" else attempt.ended
+        if attempt.ended == "running":
+            attempt.ended = "silent"
     return attempts
 
 
-class _Draft:
+def is_cut_short(step: float | None, step_before: float | None) -> bool:
+    """Tell whether a step seems to have lost a digit, which leaves a tenth of its value."""
+    return step is not None and step_before is not None and 4 * step < step_before
+
+
+def torn_line_finding(name: str, error: str | None = None) -> Finding:
+    """Report that a file's last line was left out. `error` is what was wrong with it, if known."""
+    message = (
+        f"The last line of {name} seems cut short, as a kill or a write in progress leaves it, "
+        "and was left out."
+    )
+    if error:
+        message += f" Otherwise, mend {error}"
+    return Finding(code="torn_line", message=message)
+
+
+class _AttemptBuilder:
+    """One attempt, while its events come in. Its `end_s` is the latest time so far."""
+
     def __init__(self) -> None:
         self._attempt = RunAttempt(0, 0, "running", launch_seen=False)
-        self.is_timed = False
-        self._times: list[float] = []
-        self._steps: list[float] = []
-        self._unmarked: float | None = None
-        """A step of the same second as the last mark, which would make a window of no time."""
+        self.has_a_time = False
+        self._mark_times: list[float] = []
+        self._mark_steps: list[float] = []
+        self._unmarked_step: float | None = None
+        """A step of the same second as the last mark. Marking it would make a window of no time."""
         self._logged: list[tuple[float, float]] = []
-        self._announced = False
+        """The time and the step of each `step` event."""
+        self._save_was_announced = False
+        """Whether the last save had a `saving` event, which gives the time at which it began."""
 
-    def take(self, event: Event) -> None:
+    def add(self, event: Event) -> None:
         kind, time_s, step, value = event
         attempt = self._attempt
         if time_s is not None:
-            if not self.is_timed:
+            if not self.has_a_time:
                 attempt.start_s, attempt.launch_seen = time_s, kind in ("launch", "started")
-            attempt.end_s, self.is_timed = time_s, True
+            attempt.end_s, self.has_a_time = time_s, True
         if kind == "fact":
             setattr(attempt, *value)
         elif kind == "restored":
@@ -70,47 +106,65 @@ class _Draft:
             attempt.ended = "crash"
         elif kind == "end":
             attempt.said_end |= value != "silent"
-            attempt.ended = min(attempt.ended, value, key=(*_TELLS_MOST, "running").index)
+            attempt.ended = min(attempt.ended, value, key=_ENDING_PRECEDENCE.index)
             if step is not None:
                 self._mark(step)
-        elif self.is_timed:
-            self._take_progress(kind, time_s, step, value)
+        elif self.has_a_time:
+            self._add_progress(event)
 
-    def _take_progress(
-        self, kind: Kind, time_s: float | None, step: float | None, value: Any
-    ) -> None:
-        if kind == "step" and step is not None:
+    def finish(self) -> RunAttempt:
+        attempt = self._attempt
+        if self._unmarked_step is not None:
+            self._mark_times.append(self._mark_times[-1])
+            self._mark_steps.append(self._unmarked_step)
+        attempt.times = np.array(self._mark_times, float)
+        attempt.steps = np.array(self._mark_steps, float)
+        if len(self._logged) > 1:
+            time_gaps, step_gaps = np.diff(self._logged, axis=0).T.tolist()
+            attempt.quiet_s, attempt.stride = median(time_gaps), median(step_gaps)
+        else:
+            attempt.quiet_s, attempt.stride = np.inf, 0
+        return attempt
+
+    def _add_progress(self, event: Event) -> None:
+        if event.kind == "step" and event.step is not None:
             # A traceback that training outlived was only a warning.
             self._attempt.ended = "running"
-            self._logged.append((self._attempt.end_s, step))
-            if self._times and self._times[-1] == time_s:
-                self._unmarked = step
+            self._logged.append((self._attempt.end_s, event.step))
+            if self._mark_times and self._mark_times[-1] == event.time_s:
+                self._unmarked_step = event.step
             else:
-                self._mark(step)
-        elif kind == "saving":
-            self._begin_save(step, exactly=True)
-        elif kind == "blocked" and self._attempt.saves:
-            self._note_blocked(self._attempt.saves[-1], value)
-        elif kind in ("resumed", "saved"):
-            self._note_save(kind, time_s, step, value)
+                self._mark(event.step)
+        elif event.kind == "saving":
+            self._begin_save(event.step, is_announced=True)
+        elif event.kind == "blocked" and self._attempt.saves:
+            self._note_blocked(self._attempt.saves[-1], event.value)
+        elif event.kind in ("resumed", "saved"):
+            self._note_resumed_or_saved(event)
 
     def _mark(self, step: float) -> None:
-        self._times.append(self._attempt.end_s)
-        self._steps.append(max([step, *self._steps[-1:]]))
-        self._unmarked = None
+        """Note that the run is at this step now. The marks' steps never go back."""
+        self._mark_times.append(self._attempt.end_s)
+        self._mark_steps.append(max([step, *self._mark_steps[-1:]]))
+        self._unmarked_step = None
 
-    def _step(self) -> float:
-        known = (self._unmarked, *self._steps[-1:], self._attempt.restored, 0)
-        return next(each for each in known if each is not None)
+    def _current_step(self) -> float:
+        if self._unmarked_step is not None:
+            return self._unmarked_step
+        if self._mark_steps:
+            return self._mark_steps[-1]
+        return self._attempt.restored or 0
 
-    def _begin_save(self, step: float | None, *, exactly: bool) -> RunSave:
-        step = self._step() if step is None else step
-        if exactly or not self._steps:
+    def _begin_save(self, step: float | None, *, is_announced: bool) -> RunSave:
+        """Add a save. Unless it is announced, it began at the last mark at or before its step."""
+        if step is None:
+            step = self._current_step()
+        if is_announced or not self._mark_steps:
             self._mark(step)
-        mark = len(self._steps) - 1
-        while mark and self._steps[mark] > step:
+        mark = len(self._mark_steps) - 1
+        while mark and self._mark_steps[mark] > step:
             mark -= 1
-        self._announced = exactly
+        self._save_was_announced = is_announced
         self._attempt.saves.append(RunSave(step, mark))
         return self._attempt.saves[-1]
 
@@ -118,42 +172,39 @@ class _Draft:
         save.blocked_s = blocked_s
         if not save.asynchronous:
             save.added_s = blocked_s
-            save.durable_s = None if save.durable_s is None else blocked_s
-        self._attempt.end_s = max(self._attempt.end_s, self._times[save.mark] + blocked_s)
+            if save.durable_s is not None:
+                save.durable_s = blocked_s
+        self._attempt.end_s = max(self._attempt.end_s, self._mark_times[save.mark] + blocked_s)
 
-    def _note_save(self, kind: Kind, time_s: float | None, step: float | None, size: Any) -> None:
-        recent = self._attempt.saves[-_IN_FLIGHT:]
-        if step is None:
-            save = next((each for each in recent[::-1] if each.durable_s is None), None)
-            save = save if kind == "saved" or (save and not save.asynchronous) else None
-            save = save or next((each for each in recent if each.step == self._step()), None)
-        else:
-            save = next((each for each in recent[::-1] if each.step == step), None)
-        if save and save.durable_s is not None:
-            # Every rank may say so.
+    def _find_save(self, event: Event) -> RunSave | None:
+        """Find the recent save that a `resumed` or `saved` event is about."""
+        recent = self._attempt.saves[-_MOST_SAVES_IN_FLIGHT:]
+        if event.step is not None:
+            return next((save for save in reversed(recent) if save.step == event.step), None)
+        unfinished = next((save for save in reversed(recent) if save.durable_s is None), None)
+        # Training resumes only once in a save, so a second `resumed` is about another.
+        if unfinished and (event.kind == "saved" or not unfinished.asynchronous):
+            return unfinished
+        return next((save for save in recent if save.step == self._current_step()), None)
+
+    def _note_resumed_or_saved(self, event: Event) -> None:
+        save = self._find_save(event)
+        if save is None:
+            save = self._begin_save(event.step, is_announced=False)
+        elif save.durable_s is not None:
+            # Every rank may print the same line.
             return
-        save = save or self._begin_save(step, exactly=False)
-        since_s = max(self._attempt.end_s - self._times[save.mark], 0)
-        # Otherwise the steps since the mark are in that time too.
-        logged = bool(self._logged) and step == self._steps[save.mark]
-        exact = time_s is not None and (self._announced or logged)
-        if save.step > self._step():
+        elapsed_s = max(self._attempt.end_s - self._mark_times[save.mark], 0)
+        # Unless the save began at its mark, that time also holds the steps since the mark.
+        follows_its_step = bool(self._logged) and event.step == self._mark_steps[save.mark]
+        is_exact = event.time_s is not None and (self._save_was_announced or follows_its_step)
+        if save.step > self._current_step():
             self._mark(save.step)
-        if kind == "resumed":
-            save.asynchronous, save.blocked_s = True, since_s if exact else None
+        if event.kind == "resumed":
+            save.asynchronous = True
+            save.blocked_s = elapsed_s if is_exact else None
             return
-        save.asynchronous |= self._step() > save.step
-        save.durable_s, save.bytes = since_s, size
-        if exact and not save.asynchronous:
-            save.blocked_s = save.added_s = since_s
-
-    def finish(self) -> RunAttempt:
-        attempt = self._attempt
-        if self._unmarked is not None:
-            self._times.append(self._times[-1])
-            self._steps.append(self._unmarked)
-        attempt.times, attempt.steps = np.array(self._times, float), np.array(self._steps, float)
-        gaps = np.diff(self._logged, axis=0) if len(self._logged) > 1 else np.empty((0, 2))
-        attempt.quiet_s = median(gaps[:, 0].tolist() or [np.inf])
-        attempt.stride = median(gaps[:, 1].tolist() or [0])
-        return attempt
+        save.asynchronous |= self._current_step() > save.step
+        save.durable_s, save.bytes = elapsed_s, event.value
+        if is_exact and not save.asynchronous:
+            save.blocked_s = save.added_s = elapsed_s

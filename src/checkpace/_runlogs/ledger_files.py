@@ -1,4 +1,4 @@
-"""Find a ledger's files, and decode them fast: a year has a million heartbeats."""
+"""Find a ledger's files, and decode them quickly enough for a year's million heartbeats."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -19,34 +19,34 @@ from checkpace._core.wording import listing
 
 _OPENING = b'{"type":"ledger"'
 _OPENING_BYTES = 64
-_AT_ONCE = 16
+_FETCHED_AT_ONCE = 16
 _RETRY_S = 10
 
 
-class Beat(msgspec.Struct, tag_field="type", tag="heartbeat", gc=False):
-    """A heartbeat without its metrics."""
+class BareHeartbeat(msgspec.Struct, tag_field="type", tag="heartbeat", gc=False):
+    """A heartbeat without its metrics, which decodes faster than the whole record."""
 
     step: float
     time_s: float
 
 
-_KINDS: Any = Beat
-for _kind in set(get_args(ledger.Record)) - {ledger.Heartbeat}:
-    _KINDS |= _kind
-_DECODER = msgspec.json.Decoder(_KINDS)
+_RECORD_TYPES: Any = BareHeartbeat
+for _record_type in set(get_args(ledger.Record)) - {ledger.Heartbeat}:
+    _RECORD_TYPES |= _record_type
+_DECODER = msgspec.json.Decoder(_RECORD_TYPES)
 
 
 @dataclass(frozen=True)
-class Files:
-    """Rank 0's, a list for each launch, oldest first."""
+class LedgerFiles:
+    """The names of rank 0's files, in a list for each launch, oldest first."""
 
     location: Location
     launches: list[list[str]]
 
     def contents(self) -> Iterator[bytes]:
-        """Of each file in order. On an object store, several are fetched at once."""
+        """Yield each file's bytes in order. On an object store, several are fetched at once."""
         names = [name for launch in self.launches for name in launch]
-        batch = 1 if isinstance(self.location, Folder) else _AT_ONCE
+        batch = 1 if isinstance(self.location, Folder) else _FETCHED_AT_ONCE
         for first in range(0, len(names), batch):
             try:
                 yield from in_parallel(self._fetch, names[first : first + batch], batch)
@@ -57,10 +57,10 @@ class Files:
         return ledger.fetch(self.location, name)
 
 
-def find(paths: Iterable[str]) -> tuple[list[Files], list[str]]:
-    """The ledgers among these, and the other paths. Files of one folder are one ledger."""
+def find(paths: Iterable[str]) -> tuple[list[LedgerFiles], list[str]]:
+    """Part the ledgers from the other paths. Ledger files of one folder are one ledger."""
     named: dict[Path, set[str]] = {}
-    ledgers: dict[str, Files] = {}
+    ledgers: dict[str, LedgerFiles] = {}
     others = []
     for path in paths:
         if "://" in path and not path.strip().lower().startswith(("s3://", "gs://")):
@@ -71,7 +71,7 @@ def find(paths: Iterable[str]) -> tuple[list[Files], list[str]]:
         if "://" in path or Path(path).is_dir():
             found = _in_folder(path)
             ledgers[found.location.url] = found
-        elif _is_a_ledgers(Path(path)):
+        elif _is_ledger_file(Path(path)):
             named.setdefault(Path(path).parent.resolve(), set()).add(Path(path).name)
         else:
             others.append(path)
@@ -80,27 +80,36 @@ def find(paths: Iterable[str]) -> tuple[list[Files], list[str]]:
     return list(ledgers.values()), others
 
 
-def _is_a_ledgers(path: Path) -> bool:
+def _is_ledger_file(path: Path) -> bool:
     with suppress(OSError):
         # Reading a pipe's first bytes would lose them.
         if path.is_file():
             with path.open("rb") as file:
                 head = file.read(_OPENING_BYTES)
-            return opens_a_ledger(head) or bool(ledger.FILE.fullmatch(path.name))
+            return _opens_a_ledger(head) or bool(ledger.FILE.fullmatch(path.name))
     return False
 
 
-def opens_a_ledger(head: bytes) -> bool:
+def refuse_ledger(name: str, head: bytes) -> None:
+    """Raise an error for a ledger that `find` has missed, as it does in gzip or a pipe."""
+    if _opens_a_ledger(head):
+        raise InputError(
+            f"{name}: is a ledger, which is read only as it was written, and not through a pipe "
+            "or gzip. Give its folder, to checkpace review or to checkpace fit."
+        )
+
+
+def _opens_a_ledger(head: bytes) -> bool:
     return head[:_OPENING_BYTES].replace(b" ", b"").startswith(_OPENING)
 
 
-def _in_folder(path: str) -> Files:
-    """The folder may be a run's, with the ledger inside it."""
+def _in_folder(path: str) -> LedgerFiles:
+    """Find the ledger that is this folder, or that is inside it, as in a run's folder."""
     try:
-        for each in (path, f"{path.rstrip('/')}/ledger"):
-            location = open_location(each, None, _RETRY_S)
+        for candidate in (path, f"{path.rstrip('/')}/ledger"):
+            location = open_location(candidate, None, _RETRY_S)
             if launches := ledger.writers(location):
-                return Files(location, launches)
+                return LedgerFiles(location, launches)
         entries = open_location(path, None, _RETRY_S).entries()
     except OSError as error:
         raise _unreadable(error) from None
@@ -111,26 +120,27 @@ def _in_folder(path: str) -> Files:
     )
 
 
-def _of_files(folder: Path, names: set[str]) -> Files:
+def _of_files(folder: Path, names: set[str]) -> LedgerFiles:
+    """Make a ledger of only these files. One that was renamed is taken for a launch by itself."""
     location = open_location(os.fspath(folder), None, _RETRY_S)
-    launches = [[name for name in each if name in names] for each in ledger.writers(location)]
+    launches = [[name for name in launch if name in names] for launch in ledger.writers(location)]
     launches += [[name] for name in sorted(names) if not ledger.FILE.fullmatch(name)]
     if not any(launches):
         raise InputError(f"{folder}: those files are not rank 0's. Give the whole folder.")
-    return Files(location, list(filter(None, launches)))
+    return LedgerFiles(location, list(filter(None, launches)))
 
 
 def _unreadable(error: OSError) -> InputError:
     return InputError(f"{described(error)}. Check that location, and your access to it.")
 
 
-def records(data: bytes, place: str) -> tuple[list[Any], bool]:
-    """Its records, and whether its last line was torn."""
+def decode_records(data: bytes, place: str) -> tuple[list[Any], bool]:
+    """Return a file's records, and whether its last line was cut short."""
     whole = data.rfind(b"\n") + 1
     try:
         found = _DECODER.decode_lines(memoryview(data)[:whole])
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        # A type of a later release, or damage, whose line only this way can tell.
+        # The slow way skips the record types of later releases, and names a damaged line.
         found = list(_line_by_line(data[:whole], place))
     return found, whole < len(data) or not data
 
@@ -139,6 +149,6 @@ def _line_by_line(data: bytes, place: str) -> Iterator[Any]:
     for number, line in enumerate(data.split(b"\n"), 1):
         record = ledger.decode(line, place, number) if line.strip() else None
         if isinstance(record, ledger.Heartbeat):
-            yield Beat(record.step, record.time_s)
+            yield BareHeartbeat(record.step, record.time_s)
         elif record:
             yield record

@@ -1,4 +1,4 @@
-"""A ledger's launches as attempts."""
+"""Turn a ledger's records into attempts."""
 
 import time
 from collections.abc import Iterator
@@ -14,57 +14,70 @@ from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import counted
-from checkpace._runlogs.ledger_files import Beat, Files, records
+from checkpace._runlogs.ledger_files import BareHeartbeat, LedgerFiles, decode_records
 from checkpace._runlogs.timeline import Floats, RunAttempt, RunSave, Timeline
 
-_PLANNED = {"time_limit", "deadline", "stop_file", "SIGUSR1", "SIGUSR2", "SIGXCPU"}
-"""The last three are what schedulers are asked to send before a time limit."""
+_PLANNED_NOTICES = {"time_limit", "deadline", "stop_file", "SIGUSR1", "SIGUSR2", "SIGXCPU"}
+"""The sources of a planned stop. Schedulers send these signals before a time limit."""
 _NEAR_THE_LIMIT = 0.1
-_NOT_A_MARK = Beat(np.nan, np.nan)
+_NOT_A_MARK = BareHeartbeat(np.nan, np.nan)
 _SAME_PROCESS_S = 0.015
 
 
-def read_ledger(files: Files, progress: Progress | None) -> Timeline:
+def read_ledger(files: LedgerFiles, progress: Progress | None) -> Timeline:
+    """Read every launch, and report the files that are cut short or missing."""
     url, contents = files.location.url, files.contents()
     timeline = Timeline(url, "ledger", [], time.time())
-    torn, lacking, before = [], [], None
+    torn, after_holes, launch_before = [], [], None
     for done, names in enumerate(files.launches):
         if progress:
             progress(url, done, len(files.launches))
-        launch, expected = _Launch(), 0
+        launch, expected = _LaunchRecords(), 0
         for name in names:
-            number = int(name[:-6].rpartition("-")[2]) if ledger.FILE.fullmatch(name) else 0
-            found, is_torn = records(next(contents), f"{url}/{name}")
-            torn += [name] * is_torn
-            lacking += [name] * (number != expected)
-            launch.take(found, f"{url}/{name}", after_a_hole=number != expected)
+            number = _segment_number(name)
+            records, is_torn = decode_records(next(contents), f"{url}/{name}")
+            if is_torn:
+                torn.append(name)
+            if number != expected:
+                after_holes.append(name)
+            launch.add_file(records, f"{url}/{name}", after_a_hole=number != expected)
             expected = number + 1
-        timeline.attempts += launch.attempts(before)
-        before = launch.record
+        timeline.attempts += launch.attempts(launch_before)
+        launch_before = launch.record
     if torn:
-        timeline.findings.append(
-            Finding(
-                code="torn_line",
-                message=f"The last line is cut short in {counted(len(torn), 'file')}, the first "
-                f"being {torn[0]}. A kill or a write under way leaves that. It was left out, so "
-                "that attempt ends at the record before it.",
-            )
-        )
-    if lacking:
-        timeline.findings.append(
-            Finding(
-                code="ledger_incomplete",
-                message=f"The file before {lacking[0]} is missing"
-                f"{f', as are {len(lacking) - 1} more' * (len(lacking) > 1)}. The time that it "
-                "covered is unaccounted, or left out if it was the run's first. Copy the whole "
-                "ledger.",
-            )
-        )
+        timeline.findings.append(_torn_finding(torn))
+    if after_holes:
+        timeline.findings.append(_incomplete_finding(after_holes))
     return timeline
 
 
-class _Launch:
-    """One writer's records, file by file."""
+def _segment_number(name: str) -> int:
+    """Return a file's place among those of its launch, which ends its name."""
+    if not ledger.FILE.fullmatch(name):
+        return 0
+    return int(name.removesuffix(".jsonl").rpartition("-")[2])
+
+
+def _torn_finding(names: list[str]) -> Finding:
+    return Finding(
+        code="torn_line",
+        message=f"The last line is cut short in {counted(len(names), 'file')}, the first being "
+        f"{names[0]}. A kill or a write under way leaves that. It was left out, so that attempt "
+        "ends at the record before it.",
+    )
+
+
+def _incomplete_finding(after_holes: list[str]) -> Finding:
+    more = f", as are {len(after_holes) - 1} more" if len(after_holes) > 1 else ""
+    return Finding(
+        code="ledger_incomplete",
+        message=f"The file before {after_holes[0]} is missing{more}. The time that it covered is "
+        "unaccounted, or left out if it was the run's first. Copy the whole ledger.",
+    )
+
+
+class _LaunchRecords:
+    """One launch's records, gathered file by file. Its heartbeats and saves are its marks."""
 
     def __init__(self) -> None:
         self.record: ledger.Launch | None = None
@@ -72,7 +85,7 @@ class _Launch:
         self._steps: list[Floats] = []
         self._marks = 0
         self._saves: list[RunSave] = []
-        self._by_step: dict[int, RunSave] = {}
+        self._saves_by_step: dict[int, RunSave] = {}
         self._restores: dict[int, ledger.Restore] = {}
         self._holes: list[int] = []
         self._notice: ledger.Notice | None = None
@@ -81,33 +94,42 @@ class _Launch:
         self._first_s: float | None = None
         self._last_s = 0.0
 
-    def take(self, found: list[Any], place: str, *, after_a_hole: bool) -> None:
-        if not found:
+    def add_file(self, records: list[Any], place: str, *, after_a_hole: bool) -> None:
+        """Take in one file's records. This changes the list."""
+        if not records:
             return
-        self._holes += [self._marks] * after_a_hole
-        self._first_s = found[0].time_s if self._first_s is None else self._first_s
-        self._last_s = found[-1].time_s
+        if after_a_hole:
+            self._holes.append(self._marks)
+        if self._first_s is None:
+            self._first_s = records[0].time_s
+        self._last_s = records[-1].time_s
+        # Nearly every record is a heartbeat. The few others are looked at one by one, and then
+        # replaced by a placeholder, so that the marks can be copied in one pass.
+        others = [
+            index for index, record in enumerate(records) if type(record) is not BareHeartbeat
+        ]
         skipped = 0
-        for index in [index for index, each in enumerate(found) if type(each) is not Beat]:
-            record, mark = found[index], self._marks + index - skipped
+        for index in others:
+            record, mark = records[index], self._marks + index - skipped
             if type(record) is ledger.Saving:
                 self._saves.append(RunSave(record.step, mark))
-                self._by_step[record.step] = self._saves[-1]
+                self._saves_by_step[record.step] = self._saves[-1]
             else:
                 self._note(record, mark, place)
-                found[index] = _NOT_A_MARK
+                records[index] = _NOT_A_MARK
                 skipped += 1
-        times = np.fromiter([each.time_s for each in found], float, len(found))
-        steps = np.fromiter([each.step for each in found], float, len(found))
-        self._times.append(times[~np.isnan(times)])
-        self._steps.append(steps[~np.isnan(times)])
-        self._marks += len(found) - skipped
+        times = np.fromiter([record.time_s for record in records], float, len(records))
+        steps = np.fromiter([record.step for record in records], float, len(records))
+        is_mark = ~np.isnan(times)
+        self._times.append(times[is_mark])
+        self._steps.append(steps[is_mark])
+        self._marks += len(records) - skipped
 
     def _note(self, record: ledger.Record, mark: int, place: str) -> None:
-        if isinstance(record, ledger.Saved) and (save := self._by_step.get(record.step)):
+        if isinstance(record, ledger.Saved) and (save := self._saves_by_step.get(record.step)):
             save.durable_s, save.blocked_s = record.durable_s, record.blocked_s
             save.asynchronous, save.bytes = record.durable_s > record.blocked_s, record.bytes
-        elif isinstance(record, ledger.Cost) and (save := self._by_step.get(record.step)):
+        elif isinstance(record, ledger.Cost) and (save := self._saves_by_step.get(record.step)):
             save.added_s, save.blocked_s = record.added_s, record.blocked_s
         elif isinstance(record, ledger.Ledger):
             ledger.check_version(record.version, place)
@@ -125,12 +147,12 @@ class _Launch:
             self._end = record
 
     def attempts(self, before: ledger.Launch | None) -> Iterator[RunAttempt]:
-        """More than one where the script went back to a checkpoint without exiting."""
+        """Yield the launch's attempt, or several if it restored a checkpoint without exiting."""
         if self._first_s is None:
             return
-        whole = self._whole(self._first_s, before)
+        whole = self._as_one_attempt(self._first_s, before)
         times, steps = np.concatenate(self._times), np.concatenate(self._steps)
-        # By one is only a script that numbers a save by the step that will follow it.
+        # A step that goes back by one is only a save that was numbered by the step after it.
         back = (np.flatnonzero(np.diff(steps) < -1) + 1).tolist()
         cuts = sorted({0, *back, *(mark for mark in self._restores if mark < len(steps))})
         saves = iter(self._saves)
@@ -155,7 +177,8 @@ class _Launch:
                 part.end_s, part.ended, part.noticed = float(times[last - 1]), "stopped", False
             yield part
 
-    def _whole(self, first_s: float, before: ledger.Launch | None) -> RunAttempt:
+    def _as_one_attempt(self, first_s: float, before: ledger.Launch | None) -> RunAttempt:
+        """Describe the whole launch as one attempt, without its marks and saves."""
         attempt = RunAttempt(
             first_s,
             self._last_s,
@@ -177,11 +200,12 @@ class _Launch:
         return attempt
 
     def _ending(self) -> Ending:
+        """Work out how the launch ended, from the records that it left at its end."""
         how, launch = self._end and self._end.how, self.record
         if how == "finished":
             return "finished"
         if notice := self._notice:
-            if notice.source in _PLANNED or self._at_the_limit(notice.time_s):
+            if notice.source in _PLANNED_NOTICES or self._at_the_limit(notice.time_s):
                 return "stopped"
             return "signal" if notice.source.startswith("SIG") else "preemption"
         if self._failure or how == "failed":
@@ -193,6 +217,7 @@ class _Launch:
         return "stopped" if self._at_the_limit(self._last_s, ledger.HEARTBEAT_S) else "silent"
 
     def _at_the_limit(self, time_s: float, within_s: float = 600) -> bool:
+        """Tell whether this time is so near the job's time limit that the limit explains it."""
         if not (self.record and (deadline_s := self.record.deadline_s)):
             return False
         allowed_s = deadline_s - self.record.time_s

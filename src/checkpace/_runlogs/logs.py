@@ -1,4 +1,4 @@
-"""Read a run from its logs or its tables of events."""
+"""Read a run from the files of its training log, or from its tables of events."""
 
 import re
 import time
@@ -12,108 +12,144 @@ from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import listing
-from checkpace._runlogs import (
-    event_rows,
-    event_tables,
-    lines,
-    log_files,
-    megatron,
-    strays,
-    text_logs,
-)
-from checkpace._runlogs.events import assemble
-from checkpace._runlogs.lines import Line
-from checkpace._runlogs.stamps import Stamps
+from checkpace._runlogs import event_tables, lines, step_log
+from checkpace._runlogs.event_tables import EventRow
+from checkpace._runlogs.events import assemble, torn_line_finding
+from checkpace._runlogs.lines import Line, LogFile
+from checkpace._runlogs.megatron_log import TIMES_REBUILT, MegatronLog
 from checkpace._runlogs.timeline import Timeline
-from checkpace._tables.streams import open_stream
-from checkpace._tables.times import Clock
+from checkpace._runlogs.timestamps import TimestampReader
+from checkpace._tables.streams import Stream, open_stream
+from checkpace._tables.times import TimeParser
 
-_JOB_IN_NAME = re.compile(r"slurm-([0-9]+)\.|[-_.]([0-9]{4,10})\.(?:out|log|err)")
+_JOB_ID_IN_NAME = re.compile(r"slurm-([0-9]+)\.|[-_.]([0-9]{4,10})\.(?:out|log|err)")
 
 
 def read_logs(paths: Sequence[str], inputs: RunInputs, progress: Progress | None) -> Timeline:
-    files, rows, clocks = [], [], []
-    preset, findings = inputs.progress, []
+    """Read the files, which must all be logs or all be tables, as one run."""
+    run = _RunFiles(inputs)
     for path in paths:
         with open_stream(path, progress) as stream:
-            if not stream.head.strip():
-                continue
-            if not inputs.progress and (table := event_tables.opened(stream, inputs.column)):
-                clocks.append(Clock(inputs.date_format))
-                found, mended = event_tables.read(stream, *table, clocks[-1])
-                rows.append(found)
-                findings += mended
-                continue
-            blocks = stream.blocks()
-            preset, head = (preset, []) if preset else log_files.sniff(blocks)
-            written_s = time.time() if path == "-" else Path(path).stat().st_mtime
-            stamps = Stamps(stream.name, inputs.date_format, written_s)
-            text = lines.texts(chain(head, blocks))
-            if preset and (file := log_files.read(stream, text, preset, inputs.saved, stamps)):
-                files.append(file)
-                clocks.append(stamps.clock)
-                findings += [lines.torn(stream.name)] * file.is_torn
-            else:
-                findings.append(_without_steps(stream.name))
+            if stream.head.strip():
+                run.read(stream, path)
+    if run.logs and run.tables:
+        raise InputError(f"{listing(paths, 3)}: are both logs and tables of events. Give one kind.")
     name = "stdin" if paths[0] == "-" else paths[0]
-    if bool(rows) == bool(files):
-        raise _no_run(paths, inputs, mixed=bool(rows))
-    timeline = _of_rows(name, rows) if rows else _of_files(name, files, preset == "megatron")
-    timeline.findings += findings
-    if not any(each.has_zone for each in clocks):
+    if run.tables:
+        timeline = _timeline_of_tables(name, run.tables)
+    elif run.logs:
+        timeline = _timeline_of_logs(name, run.logs, run.progress == "megatron")
+    else:
+        raise _no_run_error(paths, inputs)
+    timeline.findings += run.findings
+    if not run.has_zone:
+        # Times with no zone were read as UTC, but are on this machine's clock.
         timeline.now_s += time.localtime().tm_gmtoff
     return timeline
 
 
-def _of_files(name: str, files: list[log_files.File], is_megatrons: bool) -> Timeline:
-    files.sort(key=lambda each: each.first_s)
-    _refuse_overlap([(each.name, each.first_s, each.last_s) for each in files])
-    joined = [line for each in files for line in (Line("file", 0, None), *each.lines)]
-    whole = all((each.time_s or 0) % 1 == 0 for each in joined)
-    timeline = Timeline(name, "megatron" if is_megatrons else "log", [], time.time())
-    timeline.resolution_s = float(whole)
-    if is_megatrons:
-        reader = megatron.Megatron()
-        timeline.attempts = assemble(reader.events(joined))
-        timeline.findings += [megatron.REBUILT] * reader.rebuilt
+class _RunFiles:
+    """The files of a run that have been read so far, each by itself."""
+
+    def __init__(self, inputs: RunInputs) -> None:
+        self._inputs = inputs
+        self.progress = inputs.progress
+        """What `--progress` gives, or else the framework that the first log was recognised as."""
+        self.logs: list[LogFile] = []
+        self.tables: list[list[EventRow]] = []
+        self.findings: list[Finding] = []
+        self.has_zone = False
+
+    def read(self, stream: Stream, path: str) -> None:
+        inputs = self._inputs
+        table = None if inputs.progress else event_tables.open_table(stream, inputs.column)
+        if table is None:
+            self._read_log(stream, time.time() if path == "-" else Path(path).stat().st_mtime)
+            return
+        times = TimeParser(inputs.date_format)
+        rows, findings = event_tables.read_rows(stream, table, inputs.column, times)
+        self.tables.append(rows)
+        self.findings += findings
+        self.has_zone |= times.has_zone
+
+    def _read_log(self, stream: Stream, written_s: float) -> None:
+        blocks = stream.blocks()
+        if not self.progress:
+            self.progress, taken = lines.search_for_framework(blocks)
+            blocks = chain(taken, blocks)
+        timestamps = TimestampReader(stream.name, self._inputs.date_format, written_s)
+        log = None
+        if self.progress:
+            log = lines.read_file(stream, blocks, self.progress, self._inputs.saved, timestamps)
+        if log is None:
+            self.findings.append(_without_steps_finding(stream.name))
+            return
+        self.logs.append(log)
+        self.has_zone |= timestamps.has_zone
+        if log.is_torn:
+            self.findings.append(torn_line_finding(stream.name))
+
+
+def _timeline_of_logs(name: str, logs: list[LogFile], is_megatron: bool) -> Timeline:
+    logs.sort(key=lambda log: log.first_s)
+    _refuse_overlap([(log.name, log.first_s, log.last_s) for log in logs])
+    joined = []
+    for log in logs:
+        joined += [Line("file", 0, None), *log.lines]
+    timeline = Timeline(name, "megatron" if is_megatron else "log", [], time.time())
+    timeline.resolution_s = _resolution_s([line.time_s or 0 for line in joined])
+    if is_megatron:
+        reader = MegatronLog()
+        timeline.attempts = assemble(reader.to_events(joined))
+        if reader.has_rebuilt_times:
+            timeline.findings.append(TIMES_REBUILT)
     else:
-        timeline.hints_at_background = any(each.kind == "background" for each in joined)
-        if odd := strays.find(joined, max(text_logs.spacing(joined) / 2, timeline.resolution_s)):
-            timeline.findings.append(strays.finding(joined, odd))
-            joined = [each for at, each in enumerate(joined) if at not in odd]
-        timeline.attempts = assemble(text_logs.events(joined, timeline.resolution_s))
-    starts = [each.first_s for each in files]
+        timeline.hints_at_background = any(line.kind == "background" for line in joined)
+        joined, timeline.findings = step_log.drop_false_steps(joined, timeline.resolution_s)
+        timeline.attempts = assemble(step_log.to_events(joined, timeline.resolution_s))
+
+    starts = [log.first_s for log in logs]
     for attempt in timeline.attempts:
-        file = files[max(bisect_right(starts, attempt.end_s) - 1, 0)]
-        if job := _JOB_IN_NAME.search(Path(file.name).name):
+        log = logs[max(bisect_right(starts, attempt.end_s) - 1, 0)]
+        if job := _JOB_ID_IN_NAME.search(Path(log.name).name):
             attempt.job_id = attempt.job_id or job[1] or job[2]
     return timeline
 
 
-def _of_rows(name: str, tables: list[list[event_rows.Row]]) -> Timeline:
+def _timeline_of_tables(name: str, tables: list[list[EventRow]]) -> Timeline:
     tables.sort(key=lambda rows: rows[0].time_s)
     _refuse_overlap([("a table", rows[0].time_s, rows[-1].time_s) for rows in tables])
     rows = list(chain.from_iterable(tables))
     has_steps = any(row.step is not None for row in rows)
-    rows = rows if has_steps else list(event_rows.with_seconds_as_steps(rows))
-    attempts = assemble(event_rows.events(rows))
-    whole = float(all(row.time_s % 1 == 0 for row in rows))
-    return Timeline(name, "events", attempts, time.time(), [], whole, has_steps)
+    if not has_steps:
+        rows = list(event_tables.with_seconds_as_steps(rows))
+    return Timeline(
+        name,
+        "events",
+        assemble(event_tables.to_events(rows)),
+        time.time(),
+        resolution_s=_resolution_s([row.time_s for row in rows]),
+        has_steps=has_steps,
+    )
 
 
-def _refuse_overlap(spans: Sequence[tuple[str, float, float]]) -> None:
-    for (name, first_s, last_s), (other, began_s, ended_s) in pairwise(spans):
-        if min(last_s, ended_s) - began_s > min(last_s - first_s, ended_s - began_s) / 2:
+def _resolution_s(times: list[float]) -> float:
+    return 1.0 if all(time_s % 1 == 0 for time_s in times) else 0.0
+
+
+def _refuse_overlap(files: Sequence[tuple[str, float, float]]) -> None:
+    """Refuse two files, given by name and first and last time, that share most of their time."""
+    for (name, first_s, last_s), (next_name, next_first_s, next_last_s) in pairwise(files):
+        shared_s = min(last_s, next_last_s) - next_first_s
+        if shared_s > min(last_s - first_s, next_last_s - next_first_s) / 2:
             raise InputError(
-                f"{name} and {other} cover the same time, which would count twice. Give one run, "
-                "and one file for each of its attempts: the job's whole output, or one rank's."
+                f"{name} and {next_name} cover the same time, which would count twice. Give one "
+                "run, and one file for each of its attempts: the job's whole output, or one rank's."
             )
 
 
-def _no_run(paths: Sequence[str], inputs: RunInputs, *, mixed: bool) -> InputError:
+def _no_run_error(paths: Sequence[str], inputs: RunInputs) -> InputError:
     names = listing(paths, 3)
-    if mixed:
-        return InputError(f"{names}: are both logs and tables of events. Give one kind.")
     if inputs.progress:
         return InputError(f"{names}: no line matches --progress. Mend the pattern.")
     return InputError(
@@ -124,7 +160,7 @@ def _no_run(paths: Sequence[str], inputs: RunInputs, *, mixed: bool) -> InputErr
     )
 
 
-def _without_steps(name: str) -> Finding:
+def _without_steps_finding(name: str) -> Finding:
     return Finding(
         code="log_without_steps",
         message=f"{name} shows no step, so it was left out. If it is an attempt that died while "

@@ -1,7 +1,7 @@
-"""Make one story of attempts whose record has gaps, or whose clock stepped back."""
+"""Repair a run's attempts where their record has gaps, or their clock stepped back."""
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -21,26 +21,26 @@ _LATEST_S = 1e11
 _MOST_STEPS = 1e18
 
 
-def mend(timeline: Timeline) -> Timeline:
+def repair_timeline(timeline: Timeline) -> Timeline:
+    """Put the attempts in order on a steady clock, and infer what their record leaves unsaid."""
     _check_range(timeline)
     attempts = timeline.attempts = list(_in_causal_order(timeline.attempts))
-    stepped = [each for each in attempts if _steady_clock(each, timeline.resolution_s)]
+    stepped = [attempt for attempt in attempts if _steady_clock(attempt, timeline.resolution_s)]
     if stepped:
         timeline.findings.append(clock_finding(stepped[0].start_s, len(stepped)))
     _find_paces(attempts)
     if timeline.source != "ledger":
         for attempt in attempts:
-            clean = any(each.added_s is not None for each in attempt.saves)
-            clean |= len(attempt.times) > 2 * len(attempt.saves) + 1
-            windows.estimate_costs(attempt, attempt.step_s if clean else 0)
+            windows.estimate_costs(attempt, attempt.step_s if _pace_is_sound(attempt) else 0)
         _infer_durability(attempts)
     _find_restored_steps(attempts)
     timeline.findings += _check_continuity(timeline)
-    _settle_the_last(timeline)
+    _decide_last_ending(timeline)
     return timeline
 
 
 def clock_finding(time_s: float, count: int) -> Finding:
+    """Report that the clock stepped back in `count` attempts, the first starting at `time_s`."""
     return Finding(
         code="clock_stepped_back",
         message=f"The clock stepped back in or before {counted(count, 'attempt')}, the first from "
@@ -61,31 +61,34 @@ def _check_range(timeline: Timeline) -> None:
 
 
 def _in_causal_order(attempts: list[RunAttempt]) -> Iterator[RunAttempt]:
-    """By time, except that an attempt follows the one that wrote the checkpoint it restored."""
-    unwritten = {save.step for each in attempts for save in each.saves}
+    """Keep the order of time, but put each attempt after the one that wrote what it restored."""
+    unwritten = {save.step for attempt in attempts for save in attempt.saves}
     waiting: defaultdict[float, list[RunAttempt]] = defaultdict(list)
     for attempt in attempts:
         own = {save.step for save in attempt.saves}
         if attempt.restored and attempt.restored in unwritten and attempt.restored not in own:
             waiting[attempt.restored].append(attempt)
             continue
-        ready = [attempt]
-        for each in ready:
-            yield each
-            for save in each.saves:
+        ready = deque([attempt])
+        while ready:
+            writer = ready.popleft()
+            yield writer
+            for save in writer.saves:
                 unwritten.discard(save.step)
                 ready += waiting.pop(save.step, ())
-    yield from (each for rest in waiting.values() for each in rest)
+    for rest in waiting.values():
+        yield from rest
 
 
 def _steady_clock(attempt: RunAttempt, resolution_s: float) -> bool:
-    """Whether it had stepped back."""
+    """Shift an attempt's times so that they never go back. Return whether its clock did so."""
     times = np.concatenate([(attempt.start_s,), attempt.times, (attempt.end_s,)])
     lengths = np.diff(times)
     if lengths.min() >= 0:
         return False
     stepped = lengths < -JITTER_S - resolution_s
     if stepped.any():
+        # A window in which the clock stepped back is given the time that its steps usually take.
         steps = np.concatenate([(0,), np.diff(attempt.steps), (0,)])[: len(lengths)]
         sound = (lengths > 0) & (steps > 0)
         pace_s = np.median(lengths[sound] / steps[sound]) if sound.any() else 0
@@ -97,7 +100,7 @@ def _steady_clock(attempt: RunAttempt, resolution_s: float) -> bool:
 
 
 def _find_paces(attempts: list[RunAttempt]) -> None:
-    """An attempt too short to show its own takes its neighbour's."""
+    """Set each attempt's usual step time. One too short to show it takes its neighbour's."""
     for attempt in attempts:
         attempt.step_s = windows.usual_pace(attempt)
     for order in (attempts, attempts[::-1]):
@@ -106,15 +109,23 @@ def _find_paces(attempts: list[RunAttempt]) -> None:
             attempt.stride = attempt.stride or before.stride
 
 
+def _pace_is_sound(attempt: RunAttempt) -> bool:
+    """Tell whether the pace was measured clear of saves, so that their cost can be told from it."""
+    has_stated_costs = any(save.added_s is not None for save in attempt.saves)
+    return has_stated_costs or len(attempt.times) > 2 * len(attempt.saves) + 1
+
+
 def _infer_durability(attempts: list[RunAttempt]) -> None:
-    """For a log that never tells of an asynchronous save's end."""
-    if not any(s.asynchronous and s.is_durable for each in attempts for s in each.saves):
-        for save in (save for each in attempts for save in each.saves[:-1]):
+    """Take an asynchronous save for durable once the next begins, if the log never says when."""
+    if any(save.asynchronous and save.is_durable for one in attempts for save in one.saves):
+        return
+    for attempt in attempts:
+        for save in attempt.saves[:-1]:
             save.superseded = save.asynchronous
 
 
 def _find_restored_steps(attempts: list[RunAttempt]) -> None:
-    """Where none is stated: a saved step that the first logged one can follow."""
+    """Where no restored step is stated, choose a saved one that the first step can follow."""
     saved: list[float] = []
     durable = 0.0
     for attempt in attempts:
@@ -122,35 +133,39 @@ def _find_restored_steps(attempts: list[RunAttempt]) -> None:
             first = float(attempt.steps[0])
             if attempt.restored is None:
                 earliest = max(first - attempt.stride, 0) if attempt.stride else min(durable, first)
-                near = saved[: bisect_right(saved, first - (attempt.stride > 0))][-1:]
+                # A step that was logged was trained in this attempt, so it is not the restored one.
+                latest = first - 1 if attempt.stride > 0 else first
+                near = saved[: bisect_right(saved, latest)][-1:]
                 attempt.restored = max([earliest, *near])
             attempt.restored = min(attempt.restored, first)
             del saved[bisect_right(saved, attempt.restored) :]
-        kept = [each.step for each in attempt.saves if each.is_durable]
+        kept = [save.step for save in attempt.saves if save.is_durable]
         saved += kept
-        durable = kept[-1] if kept else durable
+        if kept:
+            durable = kept[-1]
 
 
 def _check_continuity(timeline: Timeline) -> Iterator[Finding]:
+    """Mark each attempt that resumes from a step which no attempt on record could have saved."""
     attempts = timeline.attempts
     first = attempts[0]
     known = {0, first.restored or 0}
     # A ledger notes each save before it begins, and a log may not.
-    strict = timeline.source == "ledger" and any(each.saves for each in attempts)
-    reached, reacher = first.last_step or 0, first
+    notes_every_save = timeline.source == "ledger" and any(attempt.saves for attempt in attempts)
+    reached, last_trained = first.last_step or 0, first
     for before, attempt in pairwise(attempts):
-        known.update(each.step for each in before.saves)
+        known.update(save.step for save in before.saves)
         step = attempt.restored or 0
-        if strict:
+        if notes_every_save:
             attempt.after_missing = known.isdisjoint((step - 1, step, step + 1))
         elif step > reached + 1 and step not in known:
-            attempt.after_missing = not _ran_on(reacher, step, attempt.start_s)
+            attempt.after_missing = not _extend_to_step(last_trained, step, attempt.start_s)
         counts = (before.restart_count, attempt.restart_count)
         if before.job_id == attempt.job_id and counts[0] is not None and counts[1] is not None:
             attempt.after_missing |= counts[1] > counts[0] + 1
         known.add(step)
         if len(attempt.steps):
-            reached, reacher = attempt.last_step or 0, attempt
+            reached, last_trained = attempt.last_step or 0, attempt
     if (first.restored or 0) > first.stride and timeline.has_steps:
         yield Finding(
             code="starts_midway",
@@ -160,8 +175,9 @@ def _check_continuity(timeline: Timeline) -> Iterator[Finding]:
 
 
 def missing_finding(attempts: list[RunAttempt]) -> Iterator[Finding]:
+    """Report the time in which some attempt left no record, if there is any."""
     gaps = [(a.raw_end_s, b.start_s) for a, b in pairwise(attempts) if b.after_missing]
-    gaps += [(each.start_s, each.end_s) for each in attempts if not each.recorded]
+    gaps += [(attempt.start_s, attempt.end_s) for attempt in attempts if not attempt.recorded]
     if gaps:
         time_s = sum(max(until_s - from_s, 0) for from_s, until_s in gaps)
         yield Finding(
@@ -173,31 +189,39 @@ def missing_finding(attempts: list[RunAttempt]) -> Iterator[Finding]:
         )
 
 
-def _ran_on(attempt: RunAttempt, step: float, until_s: float) -> bool:
-    """Whether it can have reached this step after its last line. If so, that is added to it."""
+def _extend_to_step(attempt: RunAttempt, step: float, until_s: float) -> bool:
+    """Add a mark for this step if the attempt could reach it unlogged. Return whether it could."""
     if not len(attempt.steps):
         return False
     steps = step - attempt.steps[-1]
     needed_s = steps * attempt.step_s
     reached_s = float(attempt.times[-1] + needed_s)
-    unseen = steps <= attempt.stride or 0 < needed_s <= attempt.quiet_s + attempt.step_s
-    if unseen:
+    is_within_reach = steps <= attempt.stride or 0 < needed_s <= attempt.quiet_s + attempt.step_s
+    if is_within_reach:
         reached_s = max(min(reached_s, until_s), float(attempt.times[-1]))
         attempt.times = np.append(attempt.times, reached_s)
         attempt.steps = np.append(attempt.steps, step)
         attempt.end_s = max(attempt.end_s, reached_s)
-    return bool(unseen)
+    return bool(is_within_reach)
 
 
-def _settle_the_last(timeline: Timeline) -> None:
-    """A ledger that falls silent was killed. A log may only have been copied while it ran."""
+def _decide_last_ending(timeline: Timeline) -> None:
+    """Decide whether a last attempt with no end on record is still running.
+
+    If it is not, a ledger's was killed. A log may only have been copied while it ran, so its
+    attempt counts as stopped.
+    """
     last = timeline.attempts[-1]
-    if last.ended != ("silent" if timeline.source == "ledger" else "running"):
+    is_ledger = timeline.source == "ledger"
+    if last.ended != ("silent" if is_ledger else "running"):
         return
-    recent = timeline.attempts[-20:]
     spacing_s = last.quiet_s if last.quiet_s < np.inf else np.diff(last.times).max(initial=0)
     waits_s = [spacing_s, last.step_s]
-    waits_s += [each.times[0] - each.start_s for each in recent if len(each.times)]
-    waits_s += [save.durable_s or 0 for each in recent for save in each.saves[-5:]]
-    is_live = timeline.now_s - last.raw_end_s < max(_LEAST_SILENCE_S, 3 * max(waits_s))
-    last.ended = "running" if is_live else "silent" if timeline.source == "ledger" else "stopped"
+    for attempt in timeline.attempts[-20:]:
+        if len(attempt.times):
+            waits_s.append(attempt.times[0] - attempt.start_s)
+        waits_s += [save.durable_s or 0 for save in attempt.saves[-5:]]
+    if timeline.now_s - last.raw_end_s < max(_LEAST_SILENCE_S, 3 * max(waits_s)):
+        last.ended = "running"
+    else:
+        last.ended = "silent" if is_ledger else "stopped"

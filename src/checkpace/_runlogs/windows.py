@@ -1,4 +1,4 @@
-"""The stretches between an attempt's marks: what saves took of each, and its steps' pace."""
+"""Measure the windows between an attempt's marks: their steps' pace, and what saves took."""
 
 from statistics import median
 
@@ -8,17 +8,17 @@ from checkpace._runlogs.timeline import Floats, RunAttempt, RunSave
 
 _SAMPLED = 512
 _NEIGHBOURS = 32
-_FAR = 5
+_OUTLIER_FACTOR = 5
 
 
 def save_time(attempt: RunAttempt, at: Floats) -> tuple[Floats, Floats]:
-    """Time blocked and time slowed down, up to each moment."""
+    """Return the total time blocked by saves, and slowed by them, up to each moment in `at`."""
     saves = attempt.saves
     if not saves:
         return np.zeros(len(at)), np.zeros(len(at))
-    began = np.maximum.accumulate(attempt.times[[each.mark for each in saves]])
+    began = np.maximum.accumulate(attempt.times[[save.mark for save in saves]])
     blocked, added, durable = np.array(
-        [(each.blocked_s or 0, each.added_s or 0, each.durable_s or 0) for each in saves]
+        [(save.blocked_s or 0, save.added_s or 0, save.durable_s or 0) for save in saves]
     ).T
     if is_final(attempt, saves[-1]) and attempt.steps[saves[-1].mark] >= saves[-1].step:
         # No step followed, so the job did nothing but wait for it.
@@ -27,16 +27,18 @@ def save_time(attempt: RunAttempt, at: Floats) -> tuple[Floats, Floats]:
     blocked = blocked.clip(0, room)
     writing = np.maximum(np.maximum(durable, added).clip(0, room) - blocked, 0)
     slowed = (added - blocked).clip(0, writing)
-    return _total(at, began, blocked, blocked), _total(at, began + blocked, writing, slowed)
+    total_blocked = _running_total(at, began, blocked, blocked)
+    return total_blocked, _running_total(at, began + blocked, writing, slowed)
 
 
 def is_final(attempt: RunAttempt, save: RunSave) -> bool:
-    left = attempt.noticed or attempt.ended in ("finished", "stopped")
-    return left and save.step >= (attempt.last_step or 0)
+    """Tell whether the attempt made this save as it stopped on purpose, and trained no further."""
+    stopped_on_purpose = attempt.noticed or attempt.ended in ("finished", "stopped")
+    return stopped_on_purpose and save.step >= (attempt.last_step or 0)
 
 
-def _total(at: Floats, begins: Floats, lengths: Floats, amounts: Floats) -> Floats:
-    """Of amounts that are each spread over their own stretch of time."""
+def _running_total(at: Floats, begins: Floats, lengths: Floats, amounts: Floats) -> Floats:
+    """Add up, until each moment in `at`, amounts that are spread evenly over stretches of time."""
     moments, sums = np.empty((2, 2 * len(begins)))
     moments[::2], moments[1::2] = begins, begins + lengths
     sums[1::2] = amounts.cumsum()
@@ -44,8 +46,8 @@ def _total(at: Floats, begins: Floats, lengths: Floats, amounts: Floats) -> Floa
     return np.asarray(np.interp(at, moments, sums))
 
 
-def disturbed(attempt: RunAttempt, save: RunSave) -> slice:
-    """The windows from a save until the first step after it was durable."""
+def _disturbed_windows(attempt: RunAttempt, save: RunSave) -> slice:
+    """Return the windows from a save until the first step after it was durable."""
     times, steps = attempt.times, attempt.steps
     ended = int(times.searchsorted(times[save.mark] + (save.durable_s or 0)))
     advanced = int(steps.searchsorted(steps[save.mark], "right"))
@@ -53,7 +55,7 @@ def disturbed(attempt: RunAttempt, save: RunSave) -> slice:
 
 
 def usual_pace(attempt: RunAttempt) -> float:
-    """Seconds a step, at the median step that no save of unknown cost disturbed. 0 if unknown."""
+    """Return the usual time of a step that no save of unknown cost disturbed, or 0 if unknown."""
     if len(attempt.times) < 2:
         return 0.0
     blocked, slowed = save_time(attempt, attempt.times)
@@ -62,7 +64,7 @@ def usual_pace(attempt: RunAttempt) -> float:
     clean = usable.copy()
     for save in attempt.saves:
         if save.added_s is None and (save.durable_s is not None or save.asynchronous):
-            clean[disturbed(attempt, save)] = False
+            clean[_disturbed_windows(attempt, save)] = False
     if not len(rows := np.flatnonzero(clean if clean.any() else usable)):
         return 0.0
     rows = rows[:: len(rows) // _SAMPLED + 1]
@@ -76,30 +78,30 @@ def usual_pace(attempt: RunAttempt) -> float:
 
 
 def local_pace(lengths: Floats, steps: Floats, usual_s: float) -> Floats | float:
-    """For each window. A long attempt's steps may slow down for good, as when its batch grows."""
+    """Return the usual step time near each window, as it changes when a run's batch grows."""
     if len(lengths) < 2 * _NEIGHBOURS:
         return usual_s
     paces = np.divide(lengths, steps, out=np.full(len(steps), usual_s), where=steps > 0)
     blocks = len(paces) // _NEIGHBOURS
-    sorted_ = np.sort(paces[: blocks * _NEIGHBOURS].reshape(blocks, -1))
-    middles = np.pad(sorted_[:, _NEIGHBOURS // 2], (1, 2), "edge")
-    slowest = np.maximum(np.maximum(middles[:-2], middles[2:]), middles[1:-1])
+    ordered = np.sort(paces[: blocks * _NEIGHBOURS].reshape(blocks, -1))
+    medians = np.pad(ordered[:, _NEIGHBOURS // 2], (1, 2), "edge")
+    slowest = np.maximum(np.maximum(medians[:-2], medians[2:]), medians[1:-1])
     return np.asarray(slowest.repeat(_NEIGHBOURS)[: len(paces)])
 
 
 def estimate_costs(attempt: RunAttempt, pace_s: float) -> None:
-    """Where a log does not state them: the time by which a save's windows outlast their steps."""
+    """Estimate each unstated save cost, as the time by which its windows outlast their steps."""
     times, steps = attempt.times, attempt.steps
 
     def excess(first: int, last: int) -> float:
         return max(float(times[last] - times[first] - (steps[last] - steps[first]) * pace_s), 0)
 
     estimated = []
-    following = [each.mark for each in attempt.saves[1:]] + [len(times)]
+    following = [save.mark for save in attempt.saves[1:]] + [len(times)]
     for save, next_mark in zip(attempt.saves, following, strict=False):
         if save.added_s is not None or (save.durable_s is None and not save.asynchronous):
             continue
-        last = min(disturbed(attempt, save).stop, next_mark)
+        last = min(_disturbed_windows(attempt, save).stop, next_mark)
         if not pace_s or steps[last] <= steps[save.mark]:
             continue
         if save.blocked_s is None:
@@ -114,9 +116,9 @@ def estimate_costs(attempt: RunAttempt, pace_s: float) -> None:
             # A write in the background does not halve the pace.
             save.added_s = save.blocked_s
         estimated.append(save)
-    usual_s = median([each.added_s or 0 for each in estimated] or [0])
+    usual_s = median([save.added_s or 0 for save in estimated] or [0])
     for save in estimated:
-        # A long pause after the save was over, such as a relaunch that left no line, is not its.
-        if save.durable_s is not None and (save.added_s or 0) > _FAR * usual_s:
+        # A long pause after the save was over, such as a relaunch with no line, is not its cost.
+        if save.durable_s is not None and (save.added_s or 0) > _OUTLIER_FACTOR * usual_s:
             save.added_s = min(save.added_s or 0, max(save.durable_s, usual_s))
             save.blocked_s = min(save.blocked_s or 0, save.added_s)

@@ -1,9 +1,14 @@
-"""What the reason given for a node's drain says about it."""
+"""Judge whether a node was drained for a fault, from the reason that was given."""
 
 import re
 from typing import Literal
 
-Verdict = Literal["fault", "planned", "unclear"]
+DrainVerdict = Literal["fault", "planned", "unclear"]
+
+DRAIN_STATE = r"dr(ai)?n"
+"""Finds a drain in a node's state, in lower case."""
+JOBLESS_STATE = r"maint|power|[$~]"
+"""Finds maintenance or power saving in a node's state. No job was there to be interrupted."""
 
 _PARTS = (
     r"gpu(s|\d+)?|cuda|nvidia(-smi)?|nvml|nvlink|nvswitch|hbm|infiniband|ib\d*|mlx\w*|hca|nic|efa|link|"
@@ -15,11 +20,11 @@ _TROUBLES = (
     r"hang\w*|fatal|too hot|aer|"
     r"unhealthy|unresponsive|not (found|detected|working)|problems?|issues?"
 )
-# Words that only a fault explains, whatever else the reason says.
+# Only a fault explains these words, whatever else the reason says.
 _CERTAIN_FAULT = re.compile(
     r"\b(s?xid|ecc|dbe|mce|rma)(\b|\d)|f[ae]ll\w* off|uncorrect|row.?remap|retired pages?|"
     r"machine check|overheat|over.?temp|thermal|kernel panic|not responding|unexpectedly reboot|"
-    # Slurm's own words for a node that has lost a GPU, a processor or memory.
+    # These are Slurm's own words for a node that has lost a GPU, a processor or memory.
     r"count (reported lower|too low)|\blow (realmemory|socket|cpus)"
 )
 _FAULTY_PART = re.compile(
@@ -32,7 +37,7 @@ _PLANNED = re.compile(
 _HEALTH_CHECK = re.compile(r"\b(nhc|dcgm\w*|gpud|hardware|hw)\b|health.?check|unhealthy")
 
 
-def judge_drain(reason: str) -> Verdict:
+def judge_drain(reason: str) -> DrainVerdict:
     """Tell a drain for a hardware fault from one for planned work, where the reason allows it."""
     text = reason.lower().replace("_", " ")
     if _CERTAIN_FAULT.search(text):

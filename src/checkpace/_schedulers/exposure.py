@@ -1,4 +1,4 @@
-"""Take out the time in a log that could never have shown a failure."""
+"""Take out the time that was not asked for, and time that could never have shown a failure."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,11 +8,12 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from checkpace._core.endings import AttemptEnd
+from checkpace._core.endings import AttemptEnd, StopReason
+from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import DAY
 from checkpace._core.wording import counted, format_duration, format_timestamp
-from checkpace._tables.table import without
+from checkpace._tables.frames import drop_rows
 
 _LONGEST_JOB_S = 180 * DAY
 _FEWEST_CLOSED = 3
@@ -23,7 +24,7 @@ _WORTH_CUTTING = 0.005
 _MOST_SAMPLED = 20_000
 
 
-class Period(NamedTuple):
+class ExportWindow(NamedTuple):
     """The calendar time in which one file would list an attempt that ended."""
 
     opens_s: float
@@ -32,17 +33,17 @@ class Period(NamedTuple):
     """Whether the file records when it opens."""
 
 
-def period_of(attempts: pl.DataFrame, stated_s: float | None) -> Period | None:
-    """No attempt in an export ends before it opens, so its first end stands for that time."""
+def window_of(attempts: pl.DataFrame, stated_s: float | None) -> ExportWindow | None:
+    """Find one file's window. No attempt ends before it opens, so the first end stands for that."""
     first_s, last_s = attempts["end"].min(), attempts["end"].max()
     if not (isinstance(first_s, float) and isinstance(last_s, float)):
         return None
     if stated_s is None:
-        return Period(first_s, last_s, is_stated=False)
-    return Period(min(stated_s, first_s), last_s, is_stated=True)
+        return ExportWindow(first_s, last_s, is_stated=False)
+    return ExportWindow(min(stated_s, first_s), last_s, is_stated=True)
 
 
-def without_runaways(
+def drop_runaways(
     attempts: pl.DataFrame, left_out: Counter[str]
 ) -> tuple[pl.DataFrame, list[Finding]]:
     """Leave out records that still run at twice the age of any that was closed."""
@@ -74,11 +75,11 @@ def without_runaways(
             "--treat RUNNING=censored"
         ),
     )
-    return without(attempts, runaway, "was never closed", left_out), [finding]
+    return drop_rows(attempts, runaway, "was never closed", left_out), [finding]
 
 
-def within_windows(
-    attempts: pl.DataFrame, periods: Sequence[Period]
+def clip_to_windows(
+    attempts: pl.DataFrame, windows: Sequence[ExportWindow]
 ) -> tuple[pl.DataFrame, list[Finding]]:
     """Count each attempt only from the opening of the export that lists it.
 
@@ -88,9 +89,9 @@ def within_windows(
     start, end = attempts["start"].to_numpy(), attempts["end"].to_numpy()
     duration = attempts["duration"].to_numpy()
     entry, findings, covered_s = None, [], -np.inf
-    for period in sorted(periods):
-        opens_s, unseen_from_s = period.opens_s, covered_s
-        covered_s = max(covered_s, period.closes_s)
+    for window in sorted(windows):
+        opens_s, unseen_from_s = window.opens_s, covered_s
+        covered_s = max(covered_s, window.closes_s)
         if opens_s <= unseen_from_s:
             continue
         rows = np.flatnonzero((start < opens_s) & (end >= opens_s))
@@ -98,7 +99,7 @@ def within_windows(
         to_age = np.minimum(opens_s - start[rows], duration[rows])
         if (to_age - from_age).sum() <= _WORTH_CUTTING * duration.sum():
             continue
-        if not period.is_stated and _ends_due(attempts, opens_s, from_age, to_age) < _MISSING_ENDS:
+        if not window.is_stated and _ends_due(attempts, opens_s, from_age, to_age) < _MISSING_ENDS:
             # The log may simply begin here, with nothing missing.
             continue
         if entry is None:
@@ -119,6 +120,36 @@ def within_windows(
     return attempts.with_columns(entry=pl.Series(entry)), findings
 
 
+def clip_to_period(
+    attempts: pl.DataFrame, since: float | None, until: float | None, left_out: Counter[str]
+) -> pl.DataFrame:
+    """Keep the exposure and the events between `--since` and `--until`."""
+    if since is None and until is None:
+        return attempts
+    if attempts["start"].has_nulls():
+        raise InputError(
+            "--since and --until need a start or end time for every attempt. "
+            "Name its column with --column start=COLUMN, or drop these flags."
+        )
+    is_outside = pl.lit(False)
+    clipped = {}
+    if since is not None:
+        is_outside |= pl.col("end") < since
+        clipped["entry"] = (since - pl.col("start")).clip(0, pl.col("duration"))
+    if until is not None:
+        is_outside |= pl.col("start") >= until
+        # An attempt that ended later was still running at that time.
+        if_later = pl.when(pl.col("end") > until)
+        clipped["ended"] = if_later.then(pl.lit(AttemptEnd.RUNNING, pl.UInt8)).otherwise("ended")
+        clipped["stop"] = if_later.then(pl.lit(StopReason.PLAIN, pl.UInt8)).otherwise("stop")
+        shorter = pl.min_horizontal("duration", until - pl.col("start"))
+        clipped["duration"] = if_later.then(shorter).otherwise("duration")
+        clipped["end"] = pl.col("end").clip(upper_bound=until)
+    unwanted = attempts.select(is_outside).to_series()
+    attempts = drop_rows(attempts, unwanted, "is outside --since and --until", left_out)
+    return attempts.with_columns(**clipped)
+
+
 def _ends_due(
     attempts: pl.DataFrame,
     opens_s: float,
@@ -136,6 +167,6 @@ def _ends_due(
     entries = np.clip(opens_s - later["start"].to_numpy(), 0, exits)
     ages = np.sort(exits[later["ended"].to_numpy() != AttemptEnd.RUNNING])
     at_risk = np.sort(entries).searchsorted(ages) - np.sort(exits).searchsorted(ages)
-    # One more at risk, so that a lone attempt's end does not pass for a certain one.
+    # One is added to those at risk, so that a lone attempt's end does not seem certain.
     hazard = np.r_[0, np.cumsum(1 / (at_risk + 1))]
     return float((hazard[ages.searchsorted(to_age)] - hazard[ages.searchsorted(from_age)]).sum())

@@ -1,4 +1,4 @@
-"""The one table of attempts that every log becomes."""
+"""Define the one table of attempts that every log becomes, and split it into segments."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -28,13 +28,17 @@ class Fleet:
 
 @dataclass(frozen=True)
 class History:
-    attempts: pl.DataFrame
-    """Always `ended` (an `AttemptEnd`), `stop` (a `StopReason`) and `duration`, which are never
-    null, and `start`, `end`, `gpus` and `nodes`. Where the log has them: `job`, `cluster`,
-    `nodelist`, and hashes of `user` and `name`. After `--since` or an export's window, `entry` is
-    the age at which an attempt came under observation.
+    """The attempts that the logs describe, with an account of the rows that they came from."""
 
-    For a fault log, an attempt is one node's time in service.
+    attempts: pl.DataFrame
+    """It always has these columns:
+
+    - `ended` (an `AttemptEnd`), `stop` (a `StopReason`) and `duration`, which are never null.
+    - `start`, `end`, `gpus` and `nodes`, which are null where the log does not say.
+
+    Where the log has them, it also has `cluster`, `nodelist`, and hashes in `job`, `user` and
+    `name`. After `--since` or an export's window, `entry` is the age at which an attempt came under
+    observation. For a log of node faults, an attempt is one node's time in service.
     """
     rows: Rows
     findings: tuple[Finding, ...]
@@ -52,13 +56,14 @@ class History:
         return replace(self, attempts=attempts.with_columns(entry=entry), fleet=fleet)
 
     def name(self, key: int) -> str | None:
+        """Return the user or job name behind a hash, if it occurs in a crash."""
         for part in self.names:
             if len(rows := np.flatnonzero(part["key"].to_numpy() == key)):
                 return cast(str | None, part["text"][int(rows[0])])
         return None
 
     def segments(self, by: Sequence[str]) -> Iterator[tuple[dict[str, str], pl.DataFrame]]:
-        """Each segment's labels and attempts. Labels that differ only in case are one."""
+        """Yield each segment's labels and attempts. Labels that differ only in case are one."""
         if not by:
             return
         names = [label_column(index) for index in range(len(by))]
@@ -69,31 +74,31 @@ class History:
                 f"--by {', '.join(by)} gives {len(groups):,} segments, over the limit of "
                 f"{MOST_SEGMENTS:,}. Choose a coarser column, or narrow the log with --where."
             )
-        groups = groups.sort(
-            key
-            for name in names
-            for text in [pl.col(name).cast(pl.String)]
-            for key in (text.cast(pl.Float64, strict=False), text)
-        )
-        parts = (
-            map(self._sharing_fleet, groups["rows"]) if self.fleet else self._parts(groups["rows"])
-        )
+        # Labels that are numbers are sorted as numbers.
+        order = []
+        for name in names:
+            text = pl.col(name).cast(pl.String)
+            order += [text.cast(pl.Float64, strict=False), text]
+        groups = groups.sort(order)
+        rows = groups["rows"]
+        parts = map(self._only_these_faults, rows) if self.fleet else self._gather_segments(rows)
         for values, part in zip(groups.select(names).rows(), parts, strict=True):
             yield dict(zip(by, values, strict=True)), part
 
-    def _parts(self, rows: pl.Series) -> Iterator[pl.DataFrame]:
-        """Small segments are gathered many at once, and then sliced, which copies nothing."""
+    def _gather_segments(self, rows: pl.Series) -> Iterator[pl.DataFrame]:
+        """Yield the attempts of each list of rows. Small ones are gathered together, for speed."""
         attempts = self.attempts.select(pl.exclude("^label\\d+$"))
         sized = pl.DataFrame({"rows": rows, "length": rows.list.len()})
-        for _, some in sized.group_by(
+        for _, together in sized.group_by(
             pl.col("length").cum_sum() // _GATHERED_ROWS, maintain_order=True
         ):
-            table, first = attempts[some["rows"].explode()].rechunk(), 0
-            for length in some["length"]:
+            table, first = attempts[together["rows"].explode()].rechunk(), 0
+            for length in together["length"]:
                 yield table.slice(first, length)
                 first += length
 
-    def _sharing_fleet(self, rows: pl.Series) -> pl.DataFrame:
+    def _only_these_faults(self, rows: pl.Series) -> pl.DataFrame:
+        """Return every attempt, with all but these rows censored."""
         # Every node is exposed to every kind of fault, so segments share the whole exposure.
         ended = self.attempts["ended"]
         only = pl.repeat(AttemptEnd.CENSORED, len(ended), dtype=pl.UInt8, eager=True)
@@ -103,6 +108,7 @@ class History:
 
 
 def _one_spelling(labels: pl.Series) -> pl.Series:
+    """Replace each label by the most common of its spellings that differ only in case."""
     counts = labels.drop_nulls().value_counts(name="\0n").cast({labels.name: pl.String})
     written = counts.sort("\0n", labels.name, descending=[True, False])[labels.name]
     usual = written.to_frame("text").select(

@@ -1,4 +1,8 @@
-"""Slurm's node lists, such as "gpu[01-04,07],login1"."""
+"""Expand Slurm's node lists, such as "gpu[01-04,07],login1".
+
+No library does this here. python-hostlist is under the GPL, and ClusterShell expands a range of up
+to a billion names, so that one damaged row could use up the memory.
+"""
 
 import polars as pl
 
@@ -8,7 +12,7 @@ LONGEST_LIST = 1_000_000
 
 
 def expand(lists: pl.DataFrame) -> pl.DataFrame:
-    """A row for each node of each `nodelist`, in the column `node`. Other columns carry over."""
+    """Return a row for each node of each `nodelist`, named in `node`, with its other columns."""
     node = pl.col("node")
     names = (
         lists.with_row_index("_list")
@@ -19,35 +23,39 @@ def expand(lists: pl.DataFrame) -> pl.DataFrame:
         .drop_nulls("node")
         .with_columns(_nodes=pl.len().over("_list").cast(pl.Int64))
     )
+    # A name may hold several ranges, as r[1-2]n[1-4] does. Each pass expands one of them.
     done = []
     while len(names):
-        is_range = node.str.contains(r"^[^\[]*\[\d{1,9}(-\d{1,9})?(,\d{1,9}(-\d{1,9})?)*\]")
-        done.append(names.filter(~is_range))
-        names = _open_first_range(names.filter(is_range))
+        has_bracket = node.str.contains(r"^[^\[]*\[\d{1,9}(-\d{1,9})?(,\d{1,9}(-\d{1,9})?)*\]")
+        done.append(names.filter(~has_bracket))
+        names = _expand_first_bracket(names.filter(has_bracket))
     return pl.concat([*done, names]).drop("_list", "_nodes")
 
 
-def _open_first_range(names: pl.DataFrame) -> pl.DataFrame:
-    parts = pl.col("node").str.extract_groups(r"^(?<_head>[^\[]*)\[(?<_span>[^\]]*)\](?<_tail>.*)$")
-    low, high = pl.col("_span").list.first(), pl.col("_span").list.last()
+def _expand_first_bracket(names: pl.DataFrame) -> pl.DataFrame:
+    """Expand each name's first bracket. `_nodes` counts the names that its list has so far."""
+    parts = pl.col("node").str.extract_groups(
+        r"^(?<_head>[^\[]*)\[(?<_range>[^\]]*)\](?<_tail>.*)$"
+    )
+    low, high = pl.col("_range").list.first(), pl.col("_range").list.last()
     count = (high.cast(pl.Int64) - low.cast(pl.Int64) + 1).clip(0)
-    spans = (
+    ranges = (
         names.with_row_index("_row")
         .with_columns(parts.alias("_parts"))
         .unnest("_parts")
-        .with_columns(pl.col("_span").str.split(","))
-        .explode("_span")
-        .with_columns(pl.col("_span").str.split("-"))
+        .with_columns(pl.col("_range").str.split(","))
+        .explode("_range")
+        .with_columns(pl.col("_range").str.split("-"))
         # Each range takes the place of one name.
         .with_columns(pl.col("_nodes") + (count.sum() - pl.col("_row").n_unique()).over("_list"))
     )
-    if len(huge := spans.filter(pl.col("_nodes") > LONGEST_LIST)):
+    if len(huge := ranges.filter(pl.col("_nodes") > LONGEST_LIST)):
         raise InputError(
             f"The node list {quote(huge['nodelist'][0])} is over the limit of {LONGEST_LIST:,} "
             "nodes. Correct or remove that row."
         )
     return (
-        spans.with_columns(
+        ranges.with_columns(
             _number=pl.int_ranges(low.cast(pl.Int64), high.cast(pl.Int64) + 1),
             _width=low.str.len_chars(),
         )

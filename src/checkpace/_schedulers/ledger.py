@@ -1,60 +1,73 @@
-"""A ledger as a table of attempts, for a fit."""
+"""Read a run's ledger as a log of jobs, with a row for each attempt and a GPU for each rank."""
 
 from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from checkpace._core.endings import Ending
-from checkpace._core.findings import Finding
+from checkpace._core.endings import END_OF_ENDING, Ending, StateMeaning
 from checkpace._core.vocabulary import Progress
 from checkpace._core.wording import counted
-from checkpace._runlogs.ledger_files import Files
+from checkpace._runlogs.ledger_files import LedgerFiles
 from checkpace._runlogs.ledgers import read_ledger
-from checkpace._runlogs.repair import mend, missing_finding
-from checkpace._tables.table import LINE, Table
+from checkpace._runlogs.repair import missing_finding, repair_timeline
+from checkpace._runlogs.timeline import RunAttempt
+from checkpace._schedulers.jobs import JobReader
+from checkpace._tables.table import LINE, InputTable
 
-_STATES: dict[Ending, str] = {
-    "finished": "COMPLETED",
-    "stopped": "STOPPED",
-    "running": "RUNNING",
-    "hardware": "NODE_FAIL",
-    "silent": "NODE_LOST",
-    "preemption": "PREEMPTED",
-    "signal": "EVICTED",
-    "crash": "FAILED",
+# One --treat FAILED=censored should reach a ledger as it does a scheduler's log.
+_TREAT_SYNONYMS: dict[Ending, str] = {
+    "finished": "completed",
+    "hardware": "nodefail",
+    "silent": "nodelost",
+    "preemption": "preempted",
+    "signal": "evicted",
+    "crash": "failed",
 }
+_STATES: dict[str, StateMeaning] = {
+    ending: StateMeaning(end, synonym=_TREAT_SYNONYMS.get(ending))
+    for ending, end in END_OF_ENDING.items()
+}
+_SCHEMA = {"job": str, "state": str, "start_s": float, "duration_s": float, "gpus": int}
 
 
-class LedgerTable(Table):
+class LedgerReader(JobReader):
+    """A reader whose states are the run's own endings."""
+
+    own_states = _STATES
+    sees_what_runs = True
+
+
+class LedgerTable(InputTable):
+    """A ledger's attempts. They share one job id, so that the gap before each is a downtime."""
+
     format = "ledger"
     place = "attempt"
 
-    def __init__(self, files: Files, progress: Progress | None) -> None:
+    def __init__(self, files: LedgerFiles, progress: Progress | None) -> None:
         timeline = read_ledger(files, progress)
-        attempts = mend(timeline).attempts if timeline.attempts else []
-        self._frame = pl.DataFrame(
-            [
-                # One id for the run, so that the gap before each relaunch is a downtime.
-                (timeline.name, _STATES[e.ended], e.start_s, e.end_s - e.start_s, e.ranks or 1)
-                for e in attempts
-            ],
-            {"job": str, "state": str, "start_s": float, "duration_s": float, "gpus": int},
-            orient="row",
-        ).with_row_index(LINE, 1)
-        super().__init__(timeline.name, self._frame.columns[1:])
-        self.findings = [each for each in timeline.findings if each.code != "starts_midway"]
+        attempts = repair_timeline(timeline).attempts if timeline.attempts else []
+        super().__init__(timeline.name, list(_SCHEMA))
+        rows = []
+        for attempt in attempts:
+            duration_s = attempt.end_s - attempt.start_s
+            rows.append((self.name, attempt.ended, attempt.start_s, duration_s, attempt.ranks or 1))
+        self._frame = pl.DataFrame(rows, _SCHEMA, orient="row").with_row_index(LINE, 1)
+        # A rate does not depend on the step at which the record starts.
+        self.findings += [found for found in timeline.findings if found.code != "starts_midway"]
         self.findings += missing_finding(attempts)
-        silent, signalled = (sum(e.ended == how for e in attempts) for how in ("silent", "signal"))
-        if silent or signalled:
-            self.findings.append(
-                Finding(
-                    code="causes_assumed",
-                    message=f"In {self.name}, {counted(silent, 'attempt')} fell silent (NODE_LOST, "
-                    f"taken for hardware) and {signalled:,} got a signal (EVICTED, taken for "
-                    "preemption). A cancellation looks the same. Fit the scheduler's log, or say "
-                    "what they were: --treat EVICTED=censored",
-                )
-            )
+        self._report_guessed_causes(attempts)
 
     def batches(self, wanted: Sequence[str]) -> Iterator[pl.DataFrame]:
         yield self._frame.select(LINE, *wanted)
+
+    def _report_guessed_causes(self, attempts: list[RunAttempt]) -> None:
+        silent = sum(attempt.ended == "silent" for attempt in attempts)
+        signalled = sum(attempt.ended == "signal" for attempt in attempts)
+        if silent or signalled:
+            self.add_finding(
+                code="causes_assumed",
+                message=f"In {self.name}, {counted(silent, 'attempt')} fell silent (taken for "
+                f"hardware) and {signalled:,} got a signal (taken for preemption). A cancellation "
+                "looks the same. Fit the scheduler's log, or say what they were: "
+                "--treat silent=censored or --treat signal=censored",
+            )

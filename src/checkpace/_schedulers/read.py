@@ -1,30 +1,29 @@
 """Read logs of any format into one history, accounting for every row."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import polars as pl
 
 from checkpace._core.documents.logs import LogInputs, Rows, Source
-from checkpace._core.endings import AttemptEnd, StopReason
+from checkpace._core.endings import AttemptEnd
 from checkpace._core.errors import InputError, quote
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import SACCT_COMMAND, Progress
 from checkpace._core.wording import listing
 from checkpace._runlogs import ledger_files, lines
-from checkpace._schedulers import export_checks, exposure, faults, merge
-from checkpace._schedulers.formats import open_table
-from checkpace._schedulers.history import Fleet, History
-from checkpace._schedulers.jobs import JobReader
-from checkpace._schedulers.kubernetes import Pods
-from checkpace._schedulers.ledger import LedgerTable
-from checkpace._schedulers.spells import spells
-from checkpace._schedulers.states import usual_end
+from checkpace._schedulers import checks, exposure, merge, node_uptime, registry, slurm_events
+from checkpace._schedulers.faults import FaultReader, is_fault_log
+from checkpace._schedulers.history import History
+from checkpace._schedulers.jobs import JobReader, SnapshotTable
+from checkpace._schedulers.ledger import LedgerReader, LedgerTable
 from checkpace._tables import columns
+from checkpace._tables.formats import TableFile
+from checkpace._tables.frames import drop_rows
 from checkpace._tables.streams import Stream, open_stream
-from checkpace._tables.table import Table, without
+from checkpace._tables.table import InputTable
 
-Reader = JobReader | faults.FaultReader
+_MOST_ALIKE_FINDINGS = 3
 
 
 def read_history(
@@ -33,202 +32,167 @@ def read_history(
     """Read the logs. Unless `for_rates`, keep the time that would only mislead a rate."""
     if not inputs.logs:
         raise InputError(f"Give a log, such as the output of:\n{SACCT_COMMAND}")
-    fields = columns.JOB_FIELDS | columns.FAULT_FIELDS
-    for field in inputs.column.keys() - fields:
-        raise InputError(
-            f"--column {quote(field)} is not a field. Use {listing(fields, 20, 'or')}."
-        )
-    readers, frames, periods = [], [], []
-    for reader, frame in _read_each(inputs, progress):
-        readers.append(reader)
-        # With its period given, a log without faults still bounds the rate.
-        bounded = inputs.fleet and None not in (inputs.since_s, inputs.until_s)
-        frames += [frame] if len(frame) or (bounded and frame.width) else []
-        if isinstance(reader, JobReader) and len(frame):
-            periods.append(exposure.period_of(frame, reader.table.window_start_s))
-        del frame
-    if len({type(reader) for reader in readers}) > 1:
+    for field in inputs.column:
+        if field not in registry.FIELDS:
+            choices = listing(registry.FIELDS, 20, "or")
+            raise InputError(f"--column {quote(field)} is not a field. Use {choices}.")
+
+    logs = _LogSet(inputs)
+    logs.read_all(progress)
+    if logs.job_readers and logs.fault_readers:
         raise InputError(
             "Logs of jobs and logs of node faults would count one interruption twice. "
             "Pass one kind at a time."
         )
-    left_out = sum((reader.table.left_out for reader in readers), Counter[str]())
-    findings = [finding for reader in readers for finding in reader.table.findings]
-    findings += _unused_flags(readers, inputs)
-    _require_rows(len(frames), inputs, left_out)
+    readers: Sequence[JobReader | FaultReader] = logs.job_readers or logs.fault_readers
+    logs.findings += checks.check_flags_are_used(readers, inputs)
+    if not logs.frames:
+        raise _no_rows_error(inputs, logs.left_out)
 
-    fleet: Fleet | None = None
-    if isinstance(readers[0], faults.FaultReader):
-        registered = [t for r in readers if isinstance(r, faults.FaultReader) for t in r.registered]
-        attempts, fleet, more = spells(frames, registered, inputs, left_out)
-    else:
-        same_clock = len({reader.clock.has_zone for reader in readers}) == 1
-        attempts, more = merge.across_files(frames, same_clock, left_out)
-        more += export_checks.check_ids([reader.fields for reader in readers])
-        attempts = merge.join_parts(attempts, left_out)
-        unsized = attempts["gpus"].is_null() & attempts["nodes"].is_null()
-        attempts = without(attempts, unsized, "has no size", left_out)
-        if for_rates and not _running_is_certain(readers, inputs):
-            attempts, found = exposure.without_runaways(attempts, left_out)
-            more += found
-        if for_rates and inputs.since_s is None:
-            attempts, found = exposure.within_windows(attempts, list(filter(None, periods)))
-            more += found
-        attempts = _clip(attempts, inputs, left_out)
-        _require_rows(len(attempts), inputs, left_out)
-        more += export_checks.check_sources(attempts, [reader.table for reader in readers])
     read = sum(reader.table.rows for reader in readers)
+    if logs.fault_readers:
+        times = [time for reader in logs.fault_readers for time in reader.cluster_event_times]
+        attempts, fleet, found = node_uptime.as_attempts(logs.frames, times, inputs, logs.left_out)
+        logs.findings += found
+        used = read - logs.left_out.total()
+    else:
+        attempts, fleet = _combine_jobs(logs, for_rates), None
+        used = len(attempts)
     rows = Rows(
         read=read,
-        used=read - left_out.total() if fleet else len(attempts),
-        left_out=dict((+left_out).most_common()),
-        sources=tuple(map(_source, readers)),
+        used=used,
+        left_out=_most_common(logs.left_out),
+        sources=tuple(map(_describe_source, readers)),
     )
-    names = [part for r in readers if isinstance(r, JobReader) for part in r.identity.names]
-    attempts = _with_both_sizes(attempts, inputs)
-    return History(attempts, rows, _once([*findings, *more]), fleet, names)
+    names = [part for reader in logs.job_readers for part in reader.crash_names]
+    attempts = _fill_in_sizes(attempts, inputs.gpus_per_node)
+    return History(attempts, rows, _without_repeats(logs.findings), fleet, names)
 
 
-def _running_is_certain(readers: Sequence[Reader], inputs: LogInputs) -> bool:
-    """A pod listing and a ledger see for themselves what still runs, and `--treat` can vouch."""
-    if any(usual_end(state) == AttemptEnd.RUNNING for state in inputs.treat):
+class _LogSet:
+    """The files that have been read so far, each by itself."""
+
+    def __init__(self, inputs: LogInputs) -> None:
+        self.inputs = inputs
+        self.job_readers: list[JobReader] = []
+        self.fault_readers: list[FaultReader] = []
+        self.frames: list[pl.DataFrame] = []
+        """The attempts or the faults of each file that has any."""
+        self.windows: list[exposure.ExportWindow] = []
+        self.left_out: Counter[str] = Counter()
+        self.findings: list[Finding] = []
+        self._snapshots: dict[type[JobReader], SnapshotTable] = {}
+
+    def read_all(self, progress: Progress | None) -> None:
+        """Read the ledgers, then the other files, and last each scheduler's snapshots as one."""
+        ledgers, paths = ledger_files.find(self.inputs.logs)
+        for files in ledgers:
+            self._read_table(LedgerReader, LedgerTable(files, progress))
+        for path in paths:
+            with open_stream(path, progress) as stream:
+                try:
+                    self._read_file(stream)
+                except columns.MissingColumnsError as error:
+                    raise _point_to_review(stream, error) from None
+        for reader_class, table in self._snapshots.items():
+            self._read_table(reader_class, table)
+
+    def _read_file(self, stream: Stream) -> None:
+        reader_class, table = _open_table(stream, self.inputs)
+        if not isinstance(table, SnapshotTable):
+            self._read_table(reader_class, table)
+        elif earlier := self._snapshots.get(reader_class):
+            earlier.absorb(table)
+            earlier.name = earlier.combined_name
+        else:
+            self._snapshots[reader_class] = table
+
+    def _read_table(self, reader_class: type[JobReader], table: InputTable) -> None:
+        if is_fault_log(table, self.inputs, reader_class):
+            self._read_faults(table)
+        elif self.inputs.fleet:
+            raise InputError(
+                f"{table.name}: is not a log of node faults, which --fleet is for. Drop --fleet, "
+                "or name the columns with --column node=COLUMN --column time=COLUMN. "
+                f"{columns.describe(table.header)}"
+            )
+        else:
+            self._read_jobs(reader_class(table, self.inputs, registry.KNOWN_STATES))
+        self.left_out += table.left_out
+        self.findings += table.findings
+
+    def _read_jobs(self, reader: JobReader) -> None:
+        self.job_readers.append(reader)
+        attempts = reader.read()
+        if len(attempts):
+            self.frames.append(attempts)
+            if window := exposure.window_of(attempts, reader.window_start_s):
+                self.windows.append(window)
+
+    def _read_faults(self, table: InputTable) -> None:
+        is_slurms = slurm_events.is_event_list(table)
+        reader = (slurm_events.SacctmgrReader if is_slurms else FaultReader)(table, self.inputs)
+        self.fault_readers.append(reader)
+        faults = reader.read()
+        # With its period given, a log without faults still bounds the rate.
+        has_period = self.inputs.since_s is not None and self.inputs.until_s is not None
+        if len(faults) or (has_period and faults.width):
+            self.frames.append(faults)
+
+
+def _open_table(stream: Stream, inputs: LogInputs) -> tuple[type[JobReader], InputTable]:
+    """Offer the file to each reader in turn."""
+    ledger_files.refuse_ledger(stream.name, stream.head)
+    file = TableFile(stream, registry.header_keys(inputs.column.values()))
+    for reader_class in registry.READERS:
+        if table := reader_class.open_table(file):
+            return reader_class, table
+    raise AssertionError("The last reader takes any file.")
+
+
+def _combine_jobs(logs: _LogSet, for_rates: bool) -> pl.DataFrame:
+    """Make one table of attempts from the files' tables, and add to the findings of `logs`."""
+    inputs, readers, left_out = logs.inputs, logs.job_readers, logs.left_out
+    same_clock = len({reader.times.has_zone for reader in readers}) == 1
+    attempts, found = merge.across_files(logs.frames, same_clock, left_out)
+    logs.findings += [*found, *checks.check_ids_match(readers)]
+    attempts = merge.join_parts(attempts, left_out)
+    has_no_size = attempts["gpus"].is_null() & attempts["nodes"].is_null()
+    attempts = drop_rows(attempts, has_no_size, "has no size", left_out)
+    if for_rates and not _running_is_certain(readers, inputs):
+        attempts, found = exposure.drop_runaways(attempts, left_out)
+        logs.findings += found
+    if for_rates and inputs.since_s is None:
+        attempts, found = exposure.clip_to_windows(attempts, logs.windows)
+        logs.findings += found
+    attempts = exposure.clip_to_period(attempts, inputs.since_s, inputs.until_s, left_out)
+    if attempts.is_empty():
+        raise _no_rows_error(inputs, left_out)
+    logs.findings += checks.check_coverage(attempts, readers)
+    return attempts
+
+
+def _running_is_certain(readers: Sequence[JobReader], inputs: LogInputs) -> bool:
+    """Tell whether a log has seen its running jobs run, or the user's `--treat` vouches for it."""
+    if any(registry.usual_end(state) == AttemptEnd.RUNNING for state in inputs.treat):
         return True
-    return any(isinstance(reader.table, Pods | LedgerTable) for reader in readers)
+    return any(reader.sees_what_runs for reader in readers)
 
 
-def _read_each(
-    inputs: LogInputs, progress: Progress | None
-) -> Iterator[tuple[Reader, pl.DataFrame]]:
-    """All pod listings come last, as one."""
-    pods = None
-    ledgers, paths = ledger_files.find(inputs.logs)
-    yield from (_read_table(LedgerTable(each, progress), inputs) for each in ledgers)
-    for path in paths:
-        with open_stream(path, progress) as stream:
-            try:
-                table = open_table(stream, inputs.column.values())
-                if not isinstance(table, Pods):
-                    yield _read_table(table, inputs)
-                elif pods:
-                    pods.absorb(table)
-                    pods.name = "the set of pod listings"
-                else:
-                    pods = table
-            except columns.NotJobs as error:
-                raise _not_jobs(stream, error) from None
-    if pods:
-        yield _read_table(pods, inputs)
-
-
-def _not_jobs(stream: Stream, error: InputError) -> InputError:
-    if lines.preset_of(stream.head + b"\n"):
-        return InputError(
-            f"{stream.name}: is a training log, not a log of jobs. Give it to checkpace review, "
-            "or take its costs with checkpace plan --mtbf 8h --costs FILE. To fit a failure "
-            "rate, give sacct's export, a table of jobs or a ledger."
-        )
-    return InputError(
-        f"{error} If it is one run's log, or a table of its events, give it to checkpace review."
-    )
-
-
-def _read_table(table: Table, inputs: LogInputs) -> tuple[Reader, pl.DataFrame]:
-    if faults.is_fault_log(table, inputs):
-        fault_reader = faults.FaultReader(table, inputs)
-        return fault_reader, fault_reader.read()
-    if inputs.fleet:
-        raise InputError(
-            f"{table.name}: is not a log of node faults, which --fleet is for. Drop --fleet, "
-            "or name the columns with --column node=COLUMN --column time=COLUMN. "
-            f"{columns.describe(table.header)}"
-        )
-    reader = JobReader(table, inputs)
-    attempts = reader.read()
-    if len(attempts):
-        # In other tables the tasks of an array may share their id and start, and all count.
-        if table.from_slurm or table.joined:
-            attempts = merge.within_file(attempts, table.left_out)
-        table.findings += export_checks.check_file(table, attempts)
-    return reader, attempts
-
-
-def _require_rows(count: int, inputs: LogInputs, left_out: Counter[str]) -> None:
-    if count:
-        return
-    names = listing("stdin" if path == "-" else path for path in inputs.logs)
-    if not +left_out:
-        raise InputError(f"{names}: has no rows. Export a longer period, and every user's jobs.")
-    reasons = "; ".join(f"{reason}: {rows:,}" for reason, rows in (+left_out).most_common())
-    raise InputError(
-        f"{names}: every row was left out ({reasons}). Export a period in which jobs ran, "
-        "and check any --where, --since and --until."
-    )
-
-
-def _clip(attempts: pl.DataFrame, inputs: LogInputs, left_out: Counter[str]) -> pl.DataFrame:
-    """Keep the exposure and the events between --since and --until."""
-    since, until = inputs.since_s, inputs.until_s
-    if since is None and until is None:
-        return attempts
-    if attempts["start"].has_nulls():
-        raise InputError(
-            "--since and --until need a start or end time for every attempt. "
-            "Name its column with --column start=COLUMN, or drop these flags."
-        )
-    outside = pl.lit(False)
-    clipped = {}
-    if since is not None:
-        outside |= pl.col("end") < since
-        clipped["entry"] = (since - pl.col("start")).clip(0, pl.col("duration"))
-    if until is not None:
-        outside |= pl.col("start") >= until
-        cut = pl.col("end") > until
-        clipped["ended"] = (
-            pl.when(cut).then(pl.lit(AttemptEnd.RUNNING, pl.UInt8)).otherwise("ended")
-        )
-        clipped["stop"] = pl.when(cut).then(pl.lit(StopReason.PLAIN, pl.UInt8)).otherwise("stop")
-        shorter = pl.min_horizontal("duration", until - pl.col("start"))
-        clipped["duration"] = pl.when(cut).then(shorter).otherwise("duration")
-        clipped["end"] = pl.col("end").clip(upper_bound=until)
-    unwanted = attempts.select(outside).to_series()
-    attempts = without(attempts, unwanted, "is outside --since and --until", left_out)
-    return attempts.with_columns(**clipped)
-
-
-def _with_both_sizes(attempts: pl.DataFrame, inputs: LogInputs) -> pl.DataFrame:
-    if not inputs.gpus_per_node:
+def _fill_in_sizes(attempts: pl.DataFrame, gpus_per_node: int | None) -> pl.DataFrame:
+    """Work out missing GPUs from the nodes, and missing nodes from the GPUs."""
+    if not gpus_per_node:
         return attempts
     gpus, nodes = pl.col("gpus"), pl.col("nodes")
     if not (attempts["gpus"] > 0).any():
         # A cluster that does not account for GPUs lists none for any job.
         gpus = pl.lit(None, attempts["gpus"].dtype).alias("gpus")
     return attempts.with_columns(
-        gpus.fill_null(nodes * inputs.gpus_per_node),
-        nodes.fill_null((gpus / inputs.gpus_per_node).ceil()),
+        gpus.fill_null(nodes * gpus_per_node), nodes.fill_null((gpus / gpus_per_node).ceil())
     )
 
 
-def _unused_flags(readers: Sequence[Reader], inputs: LogInputs) -> list[Finding]:
-    for field, name in inputs.column.items():
-        if name and not any(
-            field in r.selection.constants or columns.find(r.table.header, name) for r in readers
-        ):
-            table = readers[0].table
-            raise columns.no_such_column(table.name, table.header, f"--column {field}={name}")
-    seen = set().union(*(reader.states.seen for reader in readers))
-    return [
-        Finding(
-            code="treat_unused",
-            message=f"No row has the state {quote(state)}, so its --treat changed nothing. "
-            "Check the spelling.",
-        )
-        for state, cause in inputs.treat.items()
-        # Giving a state its usual cause settles a reading, whichever spelling the log has.
-        if columns.key(state) not in seen and usual_end(state) != AttemptEnd.of(cause)
-    ]
-
-
-def _source(reader: Reader) -> Source:
+def _describe_source(reader: JobReader | FaultReader) -> Source:
     table = reader.table
     return Source(
         name=table.name,
@@ -239,11 +203,40 @@ def _source(reader: Reader) -> Source:
     )
 
 
-def _once(findings: list[Finding]) -> tuple[Finding, ...]:
-    """A hundred daily exports would otherwise repeat each finding a hundred times."""
+def _without_repeats(findings: list[Finding]) -> tuple[Finding, ...]:
+    """Fold findings of one code into one, as a hundred daily exports would raise a hundred."""
     counts = Counter(finding.code for finding in findings)
-    kept = [f for f in findings if counts[f.code] <= 3]
-    for code in (code for code, count in counts.items() if count > 3):
-        first = next(finding.message for finding in findings if finding.code == code)
-        kept.append(Finding(code=code, message=f"{first} (And {counts[code] - 1} more like it.)"))
+    kept = [finding for finding in findings if counts[finding.code] <= _MOST_ALIKE_FINDINGS]
+    for code, count in counts.items():
+        if count > _MOST_ALIKE_FINDINGS:
+            first = next(finding.message for finding in findings if finding.code == code)
+            kept.append(Finding(code=code, message=f"{first} (And {count - 1} more like it.)"))
     return tuple(kept)
+
+
+def _most_common(left_out: Counter[str]) -> dict[str, int]:
+    return {reason: rows for reason, rows in left_out.most_common() if rows}
+
+
+def _no_rows_error(inputs: LogInputs, left_out: Counter[str]) -> InputError:
+    names = listing("stdin" if path == "-" else path for path in inputs.logs)
+    if not left_out.total():
+        return InputError(f"{names}: has no rows. Export a longer period, and every user's jobs.")
+    reasons = "; ".join(f"{reason}: {rows:,}" for reason, rows in _most_common(left_out).items())
+    return InputError(
+        f"{names}: every row was left out ({reasons}). Export a period in which jobs ran, "
+        "and check any --where, --since and --until."
+    )
+
+
+def _point_to_review(stream: Stream, error: InputError) -> InputError:
+    """Explain a file that lacks the columns of jobs, as it may be one run's own record."""
+    if lines.detect_framework(stream.head + b"\n"):
+        return InputError(
+            f"{stream.name}: is a training log, not a log of jobs. Give it to checkpace review, "
+            "or take its costs with checkpace plan --mtbf 8h --costs FILE. To fit a failure "
+            "rate, give sacct's export, a table of jobs or a ledger."
+        )
+    return InputError(
+        f"{error} If it is one run's log, or a table of its events, give it to checkpace review."
+    )

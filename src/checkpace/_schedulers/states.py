@@ -1,4 +1,4 @@
-"""How an attempt ended, from the state that its log gives."""
+"""Turn a log's states into the ends of its attempts, as `--treat` and its reader define them."""
 
 import re
 from collections import Counter
@@ -6,112 +6,100 @@ from collections.abc import Callable, Mapping
 
 import polars as pl
 
-from checkpace._core.endings import AttemptEnd, StopReason
-from checkpace._core.errors import InputError, quote
+from checkpace._core.endings import AttemptEnd, StateMeaning, StopReason
+from checkpace._core.errors import quote
 from checkpace._core.vocabulary import Treatment
 from checkpace._core.wording import counted, listing
 from checkpace._tables.cells import Cells
 from checkpace._tables.columns import key
-
-_STOP_SPELLINGS = {
-    StopReason.TIMEOUT: "timeout to timedout timelimit deadlineexceeded",
-    StopReason.REQUEUED: "requeued rq requeue requeuehold rh requeuefed rf specialexit se",
-    StopReason.VANISHED: "vanished",
-}
-_STOPS = {name: stop for stop, names in _STOP_SPELLINGS.items() for name in names.split()}
-_SPELLINGS = {
-    AttemptEnd.HARDWARE: "nodefail nf nodefailed nodefailure nodelost hardware hardwarefailure "
-    "deletionbytaintmanager deletionbypodgc",
-    AttemptEnd.PREEMPTION: "preempted pr preemption preempt evicted spotinterruption reclaimed "
-    "preemptionbyscheduler preemptionbykubescheduler evictionbyevictionapi terminationbykubelet",
-    AttemptEnd.CRASH: "failed f fail failure error errored crash crashed outofmemory oom oomkilled",
-    AttemptEnd.COMPLETED: "completed cd complete succeeded success successful finished done ok "
-    "pass passed",
-    AttemptEnd.CENSORED: "cancelled canceled ca cancel killed stopped timeout to timedout "
-    "timelimit deadline dl deadlineexceeded requeued rq requeue requeuehold requeuefed specialexit "
-    "rh rf se bootfail bf revoked rv vanished censored",
-    AttemptEnd.RESIZED: "resizing rs",
-    AttemptEnd.RUNNING: "running r suspended s completing cg configuring cf signaling stageout "
-    "active",
-    AttemptEnd.PENDING: "pending pd queued waiting held resvdelhold",
-}
-_KNOWN = {name: end for end, names in _SPELLINGS.items() for name in names.split()}
+from checkpace._tables.table import InputTable
 
 
-def usual_end(state: str) -> AttemptEnd | None:
-    return _KNOWN.get(key(state))
+class StateParser:
+    """A parser for one file's states. It gathers the unknown ones, so that one error names all.
 
+    `known` gives the states by their keys. `judge` decides on any other state, and may return None.
+    """
 
-class States:
-    """Maps one file's states, and gathers the unknown ones so that one error names them all."""
-
-    def __init__(self, treat: Mapping[str, Treatment]) -> None:
-        self._treat = {key(state): AttemptEnd.of(treatment) for state, treatment in treat.items()}
+    def __init__(
+        self,
+        treat: Mapping[str, Treatment],
+        known: Mapping[str, StateMeaning],
+        judge: Callable[[str], AttemptEnd | None] | None = None,
+    ) -> None:
+        self._treated = {key(state): AttemptEnd.of(value) for state, value in treat.items()}
+        self._known = known
+        self._judge = judge
         self._unknown: Counter[str] = Counter()
-        self._first_line: int | None = None
+        self._first_unknown_line = 0
         self.seen: set[str] = set()
+        """The keys under which `--treat` would have reached a row of this file."""
 
-    def read(
-        self, cells: Cells, usual: Callable[[str], AttemptEnd | None] = usual_end
-    ) -> pl.DataFrame:
-        """Give each row's `ended` and `stop`.
-
-        `usual` gives the meaning of a state that `--treat` does not name.
-        """
+    def parse(self, cells: Cells) -> pl.DataFrame:
+        """Return each row's `ended`, which is null for an unknown state, and its `stop`."""
         text = cells.values.cast(pl.String)
         cells.refuse(text.is_null(), "every row needs a state. Fill it in, or remove that row.")
         written = text.unique()
         meanings = pl.DataFrame(
-            [self._meaning(state, usual) for state in written],
+            [self._codes(state) for state in written],
             {"ended": pl.UInt8, "stop": pl.UInt8},
             orient="row",
         )
         rows = meanings[text.cast(pl.Enum(written)).to_physical()] if len(text) else meanings
-        ends = rows["ended"]
-        if ends.has_nulls():
-            unknown = text.filter(ends.is_null())
+        if rows["ended"].has_nulls():
+            is_unknown = rows["ended"].is_null()
+            unknown = text.filter(is_unknown)
             names = unknown.unique(maintain_order=True)
             self._unknown.update(dict(zip(names, unknown.unique_counts(), strict=True)))
-            self._first_line = self._first_line or cells.lines.filter(ends.is_null())[0]
+            self._first_unknown_line = self._first_unknown_line or cells.lines.filter(is_unknown)[0]
         return rows
 
-    def is_treated(self, state: str) -> bool:
-        return key(state) in self._treat
+    def treated_end(self, state: str) -> AttemptEnd | None:
+        """Return the end that `--treat` gives this state, if it names it."""
+        return self._treated.get(key(state))
 
-    def refuse_unknown(self, place: str) -> None:
-        if self._unknown:
-            common = self._unknown.most_common()
-            names = (f"{quote(state, 40)} ({counted(rows, 'row')})" for state, rows in common)
-            raise InputError(
-                f"{place} {self._first_line}: unknown state {listing(names)}. Say what each "
-                f"means, as in --treat {quote(common[0][0].strip() + '=censored')}. "
-                "The choices are hardware, preemption, crash and censored."
-            )
+    def refuse_unknown(self, table: InputTable) -> None:
+        """Raise an error if any state so far had no meaning."""
+        if not self._unknown:
+            return
+        common = self._unknown.most_common()
+        names = (f"{quote(state, 40)} ({counted(rows, 'row')})" for state, rows in common)
+        raise table.error(
+            self._first_unknown_line,
+            f"unknown state {listing(names)}. Say what each means, as in "
+            f"--treat {quote(common[0][0].strip() + '=censored')}. "
+            "The choices are hardware, preemption, crash and censored.",
+        )
 
-    def _meaning(
-        self, state: str, usual: Callable[[str], AttemptEnd | None]
-    ) -> tuple[int | None, int]:
-        plain = re.sub(r"(?i)^\s*(cancell?ed) by\b.*", r"\1", state)
-        name = key(plain)
-        if plain.endswith("+"):
-            # Fixed-width output cut it short, which is harmless while one state alone fits.
-            fits = [full for full in _KNOWN | self._treat if full.startswith(name)]
-            if len({self._treat.get(full, _KNOWN.get(full)) for full in fits}) == 1:
-                name = fits[0]
-        self.seen |= {key(state), name}
-        default = usual(name if plain.endswith("+") else plain)
-        stop = _STOPS.get(name, StopReason.PLAIN)
-        spellings = [key(state), name]
-        if stop == StopReason.REQUEUED:
-            # One flag settles every requeue, whether the log says RQ or REQUEUE_HOLD.
-            spellings.append("requeued")
-            self.seen.add("requeued")
-        treated = next((self._treat[s] for s in spellings if s in self._treat), None)
-        end = default if treated is None else treated
-        if default == AttemptEnd.RUNNING and end == AttemptEnd.CENSORED:
-            # It is censored already, and must still count as open where it has no duration.
-            end = AttemptEnd.RUNNING
-        if end != AttemptEnd.CENSORED or (treated is not None and stop != StopReason.TIMEOUT):
-            # Once the user has said what a state means, it is no longer in doubt.
-            stop = StopReason.PLAIN
-        return None if end is None else int(end), int(stop)
+    def _codes(self, written: str) -> tuple[int | None, int]:
+        meaning = self._meaning(written)
+        return (int(meaning.end), int(meaning.stop)) if meaning else (None, int(StopReason.PLAIN))
+
+    def _meaning(self, written: str) -> StateMeaning | None:
+        state = re.sub(r"(?i)^\s*(cancell?ed) by\b.*", r"\1", written)
+        if state.endswith("+"):
+            state = self._complete(key(state))
+        usual = self._known.get(key(state))
+        if usual is None and self._judge and (end := self._judge(state)) is not None:
+            usual = StateMeaning(end)
+
+        names = [key(written), key(state)]
+        if usual and usual.synonym:
+            names.append(usual.synonym)
+        self.seen.update(names)
+        treated = next((self._treated[name] for name in names if name in self._treated), None)
+        if treated is None:
+            return usual
+        # Calling a running attempt or a time limit censored tells nothing new, and must not hide
+        # that the one is still open and the other reached a limit.
+        if treated == AttemptEnd.CENSORED and usual:
+            is_open = usual.end == AttemptEnd.RUNNING
+            if is_open or usual.stop == StopReason.TIMEOUT:
+                return usual
+        return StateMeaning(treated)
+
+    def _complete(self, prefix: str) -> str:
+        """Complete a state that fixed-width output cut short, if all that fit it mean the same."""
+        ends = {name: meaning.end for name, meaning in self._known.items()} | self._treated
+        fitting = [name for name in ends if name.startswith(prefix)]
+        return fitting[0] if len({ends[name] for name in fitting}) == 1 else prefix

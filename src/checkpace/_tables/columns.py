@@ -1,60 +1,20 @@
-"""Which column holds which field."""
+"""Work out which column of a table holds which field."""
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from checkpace._core.errors import InputError, quote
 from checkpace._core.wording import listing
 
-_DURATIONS = (
-    "elapsedraw elapsed duration runtime elapsedtime runduration jobduration runningtime "
-    "executiontime resourcesusedwalltime lifetime uptime"
-)
-# Often a limit rather than a measurement, so these yield to a start and an end.
-_DOUBTFUL_DURATIONS = ("walltime", "wallclock", "seconds", "minutes", "hours")
+ColumnNames = Mapping[str, Sequence[str]]
+"""The names that each field's column may have, as keys, from the most to the least trusted."""
 
-# Each list runs from the most to the least trusted name.
-_JOB_NAMES = {
-    "id": "jobid job id jobnumber runid instanceid vmid",
-    "raw_id": "jobidraw",
-    "cluster": "cluster clustername",
-    "state": "state jobstate finalstate finalstatus jobstatus status endstate exitstate "
-    "outcome result phase endreason",
-    "start": "start starttime timestart startedat started startdate startat startts "
-    "starttimestamp jobstart jobstarttime begin begintime launchtime launchedat",
-    "end": "end endtime timeend endedat ended enddate endat endts endtimestamp jobend "
-    "jobendtime finish finishtime finishedat finished stop stoptime stoppedat "
-    "completiontime completedat terminatedat",
-    "duration": _DURATIONS,
-    "suspended": "suspended",
-    "gpus": "gpus gpu numgpus numgpu ngpus ngpu gpunum gpucount numberofgpus totalgpus "
-    "allocgpus gpusalloc gpusallocated numchips chips accelerators numaccelerators "
-    "gpusreq reqgpus gpusrequested requestedgpus",
-    "nodes": "nnodes allocnodes nodes numnodes nodenum nodecount numberofnodes nodesalloc "
-    "nodesallocated numhosts nhosts nodesreq reqnodes nodesrequested requestednodes",
-    "tres": "alloctres tresalloc tres reqtres",
-    "gres": "allocgres gresalloc gres reqgres",
-    "nodelist": "nodelist hostlist node nodename nodeid host hostname",
-    "user": "user username userid uid owner",
-    "name": "jobname name",
-}
-_FAULT_NAMES = {
-    "node": "node nodename nodeid host hostname hostid machine machineid server",
-    "time": "failedat failuretime faulttime failtime failed downat timestart eventtime "
-    "timestamp time datetime start starttime startedat date",
-    "repair": "repairedat repairtime repaired recoveredat recoverytime resolvedat restoredat "
-    "fixedat upat repair resolved recovered restored fixed timeend end endtime endedat",
-    "duration": "repairduration downtime duration",
-    "kind": "kind state level faulttype failuretype type category class cause event status",
-    "reason": "reason drainreason comment description message",
-    "cluster": "cluster clustername",
-}
-JOB_FIELDS = {field: names.split() for field, names in _JOB_NAMES.items()}
-FAULT_FIELDS = {field: names.split() for field, names in _FAULT_NAMES.items()}
-SIZE_FIELDS = ("gpus", "nodes", "tres", "gres")
-_TIMED_FIELDS = ("start", "end", "duration", "time", "repair")
+LAST_RESORT_DURATIONS = ("walltime", "wallclock", "seconds", "minutes", "hours")
+"""These often hold a limit and not a measurement, so a start and an end are preferred to them."""
+_FIELDS_WITH_UNITS = ("start", "end", "duration", "time", "repair")
+_LONGEST_NAME = 100
 
 _UNITS = {
     1e-9: "ns nanoseconds",
@@ -66,13 +26,15 @@ _UNITS = {
     86400.0: "d days",
 }
 _SECONDS_IN = {name: scale for scale, names in _UNITS.items() for name in names.split()}
-_KNOWN = {
-    name for fields in (JOB_FIELDS, FAULT_FIELDS) for names in fields.values() for name in names
-} | {*_DOUBTFUL_DURATIONS, "partition", "account", "exitcode", "submit"}
 
 
-class NotJobs(InputError):
-    """A file lacks the columns of a table of jobs, and may be another kind of record."""
+class MissingColumnsError(InputError):
+    """A file lacks the columns that were expected, and may be another kind of record."""
+
+
+def column_names(**names: str) -> dict[str, list[str]]:
+    """Make `ColumnNames` from each field's names, written with spaces between them."""
+    return {field: words.split() for field, words in names.items()}
 
 
 @lru_cache(4096)
@@ -81,13 +43,13 @@ def _words(column: str) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\W_]+", spaced.casefold()))
 
 
-def key(column: str) -> str:
-    """A name without its letter case, spaces and punctuation."""
-    return "".join(_words(column)) or column
+def key(name: str) -> str:
+    """Strip a name of its letter case, spaces and punctuation, for comparing it."""
+    return "".join(_words(name)) or name
 
 
-def _stem(column: str) -> str:
-    """The key without a trailing unit or zone, as in "duration_s" and "Start (UTC)"."""
+def _key_without_unit(column: str) -> str:
+    """Return the key without a trailing unit or zone, as in "duration_s" and "Start (UTC)"."""
     words = list(_words(column))
     while len(words) > 1 and (words[-1] in _SECONDS_IN or words[-1] in ("utc", "in", "epoch")):
         words.pop()
@@ -95,22 +57,23 @@ def _stem(column: str) -> str:
 
 
 def unit_s(column: str) -> float | None:
-    """The seconds in the unit that ends a column's name, or that the name spells out."""
+    """Return the seconds in the unit that ends a column's name, or that the name spells out."""
     words = _words(column)
-    spelled = (word for word in words if word.endswith(("seconds", "minutes", "hours", "days")))
-    return next(
-        (_SECONDS_IN[word] for word in (*words[-1:], *spelled) if word in _SECONDS_IN), None
-    )
+    spelled = [word for word in words if word.endswith(("seconds", "minutes", "hours", "days"))]
+    for word in (*words[-1:], *spelled):
+        if word in _SECONDS_IN:
+            return _SECONDS_IN[word]
+    return None
 
 
-def known_names(cells: Iterable[str], mapped: Iterable[str]) -> int:
-    """How many of these would be understood as column names."""
-    extra = {key(name) for name in mapped}
-    short = {cell for cell in cells if len(cell) < 100}
-    return sum(key(cell) in _KNOWN or _stem(cell) in _KNOWN or key(cell) in extra for cell in short)
+def count_known(cells: Iterable[str], known: Collection[str]) -> int:
+    """Count the different cells that are column names with a `known` key."""
+    short = {cell for cell in cells if len(cell) < _LONGEST_NAME}
+    return sum(key(cell) in known or _key_without_unit(cell) in known for cell in short)
 
 
 def find(header: Sequence[str], name: str) -> str | None:
+    """Find the column that the user means by `name`."""
     if name in header:
         return name
     return next((column for column in header if key(column) == key(name)), None)
@@ -121,31 +84,34 @@ def no_such_column(file: str, header: Sequence[str], flag: str) -> InputError:
 
 
 def describe(header: Sequence[str]) -> str:
+    """List a table's columns in a sentence, for an error."""
     return f"Its columns are {listing((quote(name, 30) for name in header if name), 30)}."
 
 
-def resolve(
-    header: Sequence[str], fields: Mapping[str, Sequence[str]], mapped: Mapping[str, str]
-) -> dict[str, str]:
-    """The column of each field that the table has, with `mapped` taking precedence.
+def resolve(header: Sequence[str], names: ColumnNames, mapped: Mapping[str, str]) -> dict[str, str]:
+    """Return the column of each field that the table has.
 
-    A field that is mapped to nothing is not read.
+    `mapped` holds the user's `--column` flags, which win. A field mapped to "" is not read.
     """
-    found = {
-        field: column
-        for field, name in mapped.items()
-        if field in fields and name and (column := find(header, name))
-    }
-    free = [column for column in reversed(header) if column not in found.values()]
-    plain = {key(column): column for column in free}
-    timed = {_stem(column): column for column in free} | plain
-    for field, names in fields.items():
-        known = timed if field in _TIMED_FIELDS else plain
-        if field not in found and (name := next((n for n in names if n in known), None)):
-            found[field] = known[name]
-    doubtful = [timed[name] for name in _DOUBTFUL_DURATIONS if name in timed]
-    if doubtful and not {"start", "end"} <= found.keys():
-        found.setdefault("duration", doubtful[0])
+    found = {}
+    for field, name in mapped.items():
+        if field in names and name and (column := find(header, name)):
+            found[field] = column
+
+    # The header is reversed so that the first of two columns with one key wins.
+    unclaimed = [column for column in reversed(header) if column not in found.values()]
+    by_key = {key(column): column for column in unclaimed}
+    with_any_unit = {_key_without_unit(column): column for column in unclaimed} | by_key
+    for field, candidates in names.items():
+        available = with_any_unit if field in _FIELDS_WITH_UNITS else by_key
+        matches = [available[name] for name in candidates if name in available]
+        if matches:
+            found.setdefault(field, matches[0])
+
+    last_resorts = [with_any_unit[name] for name in LAST_RESORT_DURATIONS if name in with_any_unit]
+    if last_resorts and "duration" in names and not {"start", "end"} <= found.keys():
+        found.setdefault("duration", last_resorts[0])
+    # A user who names the start and the end wants the duration taken from those.
     if {"start", "end"} <= mapped.keys() and "duration" not in mapped:
         found.pop("duration", None)
     return {field: column for field, column in found.items() if mapped.get(field) != ""}

@@ -1,12 +1,12 @@
-"""CSV, TSV and sacct's parsable output.
+"""Read CSV, TSV and other text with a separator between its values.
 
-Polars reads the lines that have the header's number of separators. The rest are few, and go
-one by one, so that none is cut or padded in silence.
+Polars parses the rows. It pads a short row in silence and names no line in its errors, so every
+line's separators are counted first, and a line with another count than the header's is looked at
+by itself. Quotes defeat that count, so a block that has quoted values goes through `csv` instead.
 """
 
 import csv
 import io
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -15,196 +15,189 @@ from numpy.typing import NDArray
 
 from checkpace._core.errors import InputError, quote
 from checkpace._tables.header import Header
-from checkpace._tables.lines import scan_lines
 from checkpace._tables.streams import LONGEST_LINE_BYTES
-from checkpace._tables.table import LINE, Table, text_frame
-from checkpace._tables.unescaped import Unescaped
+from checkpace._tables.table import LINE, InputTable, text_batch
 
-_STAND_IN = "\x1f"
+_UNIT_SEPARATOR = "\x1f"
+"""It replaces a separator of several bytes, as Polars takes only one."""
+# This is small enough that a comparison's result is still in the CPU's cache when it is packed.
+_SCAN_BYTES = 2**18
 
 
-class Delimited(Table):
+class LineBlock:
+    """Whole lines of a file, with where each one ends and how many separators it holds."""
+
+    def __init__(self, data: bytes, first_line: int, separator: str) -> None:
+        self.data = data
+        self.first_line = first_line
+        self.ends, self.separators = scan_lines(data, ord(separator))
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def offset(self, index: int) -> int:
+        """Return the offset at which a line starts."""
+        return int(self.ends[index - 1]) if index else 0
+
+    def line(self, index: int) -> str:
+        return self.data[self.offset(index) : self.ends[index] - 1].decode(errors="replace")
+
+
+class DelimitedTable(InputTable):
+    """A text table whose values are quoted where they hold the separator or a line break."""
+
+    ragged_remedy = "Quote any value that holds the separator"
+
     def __init__(self, name: str, header: Header, blocks: Iterable[bytes]) -> None:
         super().__init__(name, header.names)
-        self.from_slurm = header.from_slurm
-        self.format = "sacct" if self.from_slurm else "table"
-        self.decimal_comma = header.separator == ";" or self.from_slurm
+        if header.separator == ";":
+            self.may_use_decimal_comma = True
         self.other_lines = header.lines
         self._blocks = blocks
-        self._line = header.lines + 1
+        self._first_line = header.lines + 1
         self._written_separator = header.separator.encode()
-        self._separator = header.separator if len(self._written_separator) == 1 else _STAND_IN
-        self._surely_quotes = not header.unescaped or '"' in header.text
-        self._unescaped = Unescaped(self.header, self._separator) if header.unescaped else None
+        is_one_byte = len(self._written_separator) == 1
+        self._separator = header.separator if is_one_byte else _UNIT_SEPARATOR
 
     def batches(self, wanted: Sequence[str]) -> Iterator[pl.DataFrame]:
+        next_line = self._first_line
+        # A row of several lines may start in one block and end in the next.
         unfinished = b""
-        for block in self._blocks:
-            if self._separator == _STAND_IN:
-                block = block.replace(self._written_separator, _STAND_IN.encode())
-            block = unfinished + block
-            ends, counts = scan_lines(block, ord(self._separator))
-            if (lengths := np.diff(ends, prepend=0)).max() > LONGEST_LINE_BYTES:
-                raise self.error(
-                    self._line + int(lengths.argmax()),
-                    "is over the limit of 1 MiB. Export it without the long columns.",
-                )
-            if b'"' in block and (self._surely_quotes or self._was_saved_as_csv(block)):
-                batch, used = self._quoted(block, wanted, len(ends))
+        for data in self._blocks:
+            if self._separator == _UNIT_SEPARATOR:
+                data = data.replace(self._written_separator, _UNIT_SEPARATOR.encode())
+            data = unfinished + data
+            block = LineBlock(data, next_line, self._separator)
+            self._refuse_long_lines(block)
+            if self._has_quoted_values(data):
+                batch, lines_used = self._read_quoted(block, wanted)
             else:
-                batch, used = self._plain(block, wanted, ends, counts)
-            unfinished = block[ends[used - 1] if used else 0 :]
-            self._line += used
+                batch, lines_used = self._read_unquoted(block, wanted)
+            unfinished = data[block.offset(lines_used) :]
+            next_line += lines_used
+            del block
             yield batch
             if len(unfinished) > LONGEST_LINE_BYTES:
                 break
         if unfinished:
             raise self.error(
-                self._line,
+                next_line,
                 "starts a row that never ends, as when a file is cut short or a quote is left "
                 "open. Export it again, or mend that line.",
             )
 
-    def _was_saved_as_csv(self, block: bytes) -> bool:
-        """Whether a Slurm export's quotes are a spreadsheet's, and not part of some job's name."""
-        if self._separator not in ",;\t":
-            return False
-        mark = re.escape(self._separator.encode())
-        value = rb'(?:"(?:[^"]|"")*+"|(?!")[^%b]*+)' % mark
-        well_quoted = re.compile(rb"%b(?:%b%b)*" % (value, mark, value))
-        return all(well_quoted.fullmatch(line) for line in block.split(b"\n") if b'"' in line)
+    def _refuse_long_lines(self, block: LineBlock) -> None:
+        lengths = np.diff(block.ends, prepend=0)
+        if lengths.max() > LONGEST_LINE_BYTES:
+            raise self.error(
+                block.first_line + int(lengths.argmax()),
+                "is over the limit of 1 MiB. Export it without the long columns.",
+            )
 
-    def _plain(
-        self,
-        block: bytes,
-        wanted: Sequence[str],
-        ends: NDArray[np.intp],
-        counts: NDArray[np.uint32],
-    ) -> tuple[pl.DataFrame, int]:
-        """The block's rows, and how many of its lines they took."""
-        regular = counts == len(self.header) - 1
-        batch = self._parse(block, wanted, opens_regular=bool(regular[0]) and block[:2].isalnum())
-        if regular.all():
-            return batch, len(ends)
+    def _has_quoted_values(self, data: bytes) -> bool:
+        return b'"' in data
 
-        def text(index: int) -> str:
-            start = ends[index - 1] if index else 0
-            return block[start : ends[index] - 1].decode(errors="replace")
+    def _read_unquoted(self, block: LineBlock, wanted: Sequence[str]) -> tuple[pl.DataFrame, int]:
+        """Return the block's rows, and the number of its lines that they took."""
+        batch, is_regular = self._parse_lines(block, wanted)
+        if is_regular.all():
+            return batch, len(block)
+        for index in np.flatnonzero(~is_regular).tolist():
+            line = block.line(index)
+            if not self._is_blank_or_comment(line):
+                fields = int(block.separators[index]) + 1
+                raise self._ragged_error(block.first_line + index, line, fields)
+            self.other_lines += 1
+        return batch.filter(is_regular), len(block)
 
-        if self._unescaped and self._unescaped.spills_into_last:
-            # The usual repair, which changes one column where the others would copy them all.
-            spilled = np.flatnonzero(counts >= len(self.header))
-            regular[spilled] = True
-            if len(spilled) and (name := self.header[-1]) in wanted:
-                whole = [
-                    text(i).split(self._separator, len(self.header) - 1)[-1]
-                    for i in spilled.tolist()
-                ]
-                batch.replace_column(
-                    batch.get_column_index(name), batch[name].scatter(spilled, whole)
-                )
-            if regular.all():
-                return batch, len(ends)
+    def _parse_lines(
+        self, block: LineBlock, wanted: Sequence[str]
+    ) -> tuple[pl.DataFrame, NDArray[np.bool_]]:
+        """Return a row for every line, and which lines have the header's number of separators."""
+        is_regular = block.separators == len(self.header) - 1
+        names = [str(index) for index in range(len(self.header))]
+        # Polars infers the number of columns, and any compression, from the first line. Putting a
+        # header above it copies the block, so that is done only where the line could mislead.
+        data = block.data
+        needs_header = not (is_regular[0] and data[:2].isalnum())
+        if needs_header:
+            data = self._separator.join(names).encode() + b"\n" + data
+        rows = pl.scan_csv(
+            data,
+            has_header=needs_header,
+            schema=dict.fromkeys(names, pl.String),
+            separator=self._separator,
+            quote_char=None,
+            truncate_ragged_lines=True,
+            # The two give the same text for ASCII, but the lossy one takes twice as long.
+            encoding="utf8" if data.isascii() else "utf8-lossy",
+        ).select(pl.col(str(self.header.index(name))).alias(name) for name in wanted)
+        return rows.with_row_index(LINE, block.first_line).collect(), is_regular
 
-        records: dict[int, str] = {}
-        used, last = len(ends), -1
-        for first in np.flatnonzero(~regular).tolist():
-            if first <= last:
-                continue
-            last, line = first, text(first)
-            if self._is_filler(line) or (self._unescaped and self._unescaped.continues(line)):
-                self.other_lines += 1
-                continue
-            if not (self._unescaped and self._unescaped.begins(line)):
-                raise self._ragged(self._line + first, line, int(counts[first]) + 1)
-            separators = int(counts[first])
-            while separators < len(self.header) - 1 and last + 1 < len(ends):
-                last += 1
-                separators += int(counts[last])
-            if separators < len(self.header) - 1:
-                used = first
-                regular[first:] = False
-                break
-            records[self._line + first] = "\n".join(map(text, range(first, last + 1)))
-            regular[first : last + 1] = False
-            self.other_lines += last - first
-        return self._with_records(batch.filter(regular), records, wanted), used
-
-    def _quoted(self, block: bytes, wanted: Sequence[str], lines: int) -> tuple[pl.DataFrame, int]:
-        text = io.StringIO(block.decode(errors="replace"))
+    def _read_quoted(self, block: LineBlock, wanted: Sequence[str]) -> tuple[pl.DataFrame, int]:
+        """Return the block's rows, and the number of its lines that they took."""
+        text = io.StringIO(block.data.decode(errors="replace"))
         reader = csv.reader(text, delimiter=self._separator, skipinitialspace=True, strict=True)
-        picks = [self.header.index(name) for name in wanted]
-        rows, numbers, records, used = [], [], {}, 0
+        positions = [self.header.index(name) for name in wanted]
+        rows, numbers, lines_used = [], [], 0
         try:
             for cells in reader:
                 if len(cells) == len(self.header):
-                    rows.append([cells[pick] or None for pick in picks])
-                    numbers.append(self._line + used)
-                elif self._is_filler(line := self._separator.join(cells)):
+                    rows.append([cells[position] or None for position in positions])
+                    numbers.append(block.first_line + lines_used)
+                elif self._is_blank_or_comment(line := self._separator.join(cells)):
                     self.other_lines += 1
-                elif self._unescaped and len(cells) > len(self.header):
-                    records[self._line + used] = line
                 else:
-                    raise self._ragged(self._line + used, line, len(cells))
-                self.other_lines += reader.line_num - used - 1
-                used = reader.line_num
+                    self._take_ragged_row(block.first_line + lines_used, line, len(cells))
+                self.other_lines += reader.line_num - lines_used - 1
+                lines_used = reader.line_num
         except csv.Error as error:
-            # A value that is still open at the block's end may close in the next block.
-            if reader.line_num < lines or "end of data" not in str(error):
+            may_close_later = reader.line_num >= len(block) and "end of data" in str(error)
+            if not may_close_later:
                 raise self.error(
-                    self._line + used,
+                    block.first_line + lines_used,
                     f"has a quoted value that cannot be read ({error}). "
                     "Close the quote, and double any quote inside it.",
                 ) from None
-        return self._with_records(text_frame(rows, numbers, wanted), records, wanted), used
+        return text_batch(rows, numbers, wanted), lines_used
 
-    def _parse(self, block: bytes, wanted: Sequence[str], *, opens_regular: bool) -> pl.DataFrame:
-        """A row for each line, whatever its number of separators."""
-        names = [str(index) for index in range(len(self.header))]
-        # Polars reads the number of columns, and any compression, off the first line.
-        if not opens_regular:
-            block = self._separator.join(names).encode() + b"\n" + block
-        return (
-            pl.scan_csv(
-                block,
-                has_header=not opens_regular,
-                schema=dict.fromkeys(names, pl.String),
-                separator=self._separator,
-                quote_char=None,
-                truncate_ragged_lines=True,
-                # The lossy decoder takes twice as long.
-                encoding="utf8" if np.frombuffer(block, np.uint8).max() < 128 else "utf8-lossy",
-            )
-            .select(pl.col(str(self.header.index(name))).alias(name) for name in wanted)
-            .with_row_index(LINE, self._line)
-            .collect()
-        )
+    def _take_ragged_row(self, number: int, line: str, fields: int) -> None:
+        """Deal with a row, among quoted ones, that has too many or too few fields."""
+        raise self._ragged_error(number, line, fields)
 
-    def _with_records(
-        self, batch: pl.DataFrame, records: dict[int, str], wanted: Sequence[str]
-    ) -> pl.DataFrame:
-        if not (records and self._unescaped):
-            return batch
-        lines = pl.Series(LINE, list(records), pl.get_index_type())
-        cells, failed = self._unescaped.split(list(records.values()), wanted)
-        if failed.any():
-            number = lines.filter(failed)[0]
-            line = records[number].partition("\n")[0]
-            raise self._ragged(number, line, line.count(self._separator) + 1)
-        return pl.concat([batch, cells.insert_column(0, lines)])
+    def _is_blank_or_comment(self, line: str) -> bool:
+        if line.startswith(("#", "```")) and line.count(self._separator) < len(self.header):
+            return True
+        return not line.replace(self._separator, "").strip()
 
-    def _is_filler(self, line: str) -> bool:
-        remark = line.startswith(("#", "```")) and line.count(self._separator) < len(self.header)
-        return remark or not line.replace(self._separator, "").strip()
-
-    def _ragged(self, number: int, line: str, fields: int) -> InputError:
-        remedy = (
-            "Export it again with sacct -P and JobName last"
-            if self.from_slurm
-            else "Quote any value that holds the separator"
-        )
+    def _ragged_error(self, number: int, line: str, fields: int) -> InputError:
         return self.error(
             number,
             f"has {fields} fields where the header has {len(self.header)}: {quote(line)}. "
-            f"{remedy}, or remove the line.",
+            f"{self.ragged_remedy}, or remove the line.",
         )
+
+
+def scan_lines(block: bytes, separator: int) -> tuple[NDArray[np.intp], NDArray[np.uint32]]:
+    """Return the offset just past each line, and the number of separators on each line.
+
+    Each byte becomes one bit, so that a search covers 8 bytes at a time and a count covers 64.
+    """
+    data = np.frombuffer(block, np.uint8)
+    newline_bits, separator_bits = np.zeros((2, len(data) // 64 * 8 + 8), np.uint8)
+    for first in range(0, len(data), _SCAN_BYTES):
+        part = data[first : first + _SCAN_BYTES]
+        for bits, byte in ((newline_bits, ord("\n")), (separator_bits, separator)):
+            packed = np.packbits(part == byte, bitorder="little")
+            bits[first >> 3 :][: len(packed)] = packed
+
+    # Only the groups of 8 bytes that hold a newline are unpacked again.
+    groups = np.flatnonzero(newline_bits != 0)
+    places = np.flatnonzero(np.unpackbits(newline_bits[groups], bitorder="little").view(bool))
+    ends = (groups[places >> 3] << 3) + (places & 7) + 1
+
+    # Count the separators up to the 64-bit word in which a line ends, less those past its end.
+    words, last_word = separator_bits.view("<u8"), ends >> 6
+    past_end = np.bitwise_count(words[last_word] >> (ends & 63).astype(np.uint64))
+    before_end = np.cumsum(np.bitwise_count(words), dtype=np.uint32)[last_word] - past_end
+    return ends, np.diff(before_end, prepend=np.uint32(0))

@@ -2,58 +2,51 @@
 
 import csv
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from checkpace._core.errors import InputError, quote
-from checkpace._tables.columns import NotJobs, known_names
+from checkpace._tables.columns import MissingColumnsError, count_known
+from checkpace._tables.table import MOST_COLUMNS
 
 MOST_TITLE_LINES = 200
-MOST_COLUMNS = 2000
-_BEYOND_DOUBT = 4
-"""This many known names above rows that line up end the search."""
-_RULE = re.compile(r"-+( -+)+ *")
+_CERTAIN_SCORE = 4
+"""This many known names, above rows that line up with them, end the search."""
+_ROWS_CHECKED = 20
+_UNDERLINE = re.compile(r"-+( -+)+ *")
 
 
 @dataclass(frozen=True)
 class Header:
+    """A text table's column names, and the way in which its rows are split."""
+
     names: list[str]
     lines: int
-    """How many lines come before the first row."""
+    """The number of lines before the first row."""
     text: str
     separator: str = ""
     spans: tuple[tuple[int, int], ...] = ()
-    """The columns' offsets, where the table has fixed widths."""
-
-    @property
-    def from_slurm(self) -> bool:
-        names = {name.casefold() for name in self.names}
-        return bool(names & {"jobid", "jobidraw", "alloctres", "elapsedraw", "nnodes"})
-
-    @property
-    def unescaped(self) -> bool:
-        """Whether sacct or sacctmgr wrote it, neither of which quotes or escapes a value."""
-        return self.from_slurm or {"NodeName", "TimeStart"} <= set(self.names)
+    """Each column's first and last offset, where the table has fixed widths."""
 
 
-def find_header(name: str, block: bytes, mapped: Iterable[str]) -> Header:
+def find_header(name: str, block: bytes, known: Collection[str]) -> Header:
+    """Find the line near the top that splits into the most `known` column names, at least two."""
     lines = block.decode(errors="replace").split("\n", MOST_TITLE_LINES + 1)[:-1]
     best, best_score = None, 1.0
-    for number, line in enumerate(lines):
-        for header in _readings(line, lines[number + 1 : number + 2], number):
-            score: float = known_names(header.names, mapped)
+    for index in range(len(lines)):
+        for header in _candidates(lines, index):
+            score: float = count_known(header.names, known)
             # A title may mention columns too, but the rows below it do not line up with it.
-            if score > 1 and not _lines_up(header, lines[header.lines : header.lines + 20]):
+            if score > 1 and not _rows_line_up(header, lines):
                 score = 1.5
             if score > best_score:
                 best, best_score = header, score
-        if best and best_score >= _BEYOND_DOUBT:
+        if best_score >= _CERTAIN_SCORE:
             break
     if best is None:
-        number, first = next(
-            ((n, line) for n, line in enumerate(lines, 1) if line.strip()), (1, "")
-        )
-        raise NotJobs(
+        with_text = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+        number, first = next(with_text, (1, ""))
+        raise MissingColumnsError(
             f"{name}: has no header row that checkpace recognises; line {number} is "
             f"{quote(first, 70)}. Export it with its header (sacct without -n), or name your "
             "columns, as in --column state=NAME --column duration=NAME --column gpus=NAME."
@@ -63,23 +56,30 @@ def find_header(name: str, block: bytes, mapped: Iterable[str]) -> Header:
     return best
 
 
-def _readings(line: str, following: list[str], number: int) -> Iterable[Header]:
-    if following and _RULE.fullmatch(following[0]):
-        spans = tuple(match.span() for match in re.finditer("-+", following[0]))
-        yield Header([line[a:b].strip() for a, b in spans], number + 2, line, spans=spans)
+def _candidates(lines: list[str], index: int) -> Iterator[Header]:
+    """Yield each way in which this line could be split into column names."""
+    line = lines[index]
+    if index + 1 < len(lines) and _UNDERLINE.fullmatch(lines[index + 1]):
+        spans = tuple(match.span() for match in re.finditer("-+", lines[index + 1]))
+        names = [line[start:end].strip() for start, end in spans]
+        yield Header(names, index + 2, line, spans=spans)
         return
     # sacct takes any text as its --delimiter, so the line itself must say which it is.
-    marks = (run.strip(" ") or " " for run in re.findall(r'[^\w"]+', line[:500]))
-    for separator in list(dict.fromkeys([*marks, *"|,\t;"]))[:20]:
+    punctuation = [run.strip(" ") or " " for run in re.findall(r'[^\w"]+', line[:500])]
+    separators = list(dict.fromkeys([*punctuation, "|", ",", "\t", ";"]))
+    for separator in separators[:20]:
         if separator not in line:
             continue
         cells = line.split(separator, MOST_COLUMNS)
         if len(separator) == 1 and '"' in line and len(line) < csv.field_size_limit():
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        yield Header([cell.strip() for cell in cells], number + 1, line, separator)
+        yield Header([cell.strip() for cell in cells], index + 1, line, separator)
 
 
-def _lines_up(header: Header, rows: list[str]) -> bool:
-    counts = [row.count(header.separator) for row in rows if row.strip()]
-    enough = sum(count >= len(header.names) - 1 for count in counts)
-    return bool(header.spans) or 2 * enough >= len(counts)
+def _rows_line_up(header: Header, lines: list[str]) -> bool:
+    """Tell whether at least half of the first rows have a value for every column."""
+    if header.spans:
+        return True
+    rows = [row for row in lines[header.lines : header.lines + _ROWS_CHECKED] if row.strip()]
+    full = sum(row.count(header.separator) >= len(header.names) - 1 for row in rows)
+    return 2 * full >= len(rows)

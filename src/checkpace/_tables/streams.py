@@ -1,4 +1,4 @@
-"""A log's bytes, from a file, gzip or standard input, in blocks of whole lines."""
+"""Read the bytes of a file, of gzip or of standard input, in blocks of whole lines."""
 
 import codecs
 import gzip
@@ -21,28 +21,32 @@ _HEAD_BYTES = 2**20
 
 
 class Stream:
+    """An open file, read once. `head` holds its first bytes, to tell its format by."""
+
     def __init__(self, name: str, raw: IO[bytes], progress: Progress | None) -> None:
         self.name = name
         self._raw = self._data = raw
         self._progress = progress
         self._total = os.fstat(raw.fileno()).st_size if name != "stdin" and raw.seekable() else None
         self._done = 0
-        self.ends_open = False
-        """Whether `blocks` has come to a last line with no line end."""
+        self.lacks_final_newline = False
+        """It is set once `blocks` has come to a last line with no line end."""
         if cast(io.BufferedReader, raw).peek(2).startswith(b"\x1f\x8b"):
             self._data = cast(IO[bytes], gzip.GzipFile(fileobj=raw))
         self.head = self._read(_HEAD_BYTES).removeprefix(codecs.BOM_UTF8)
 
     @property
-    def file(self) -> IO[bytes] | None:
-        """The open file, where a reader may seek in it."""
+    def seekable_file(self) -> IO[bytes] | None:
+        """The open file, unless it is compressed or a pipe."""
         return self._raw if self._total and self._data is self._raw else None
 
     def report(self, done: int, total: int | None) -> None:
+        """Tell the progress bar how much has been read."""
         if self._progress:
             self._progress(self.name, done, total)
 
     def whole(self) -> bytearray:
+        """Read the whole file into memory."""
         data = bytearray(self.head)
         stated = self._total or 0
         while max(stated, len(data)) <= LARGEST_WHOLE_BYTES:
@@ -55,33 +59,33 @@ class Stream:
         )
 
     def blocks(self) -> Iterator[bytes]:
-        """Blocks that end in a newline, with every kind of line end made one."""
-        rest, more = b"", self.head
-        while more:
-            ahead = self._read(self._to_line_end(BLOCK_BYTES))
-            if more.endswith(b"\r") and ahead.startswith(b"\n"):
-                more = more[:-1]
-            if b"\r" in more:
-                more = more.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            cut = more.rfind(b"\n") + 1
-            if cut:
-                whole = not rest and cut == len(more)
-                yield more if whole else b"".join((rest, memoryview(more)[:cut]))
+        """Yield blocks that end in a newline, with every kind of line end made a newline."""
+        rest, block = b"", self.head
+        while block:
+            following = self._read(self._extend_to_line_end(BLOCK_BYTES))
+            if block.endswith(b"\r") and following.startswith(b"\n"):
+                block = block[:-1]
+            if b"\r" in block:
+                block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            end = block.rfind(b"\n") + 1
+            if end:
+                needs_copy = rest or end < len(block)
+                yield b"".join((rest, memoryview(block)[:end])) if needs_copy else block
                 rest = b""
-            rest += more[cut:]
+            rest += block[end:]
             if len(rest) > LONGEST_LINE_BYTES:
                 raise InputError(
                     f"{self.name}: has a line over the limit of 1 MiB. "
                     "Export one job on each line, without the long columns."
                 )
-            more = ahead
+            block = following
         if rest:
-            self.ends_open = True
+            self.lacks_final_newline = True
             yield rest + b"\n"
 
-    def _to_line_end(self, size: int) -> int:
-        """A size that ends on a line's end, where that can be seen. It spares a copy."""
-        if not self.file:
+    def _extend_to_line_end(self, size: int) -> int:
+        """Lengthen a read so that it ends with a line, which spares copying the block."""
+        if not self.seekable_file:
             return size
         start = self._raw.tell()
         self._raw.seek(start + size)
@@ -103,6 +107,7 @@ class Stream:
 
 @contextmanager
 def open_stream(path: str, progress: Progress | None) -> Iterator[Stream]:
+    """Open a file, or standard input for "-"."""
     # Python opens the file, never Polars, which would take "s3://..." as an address to contact.
     with ExitStack() as stack:
         try:

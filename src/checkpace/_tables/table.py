@@ -1,4 +1,4 @@
-"""What each format's reader hands on: named columns in batches, and an account of its lines."""
+"""Define the table that every format is read into."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,25 +7,26 @@ import polars as pl
 
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
-from checkpace._tables.large import rebuilt
+from checkpace._tables import frames
 
 LINE = "\0line"
-"""The column that holds each row's place in its file."""
+"""The column that holds each row's place in its file. No column of a real file has this name."""
 
 BATCH_ROWS = 100_000
+MOST_COLUMNS = 2000
 
 
-class Table:
+class InputTable:
+    """One file's rows, read in batches, with a count of what became of each line."""
+
     format = "table"
+    """The name of the format, as a document reports it."""
     place = "line"
-    from_slurm = False
-    decimal_comma = False
+    """The word for a row's place in an error, such as "line" or "pod"."""
+    may_use_decimal_comma = False
     """Whether the file's separator or source hints that "1.234" may be a thousand and more."""
-    joined = False
-    """Whether the header comes again, as in exports joined with `cat`."""
-    shows_requeues = False
-    """Whether the export is known to hold every run of a requeued job."""
-    window_start_s: float | None = None
+    may_repeat_columns = False
+    """Whether two columns with one name are sure to hold the same values."""
     label_columns: Sequence[str] = ()
     """Further columns for --by and --where, which are never taken for a field."""
 
@@ -34,40 +35,36 @@ class Table:
         self.header = list(header)
         self.rows = 0
         self.other_lines = 0
+        self.repeats_header = False
+        """Whether the header has come again, as it does in exports joined with `cat`."""
         self.left_out: Counter[str] = Counter()
         self.findings: list[Finding] = []
 
     def batches(self, wanted: Sequence[str]) -> Iterator[pl.DataFrame]:
-        """Frames with `LINE` and the `wanted` columns, as text or as numbers."""
+        """Yield frames with `LINE` and the `wanted` columns, as text or as numbers."""
         raise NotImplementedError
 
     def error(self, line: int, message: str) -> InputError:
+        """Make an error that names this file and the line."""
         return InputError(f"{self.name}, {self.place} {line}: {message}")
+
+    def add_finding(self, *, code: str, message: str) -> None:
+        self.findings.append(Finding(code=code, message=message))
 
     def leave_out(self, reason: str, count: int = 1) -> None:
         """Account for rows that no batch will hold."""
         self.rows += count
         self.left_out[reason] += count
 
-    def without(self, batch: pl.DataFrame, unwanted: pl.Series, reason: str) -> pl.DataFrame:
-        return without(batch, unwanted, reason, self.left_out)
+    def drop_rows(self, batch: pl.DataFrame, unwanted: pl.Series, reason: str) -> pl.DataFrame:
+        """Remove rows from a batch, and count them as left out for this reason."""
+        return frames.drop_rows(batch, unwanted, reason, self.left_out)
 
 
-def without(
-    frame: pl.DataFrame, unwanted: pl.Series, reason: str, left_out: Counter[str]
-) -> pl.DataFrame:
-    """Drop rows and count them: the one way in which a row leaves. `frame` is used up."""
-    if not unwanted.any():
-        return frame
-    unwanted = unwanted.fill_null(False)
-    left_out[reason] += int(unwanted.sum())
-    wanted = ~unwanted
-    return rebuilt(frame, lambda column: column.filter(wanted))
-
-
-def text_frame(
+def text_batch(
     rows: Sequence[Sequence[str | None]], lines: Sequence[int], columns: Sequence[str]
 ) -> pl.DataFrame:
+    """Make a batch from rows of text and their line numbers."""
     values = zip(*rows, strict=True) if rows else [() for _ in columns]
     return pl.DataFrame(
         [pl.Series(LINE, lines, pl.get_index_type())]

@@ -1,6 +1,10 @@
-"""Build and change a table of millions of rows without holding two copies of it."""
+"""Build and change a frame of millions of rows without holding two copies of it.
 
-from collections import deque
+Polars copies a frame that is in pieces for every query. These functions keep a frame in one piece,
+and work on one column at a time. They empty the frames that they are given, to free the memory.
+"""
+
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -11,7 +15,7 @@ _READ_AHEAD = 2
 _PIECE_ROWS = 2**21
 
 
-def overlapped(
+def convert_in_background(
     convert: Callable[[pl.DataFrame], pl.DataFrame], batches: Iterable[pl.DataFrame]
 ) -> Iterator[pl.DataFrame]:
     """Convert the batches in order on a second thread, while this one reads ahead."""
@@ -24,26 +28,27 @@ def overlapped(
                     yield waiting[0].result()
                     waiting.popleft()
         finally:
-            # Also after an error in reading, so that the earliest bad line is the one named.
-            rest = [each.result() for each in waiting]
+            # This also runs after an error in reading, so that the earliest bad line is named.
+            rest = [future.result() for future in waiting]
     yield from rest
 
 
-def stacked(parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
+def collect(batches: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    """Join the batches into one frame as they arrive."""
     pieces: list[pl.DataFrame] = []
     small: list[pl.DataFrame] = []
-    for part in parts:
-        small.append(part)
+    for batch in batches:
+        small.append(batch)
         if sum(map(len, small)) >= _PIECE_ROWS:
-            pieces.append(joined(small))
+            pieces.append(concat(small))
             small.clear()
     pieces += small
     small.clear()
-    return joined(pieces) if pieces else pl.DataFrame()
+    return concat(pieces) if pieces else pl.DataFrame()
 
 
-def joined(frames: list[pl.DataFrame]) -> pl.DataFrame:
-    """One table in one piece, as Polars copies any other for each query. This uses up `frames`."""
+def concat(frames: list[pl.DataFrame]) -> pl.DataFrame:
+    """Join the frames into one, with nulls where a frame lacks a column."""
     dtypes = {name: dtype for frame in frames for name, dtype in frame.schema.items()}
     lengths = list(map(len, frames))
 
@@ -58,6 +63,18 @@ def joined(frames: list[pl.DataFrame]) -> pl.DataFrame:
     return pl.DataFrame([column(name) for name in dtypes])
 
 
-def rebuilt(frame: pl.DataFrame, change: Callable[[pl.Series], pl.Series]) -> pl.DataFrame:
-    """Change each column in turn. This uses up `frame`."""
+def map_columns(frame: pl.DataFrame, change: Callable[[pl.Series], pl.Series]) -> pl.DataFrame:
+    """Make a new frame by changing each column in turn."""
     return pl.DataFrame([change(frame.drop_in_place(name)) for name in frame.columns])
+
+
+def drop_rows(
+    frame: pl.DataFrame, unwanted: pl.Series, reason: str, left_out: Counter[str]
+) -> pl.DataFrame:
+    """Remove rows, and count them under `reason`, so that no row is lost in silence."""
+    if not unwanted.any():
+        return frame
+    unwanted = unwanted.fill_null(False)
+    left_out[reason] += int(unwanted.sum())
+    wanted = ~unwanted
+    return map_columns(frame, lambda column: column.filter(wanted))

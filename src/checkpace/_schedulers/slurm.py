@@ -1,0 +1,268 @@
+"""Read Slurm's accounting: its states, its columns, its job steps and its lists of resources."""
+
+from collections.abc import Mapping
+
+import polars as pl
+
+from checkpace._core.documents.logs import LogInputs
+from checkpace._core.endings import (
+    COMMON_STATES,
+    REQUEUED,
+    TIMED_OUT,
+    AttemptEnd,
+    StateMeaning,
+    states_meaning,
+)
+from checkpace._core.errors import InputError
+from checkpace._core.vocabulary import SACCT_COMMAND
+from checkpace._schedulers import merge
+from checkpace._schedulers.jobs import COMMON_COLUMNS, JobReader
+from checkpace._schedulers.slurm_text import SacctFixedWidth, SacctText
+from checkpace._tables import columns, quantities
+from checkpace._tables.cells import Cells
+from checkpace._tables.formats import TableFile
+from checkpace._tables.table import InputTable
+from checkpace._tables.times import are_dates_only
+
+_STATES = {
+    **COMMON_STATES,
+    **states_meaning(AttemptEnd.HARDWARE, "nf"),
+    **states_meaning(AttemptEnd.PREEMPTION, "pr"),
+    **states_meaning(AttemptEnd.CRASH, "f"),
+    **states_meaning(AttemptEnd.COMPLETED, "cd"),
+    **states_meaning(AttemptEnd.CENSORED, "ca dl bf rv"),
+    **states_meaning(TIMED_OUT, "to"),
+    **states_meaning(REQUEUED, "rq requeuehold rh requeuefed rf specialexit se"),
+    **states_meaning(AttemptEnd.RESIZED, "resizing rs"),
+    **states_meaning(AttemptEnd.RUNNING, "r s completing cg configuring cf signaling stageout"),
+    **states_meaning(AttemptEnd.PENDING, "pd resvdelhold"),
+}
+_OWN_COLUMNS = columns.column_names(
+    raw_id="jobidraw",
+    duration="elapsedraw",
+    suspended="suspended",
+    nodes="nnodes allocnodes",
+    tres="alloctres tresalloc tres reqtres",
+    gres="allocgres gresalloc gres reqgres",
+)
+_COLUMNS = {field: _OWN_COLUMNS.get(field, []) + names for field, names in COMMON_COLUMNS.items()}
+_TELLTALE_COLUMNS = {"jobid", "jobidraw", "alloctres", "elapsedraw", "nnodes"}
+_STEP_ID = r"^\d[\d_+]*\.(batch|extern|interactive|TBD|\d+(\+\d+)?|\w*\+)$"
+
+
+class SlurmColumnsReader(JobReader):
+    """A reader of Slurm's columns in any table, such as an export that was saved as Parquet."""
+
+    column_names = _COLUMNS
+    own_states = _STATES
+
+    def __init__(
+        self, table: InputTable, inputs: LogInputs, known_states: Mapping[str, StateMeaning]
+    ) -> None:
+        super().__init__(table, inputs, known_states)
+        self._has_seen_a_job = False
+        self._ids_are_numbers = False
+        """Whether the current batch's ids are all numbers, which spares searching them."""
+
+    def _keep_jobs(self, batch: pl.DataFrame) -> pl.DataFrame:
+        """Leave out job steps, which have ids like 12.batch and 12.0."""
+        field = "raw_id" if "raw_id" in self.fields else "id"
+        if field not in self.fields or batch[self.fields[field]].dtype != pl.String:
+            return batch
+        cells = self._cells(batch, field)
+        ids = cells.values
+        self._ids_are_numbers = field == "id" and not ids.cast(pl.Int64, strict=False).has_nulls()
+        if self._ids_are_numbers:
+            self._has_seen_a_job = True
+            return batch
+        if not self._may_hold_steps(ids):
+            return batch
+
+        is_step = ids.str.contains(".", literal=True)
+        if is_step.any():
+            if not self._has_seen_a_job:
+                cells.refuse(
+                    ids.str.contains(r"(?i)^\d\.\d+e[+-]?\d"),
+                    "was rounded by a spreadsheet, so jobs cannot be told apart. Export it again.",
+                )
+                # A step follows its job, so these are whole numbers that passed through a float.
+                if ids.str.ends_with(".0").all():
+                    return batch
+            is_step = ids.str.contains(_STEP_ID)
+        self._has_seen_a_job = True
+        is_cut_short = ids.str.ends_with("+") & ~is_step
+        if is_cut_short.any():
+            # An id with a bracket stands for an array's waiting tasks, which have no steps.
+            cells.refuse(
+                is_cut_short & ~ids.str.contains("[", literal=True),
+                "is cut short, so jobs cannot be told from their steps. Export it with sacct -P.",
+            )
+        return self.table.drop_rows(batch, is_step, "is a step of a job")
+
+    def _may_hold_steps(self, ids: pl.Series) -> bool:
+        """Tell whether a dot in these ids marks a step. Other schedulers' ids may hold dots too."""
+        return ids.str.contains(r"^[\d_]+\.batch$").any()
+
+    def _sizes(self, batch: pl.DataFrame) -> tuple[pl.Series, pl.Series]:
+        """Take a size from the lists of resources where it has no column of its own."""
+        fields = self.fields
+        lists = [
+            _parse_resources(self._cells(batch, field))
+            for field in ("tres", "gres")
+            if field in fields
+        ]
+        gpus, nodes = super()._sizes(batch)
+        gpus = _fill_from(gpus, [listed["gpus"] for listed in lists])
+        nodes = _fill_from(nodes, [listed["nodes"] for listed in lists])
+        if "gres" in fields and "tres" not in fields:
+            gpus = gpus.fill_null(0)
+            if columns.key(fields["gres"]) == "reqgres" and "gpus" not in fields:
+                # --gres asks for that many on each node.
+                gpus *= nodes.fill_null(1)
+        return gpus, nodes
+
+    def _shows_no_start(self, batch: pl.DataFrame, attempts: pl.DataFrame) -> pl.Series:
+        # Slurm gives a start time even to a job that was cancelled in the queue.
+        no_start = super()._shows_no_start(batch, attempts)
+        if "tres" in self.fields:
+            no_start |= batch[self.fields["tres"]].is_null()
+        if "nodelist" in self.fields:
+            no_start |= self._text(batch, "nodelist").eq_missing("None assigned")
+        return no_start
+
+
+class SacctReader(SlurmColumnsReader):
+    """A reader of sacct's own text, which can be trusted to follow Slurm's conventions."""
+
+    ids_are_unique = True
+    lists_a_cluster = True
+
+    @classmethod
+    def open_table(cls, file: TableFile) -> InputTable | None:
+        if file.format != "text":
+            return None
+        if _TELLTALE_COLUMNS.isdisjoint(name.casefold() for name in file.header.names):
+            return None
+        table_class = SacctFixedWidth if file.header.spans else SacctText
+        return table_class(file.name, file.header, file.row_blocks())
+
+    def __init__(
+        self, table: InputTable, inputs: LogInputs, known_states: Mapping[str, StateMeaning]
+    ) -> None:
+        super().__init__(table, inputs, known_states)
+        # Each column that is read costs time. Elapsed already excludes suspension, and a raw id
+        # only helps to match several logs, or where fixed widths cut the other id short.
+        if "duration" in self.fields:
+            self.fields.pop("suspended", None)
+        if "id" in self.fields and isinstance(table, SacctText) and len(inputs.logs) == 1:
+            self.fields.pop("raw_id", None)
+
+    def _missing_columns_error(self, message: str) -> InputError:
+        return InputError(f"{message} Export it with:\n{SACCT_COMMAND}")
+
+    def _keep_jobs(self, batch: pl.DataFrame) -> pl.DataFrame:
+        if "name" in self.fields and self.fields.keys().isdisjoint({"id", "raw_id"}):
+            self._cells(batch, "name").refuse_texts(
+                pl.Series(["batch", "extern"]),
+                "marks a step, which only its id tells from a job. Export JobID, or use sacct -X.",
+            )
+        return super()._keep_jobs(batch)
+
+    def _may_hold_steps(self, ids: pl.Series) -> bool:
+        return True
+
+    def _durations(self, cells: Cells) -> pl.Series:
+        is_slurms_own = columns.key(cells.name) in ("elapsed", "suspended")
+        return quantities.durations(cells, allow_minutes_seconds=is_slurms_own)
+
+    def _time_run(self, batch: pl.DataFrame, start_to_end: pl.Series) -> pl.Series:
+        if "suspended" not in self.fields:
+            return start_to_end
+        suspended = self._durations(self._cells(batch, "suspended"))
+        return (start_to_end - suspended.fill_null(0)).clip(0)
+
+    def _warn_of_doubtful_durations(
+        self, cells: Cells, duration: pl.Series, ratios: pl.Series
+    ) -> None:
+        """Do nothing: Elapsed excludes suspension, so it may be any share of End less Start."""
+
+    def _split_ids(
+        self, ids: pl.Series, raw_ids: pl.Series | None, no_parts: pl.Series
+    ) -> tuple[pl.Series, pl.Series]:
+        """Split the id of a heterogeneous job's component, such as 12+1."""
+        if self._ids_are_numbers or not ids.str.contains("+", literal=True).any():
+            return ids, no_parts
+        if raw_ids is not None:
+            # A "+" at the very end marks an id that fixed widths cut short.
+            ids = raw_ids.zip_with(ids.str.ends_with("+"), ids)
+        parts = ids.str.extract(r"\+(\d+)$").cast(pl.UInt8, strict=False)
+        return ids.str.replace(r"\+\d+$", ""), parts
+
+    def _check_export(self, attempts: pl.DataFrame) -> None:
+        name = self.table.name
+        if not self._shows_requeues(attempts):
+            self.table.add_finding(
+                code="no_duplicates",
+                message=f"No job in {name} ran twice. Without --duplicates, sacct shows only the "
+                "last attempt of a requeued job, so the interruptions before it vanish. If the "
+                "export did not use sacct --duplicates (-D), make it again.",
+            )
+        super()._check_export(attempts)
+        if are_dates_only(attempts["start"]):
+            self.table.add_finding(
+                code="dates_only",
+                message=f"The times in {name} are dates only, so a job's runs on one day count as "
+                "one, and the hours at which jobs fail are unknown. Export the times too.",
+            )
+
+    def _shows_requeues(self, attempts: pl.DataFrame) -> bool:
+        """Tell whether the export is known to hold every run of a requeued job."""
+        if "job" not in attempts:
+            return False
+        # The runs of one job lie close together, so the first rows nearly always settle it.
+        return any(
+            merge.is_repeated(rows["job"].filter(rows["part"].fill_null(0) == 0)).any()
+            for rows in (attempts.head(100_000), attempts)
+        )
+
+
+def _fill_from(sizes: pl.Series, listed: list[pl.Series]) -> pl.Series:
+    """Fill each missing size with the largest that the lists of resources give."""
+    if not (listed and sizes.has_nulls()):
+        return sizes
+    return sizes.fill_null(pl.select(pl.max_horizontal(listed)).to_series())
+
+
+def _parse_resources(cells: Cells) -> pl.DataFrame:
+    """Read `gpus` and `nodes` from "gres/gpu:h100=4,gres/gpu=4,node=1", or the older "gpu:h100:4".
+
+    The count with no type already includes the typed ones. A list that was cut short with "+"
+    gives only the counts that it holds whole.
+    """
+    written, text = cells.distinct()
+    # Some old releases print the GPU plugin's number in place of its name.
+    resources = pl.col("text").str.to_lowercase().str.replace(r"\b7696487:", "gpu:")
+
+    def count_of(name: str) -> pl.Expr:
+        pattern = rf"(?:^|,){name}=(\d+)(k?)(?:,|$)"
+        count = resources.str.extract(pattern, 1).cast(pl.Float32)
+        return pl.when(resources.str.extract(pattern, 2) == "k").then(count * 1024).otherwise(count)
+
+    typed_gpus = (
+        resources.str.extract_all(r"(?:gres/gpu:[^=,]+=|\bgpu:(?:[^:,=]+:)?)\d+(?:,|\(|$)")
+        .list.eval(pl.element().str.extract(r"(\d+)\D?$").cast(pl.Float32))
+        .list.sum()
+    )
+    is_whole = ~resources.str.ends_with("+")
+    sizes = pl.DataFrame({"text": text}).select(
+        gpus=count_of("(?:gres/)?gpu").fill_null(pl.when(is_whole).then(typed_gpus)),
+        nodes=count_of("node"),
+    )
+    is_too_large = sizes.max_horizontal() > quantities.LARGEST_JOB
+    cells.refuse_texts(
+        written.filter(~text.str.contains("[=:+]") | is_too_large),
+        "is not a list of resources like gres/gpu=8,node=1. Name the column that holds the size "
+        "with --column gpus=COLUMN or --column nodes=COLUMN.",
+    )
+    places = cells.to_rows(written, pl.int_range(len(written), eager=True))
+    return pl.DataFrame([column.gather(places) for column in sizes])
