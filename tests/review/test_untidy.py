@@ -157,6 +157,7 @@ def test_the_printed_steps_clear_the_alarm(write, plan, command, monkeypatch, tm
     path = write(runs.table(runs.play([Life(24 * HOUR)] * 40 + [Life(6 * HOUR)] * 40), steps=False))
     before = command("review", path, "--plan", plan())
     _, _, making, reviewing, *_ = before.stdout.replace("\\\n", "").split("\n\n")
-    assert (before.exit_code, command(*making.split()[1:]).exit_code) == (1, 0)
+    new_plan = making.removeprefix("To make the new plan:").split()[1:]
+    assert (before.exit_code, command(*new_plan).exit_code) == (1, 0)
     flags = reviewing.removesuffix(".").partition("review with ")[2].split()
     assert [command("review", path, *each).exit_code for each in (flags[:2], flags)] == [1, 0]

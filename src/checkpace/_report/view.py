@@ -13,7 +13,7 @@ Tone = Literal["good", "unsure", "bad"]
 """A page shows these as green, amber and red."""
 
 
-class Mark(NamedTuple):
+class VerdictMark(NamedTuple):
     """A mark is a verdict in a word or two, which a page colours."""
 
     text: str
@@ -48,7 +48,7 @@ class RichCell:
     """A rich cell is a table's cell that needs more than a string."""
 
     text: str = ""
-    mark: Mark | None = None
+    mark: VerdictMark | None = None
     quotes: Sequence[Quote] = ()
     brief: Sequence[str] = ()
     """The terminal has less room, and shows these lines in place of the rest."""
@@ -193,14 +193,11 @@ class ChecklistEntry(NamedTuple):
     """An entry is one thing that was checked, with its verdict and the evidence."""
 
     name: str
-    mark: Mark
+    mark: VerdictMark
     text: str
     quotes: Sequence[Quote] = ()
-
-    @property
-    def label(self) -> str:
-        """Give the name in words, for a page. The terminal shows the document's own key."""
-        return self.name.replace("_", " ").capitalize()
+    label: str = ""
+    """A page shows this in place of the name, if it is given."""
 
 
 @dataclass(frozen=True)
@@ -224,7 +221,7 @@ def side_by_side(checklists: Sequence[Checklist]) -> SideBySide:
     """Make one table, for a page, of checklists that have the same entries."""
     rows = []
     for entries in zip(*(checklist.entries for checklist in checklists), strict=True):
-        label = RichCell(entries[0].label)
+        label = RichCell(entries[0].label or entries[0].name)
         rows.append((label, [RichCell(entry.text, entry.mark, entry.quotes) for entry in entries]))
     subjects = [checklist.subject for checklist in checklists]
     return SideBySide(checklists[0].title, subjects, rows, featured=True, page_only=True)

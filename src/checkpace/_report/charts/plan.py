@@ -17,11 +17,12 @@ from checkpace._report.view import Chart
 from checkpace._report.views.phrases import format_percent
 
 _MOST_NAMED_CANDIDATES = 12
-_LABEL_OFFSETS = {"left": -4, "center": 0, "right": 4}
+_LABEL_OFFSETS = {"left": 4, "center": 0, "right": -4}
+"""A label on either side of its line reaches this many points back over it."""
 
 
 class _MarkedInterval(NamedTuple):
-    """An interval that has a vertical line. Two labels turn away from each other."""
+    """A marked interval has a vertical line. The labels of two turn away from each other."""
 
     name: str
     interval_s: float

@@ -10,9 +10,7 @@ from checkpace._core.wording import counted, format_bytes, format_number, format
 from checkpace._report.layout import clipped
 from checkpace._report.view import (
     Checklist,
-    ChecklistEntry,
     DataTable,
-    Mark,
     Note,
     Notes,
     Paragraph,
@@ -21,9 +19,10 @@ from checkpace._report.view import (
     Row,
     TextList,
     Tone,
+    VerdictMark,
     View,
 )
-from checkpace._report.views.measured import STATUS_MARKS
+from checkpace._report.views.measured import item_entry
 
 METHOD = (
     "A checkpoint benchmark can be rebuilt only if it states nine things. An audit says which of "
@@ -36,10 +35,10 @@ _TERMINAL_RATIOS = 20
 _TERMINAL_TIMINGS = 10
 _MOST_WORSE = 5
 _VERDICTS = {
-    "reproduces": Mark("reproduces", "good"),
-    "within_rounding": Mark("within rounding", "unsure"),
-    "no_operands": Mark("no pair of numbers", "unsure"),
-    "does_not_reproduce": Mark("DOES NOT reproduce", "bad"),
+    "reproduces": VerdictMark("reproduces", "good"),
+    "within_rounding": VerdictMark("within rounding", "unsure"),
+    "no_operands": VerdictMark("no pair of numbers", "unsure"),
+    "does_not_reproduce": VerdictMark("DOES NOT reproduce", "bad"),
 }
 """The verdicts on a ratio go from the best to the worst."""
 _VERDICT_VERBS = {
@@ -150,7 +149,7 @@ def nine_items(claim: Audited) -> Checklist:
         if item.hides:
             sentences.append(item.hides)
         quotes = [Quote(evidence.text, evidence.line) for evidence in item.evidence]
-        entries.append(ChecklistEntry(key, STATUS_MARKS[item.status], " ".join(sentences), quotes))
+        entries.append(item_entry(key, item.status, " ".join(sentences), quotes))
     return Checklist("The nine items", entries, subject=claim.name, featured=True)
 
 

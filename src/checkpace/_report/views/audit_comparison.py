@@ -9,7 +9,6 @@ from checkpace._core.wording import format_seconds
 from checkpace._report.layout import clipped
 from checkpace._report.view import (
     DataTable,
-    Mark,
     Notes,
     Paragraph,
     RichCell,
@@ -18,6 +17,7 @@ from checkpace._report.view import (
     TextList,
     Tile,
     Tone,
+    VerdictMark,
     View,
     ViewPart,
     side_by_side,
@@ -162,7 +162,7 @@ def _aspect_row(aspect: Aspect) -> tuple[RichCell, list[RichCell]]:
     """Give each claim's value, in words for someone who has not seen a claim file."""
     label = RichCell(
         aspect.name.capitalize(),
-        Mark(aspect.agreement, _AGREEMENT_TONES[aspect.agreement]),
+        VerdictMark(aspect.agreement, _AGREEMENT_TONES[aspect.agreement]),
         brief=[aspect.name + _AGREEMENT_SIGNS[aspect.agreement]],
     )
     values = [value or "not stated" for value in aspect.values]

@@ -10,21 +10,21 @@ from checkpace._report.view import (
     Checklist,
     ChecklistEntry,
     DataTable,
-    Mark,
     Note,
     Notes,
     Quote,
     Row,
     Tile,
+    VerdictMark,
     View,
 )
 from checkpace._report.views.measured import samples_tile
 from checkpace._report.views.phrases import format_count
 
-_MARKS: dict[Verdict, Mark] = {
-    "passed": Mark("passed", "good"),
-    "failed": Mark("FAILED", "bad"),
-    "inconclusive": Mark("inconclusive", "unsure"),
+_MARKS: dict[Verdict, VerdictMark] = {
+    "passed": VerdictMark("passed", "good"),
+    "failed": VerdictMark("FAILED", "bad"),
+    "inconclusive": VerdictMark("inconclusive", "unsure"),
 }
 _PROGRESS_SOURCES = {"ledger": "its ledger", "pattern": "--progress"}
 

@@ -11,12 +11,13 @@ from checkpace._report.view import (
     Checklist,
     ChecklistEntry,
     DataTable,
-    Mark,
     Note,
     Paragraph,
+    Quote,
     RichCell,
     TextList,
     Tile,
+    VerdictMark,
 )
 
 Series = Sequence[tuple[str, Samples]]
@@ -26,10 +27,10 @@ METHOD = (
     "The runs take turns, so that a time when the machine is slow affects all alike. A ratio is "
     "one median divided by another. The nine items say what each clock covers."
 )
-STATUS_MARKS = {
-    "disclosed": Mark("disclosed", "good"),
-    "partial": Mark("partial", "unsure"),
-    "missing": Mark("missing", "bad"),
+_STATUS_MARKS = {
+    "disclosed": VerdictMark("disclosed", "good"),
+    "partial": VerdictMark("partial", "unsure"),
+    "missing": VerdictMark("missing", "bad"),
 }
 _CAPTURES = {
     "application-level": "the training state's tensors and values, and not the process",
@@ -158,12 +159,15 @@ def capture_note(document: Measurement) -> Note:
     return "Capture", [f"{document.capture.capitalize()}: {_CAPTURES[document.capture]}."]
 
 
+def item_entry(key: str, status: str, text: str, quotes: Sequence[Quote] = ()) -> ChecklistEntry:
+    """Give the entry for one of the nine items. The terminal names it by its key."""
+    label = key.replace("_", " ").capitalize()
+    return ChecklistEntry(key, _STATUS_MARKS[status], text, quotes, label)
+
+
 def disclosure(document: Measurement) -> Checklist:
     """List the nine items, as an audit of somebody else's benchmark does."""
-    entries = [
-        ChecklistEntry(name, STATUS_MARKS[item.status], item.text)
-        for name, item in document.disclosure
-    ]
+    entries = [item_entry(name, item.status, item.text) for name, item in document.disclosure]
     title = "The nine items that a rebuild needs"
     return Checklist(title, entries, ("Item", "Status", "As run"), featured=True)
 

@@ -157,8 +157,8 @@ def _new_plan(review: Review) -> Iterator[ViewPart]:
     yield TextList("To make the new plan", [review.proposal.command], "commands")
     if review.replan:
         # Held against the time before it, the new plan would fail as the old one did.
-        since = format_timestamp(review.attempts[-1].end_s)
-        yield Paragraph(f"Once it is in use, review with --plan new-plan.json --since {since}.")
+        flags = f"--plan new-plan.json --since {format_timestamp(review.attempts[-1].end_s)}"
+        yield Paragraph(f"Once the job follows the new plan, review with {flags}.")
 
 
 def _tiles(review: Review) -> Iterator[Tile]:
