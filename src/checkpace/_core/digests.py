@@ -4,6 +4,7 @@ Nothing is imported: a framework that the program has not loaded holds none of i
 """
 
 import ctypes
+import dataclasses
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
@@ -12,11 +13,24 @@ from typing import Any
 from xxhash import xxh3_64
 
 Piece = bytes | memoryview
+_MOST_FIELDS = 16
+_SAMPLED_NUMBERS = 16384
 
 
 def digest(value: Any) -> str:
     """Hash the tensors, arrays, numbers and text in any containers. Other objects do not count."""
     return digest_pieces(_pieces(value))
+
+
+def field_digests(batch: Any) -> list[str]:
+    """Hash each field of a batch by itself. Of a large tensor, only an even sample is read."""
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, Mapping):
+        batch = getattr(batch, "__dict__", {})
+    if isinstance(batch, Mapping):
+        fields = [batch[key] for key in sorted(batch, key=str)]
+    else:
+        fields = list(batch) if isinstance(batch, list | tuple) else [batch]
+    return [digest_pieces(_pieces(field, _SAMPLED_NUMBERS)) for field in fields[:_MOST_FIELDS]]
 
 
 def digest_pieces(pieces: Iterable[Piece]) -> str:
@@ -34,18 +48,21 @@ def tensor_memory(tensor: Any) -> Iterator[Piece]:
         yield memoryview((ctypes.c_char * on_host.nbytes).from_address(on_host.data_ptr()))
 
 
-def _pieces(value: Any) -> Iterator[Piece]:
+def _pieces(value: Any, most: int | None = None) -> Iterator[Piece]:
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         shard = (value.to_local() if hasattr(value, "to_local") else value).detach()
         # A quantized subclass or a sparse tensor has no plain memory to read.
         if type(shard) is torch.Tensor and shard.layout == torch.strided and not shard.is_meta:
+            if most and shard.numel() > most:
+                # An odd stride does not land on the same column of every row, which may be padding.
+                shard = shard.flatten()[:: shard.numel() // most | 1]
             yield from tensor_memory(shard)
     elif isinstance(value, Mapping):
-        yield from _pieces([[str(key), value[key]] for key in sorted(value, key=str)])
+        yield from _pieces([[str(key), value[key]] for key in sorted(value, key=str)], most)
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _pieces(item)
+            yield from _pieces(item, most)
     elif isinstance(value, Real | str | bytes):
         yield f"{value!a};".encode()
     elif hasattr(value, "tobytes") and str(getattr(value, "dtype", "")) != "object":

@@ -20,6 +20,7 @@ HEARTBEAT_S = 30
 _LARGEST_BYTES = 64 * 2**20
 
 Reason = Literal["interval", "measure", "notice", "asked"]
+Verdict = Literal["same", "close", "differs", "plausible", "implausible", "unchecked"]
 Metrics = dict[str, float | str]
 
 
@@ -80,6 +81,11 @@ class Saving(_Record, frozen=True):
 
     step: int
     reason: Reason
+    losses: list[float] = field(default_factory=list)
+    """The last few, against which a resume from this step checks its own."""
+    trained_s: float | None = None
+    """The time that the run's steps up to this one have taken, over all its attempts."""
+    first_launch_s: float | None = None
 
 
 class Saved(_Record, frozen=True):
@@ -137,6 +143,24 @@ class Step(_Record, frozen=True):
     metrics: Metrics
 
 
+class Trace(_Record, frozen=True):
+    """One of the first steps after a save or a restore, which a resume may have to repeat."""
+
+    step: int
+    batch: str | None
+    rates: list[float]
+    loss: float | str | None
+
+
+class Resumed(_Record, frozen=True):
+    """A resume from `step` has checked itself against the last attempt."""
+
+    step: int
+    verdict: Verdict
+    repeated_steps: int
+    detail: str
+
+
 class Digests(_Record, frozen=True):
     """A drill's hashes of the state on one rank, at a save or a restore."""
 
@@ -155,7 +179,7 @@ class End(_Record, frozen=True):
 
 Record = (
     Ledger | Launch | Restore | Heartbeat | Saving | Saved | Cost | Notice | Failure | Warned
-    | Step | Digests | End
+    | Step | Trace | Resumed | Digests | End
 )  # fmt: skip
 _TYPES = {kind.__struct_config__.tag: kind for kind in get_args(Record)}
 

@@ -12,6 +12,9 @@ from the `settings` and closes them at the end. One save goes through them like 
 3. The interval follows that cost, and the `ledger` records it. If storage failed the save, `outage`
    says when to try again and when to give up.
 
+`resume_check` traces the steps after a save, to compare a resume with them, and `status` says what
+is happening. `interruptible` lets a notice end an evaluation or a loader's replay.
+
 `signals` and `clouds` are sources of notices, and `workers` keeps a loader's processes alive
 through one. In a drill, `process_state` finds the state that a script may have forgotten to save.
 """

@@ -4,23 +4,34 @@ import atexit
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, time
 from typing import Any, Literal, NoReturn
 
 from checkpace._core import ledger
 from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.threads import patience_s
+from checkpace._core.wording import format_seconds
 from checkpace._distributed.agreement import connect
 from checkpace._pacing.decider import Decider
+from checkpace._pacing.interruptible import interruptible
 from checkpace._pacing.interval import REMEMBERED_SAVES, Interval
-from checkpace._pacing.ledger import LedgerWriter, earlier_costs, failure_record, launch_record
+from checkpace._pacing.ledger import (
+    EarlierSave,
+    LedgerWriter,
+    earlier_costs,
+    earlier_save,
+    failure_record,
+    launch_record,
+)
 from checkpace._pacing.notices import NoticeWatcher
 from checkpace._pacing.process_state import ProcessState
 from checkpace._pacing.progress import StepProgress
+from checkpace._pacing.resume_check import ResumeCheck
 from checkpace._pacing.saves import Saves, TimedSave
 from checkpace._pacing.settings import Settings
+from checkpace._pacing.status import Status, StatusLines
 
 RESTART_STATUS = 75
 """The exit status after a notice. It is EX_TEMPFAIL, which no scheduler takes for success."""
@@ -53,8 +64,12 @@ class Attempt:
             interval.recall(costs, same_pacing=same_pacing)
         self._ledger.add(launch)
 
-        self._progress = StepProgress(self._ledger)
-        self.saves = Saves(interval, self._progress, self._ledger, retried=retried)
+        self.resume_check = ResumeCheck(self._ledger, self.log)
+        self._progress = StepProgress(self._ledger, self.resume_check)
+        self._lines = StatusLines(settings.pacing, quiet=settings.quiet or rank != 0)
+        self.saves = Saves(interval, self._progress, self._ledger, self._lines, retried=retried)
+        self.saves.first_launch_s = self._launched_s = launch.process_start_s or launch.time_s
+        self._settings, self._interval, self._world_size = settings, interval, world_size
         self.decider = Decider(
             settings, agreement, self.notices, interval, self._progress, self.saves, self.log
         )
@@ -67,17 +82,69 @@ class Attempt:
         """Whether no step has been taken yet."""
         return self.decider.step is None
 
-    def restored(self, step: int | None, load_s: float | None = None) -> None:
-        """Note that training resumes from `step` now. None stands for a fresh start."""
+    def restored(
+        self, step: int | None, load_s: float | None = None, source: object | None = None
+    ) -> None:
+        """Note that training resumes from `step` now. None stands for a fresh start.
+
+        `source` is the place that it was restored from, or that a fresh run saves in.
+        """
+        earlier = EarlierSave(trained_s=0, first_launch_s=self._launched_s)
+        if step and self._settings.ledger and self._ledger.takes_all_records:
+            earlier = earlier_save(self._settings.ledger, step, self._world_size)
+            self.resume_check.restored(step, earlier)
         self._ledger.add(ledger.Restore(step, load_s))
         self.decider.begin(step or 0)
         self.saves.durable_step = step
+        # Without the earlier attempts' figures, the goodput is that of this attempt and later ones.
+        self.saves.first_launch_s = earlier.first_launch_s or self._launched_s
+        self.saves.trained_from = perf_counter() - (earlier.trained_s or 0)
+
+        if step is None:
+            beginning = f"Starting a new run in {source}." if source else "Starting a new run."
+        else:
+            place = f" from {source}" if source else ""
+            took = f", loaded in {format_seconds(load_s)}" if load_s else ""
+            beginning = f"Resumed step {step}{place}{took}."
+        self._lines.start(beginning, self._interval.steady_s)
+
+    def status(self) -> Status:
+        """Say where the run stands. Only rank 0 knows the goodput of earlier attempts."""
+        saves, now = self.saves, perf_counter()
+        every, step_s = self._settings.pacing.interval_steps, self._progress.step_s
+        elapsed_s = time() - (saves.first_launch_s or self._launched_s)
+        is_all_saved = self.is_untried or saves.durable_step == self.decider.step
+        return Status(
+            interval_s=every * step_s if every and step_s else self.decider.interval_s,
+            durable_step=saves.durable_step,
+            at_risk_s=0.0 if is_all_saved else now - saves.durable_from,
+            goodput=None if self.is_untried else min((now - saves.trained_from) / elapsed_s, 1.0),
+        )
 
     def record(self, metrics: Mapping[str, Any]) -> None:
-        """Keep the latest values for the next heartbeat."""
+        """Keep the latest values for the next heartbeat, and the loss for the next resume."""
         for name, value in metrics.items():
             # A tensor that is still attached would keep its whole graph in memory.
             self._progress.metrics[name] = value.detach() if hasattr(value, "detach") else value
+        if "loss" in metrics:
+            self.resume_check.note_loss(self._progress.metrics["loss"])
+
+    def interruptible(self) -> AbstractContextManager[None]:
+        """Let a notice end a block in which nothing is unsaved. Every rank enters it together.
+
+        The block then raises `Interrupted`, from wherever it was. Another rank may still be inside
+        a collective, so begin none before `exit_to_restart`.
+        """
+        return interruptible(self.decider, self.notices.handlers)
+
+    @contextmanager
+    def not_training(self) -> Iterator[None]:
+        """Keep a block, such as a loader's replay, out of the step's time and of the goodput."""
+        began = perf_counter()
+        yield
+        took_s = perf_counter() - began
+        self.decider.leave_out(took_s)
+        self.saves.trained_from += took_s
 
     @contextmanager
     def saving(self, step: int) -> Iterator[TimedSave]:
@@ -159,6 +226,7 @@ class Attempt:
         """Write the ledger's last records, and release the threads, the group and the signals."""
         step, stopped = self.decider.step, self.decider.should_stop
         self.saves.finish_measuring()
+        self.resume_check.conclude()
         if step is not None:
             self._progress.heartbeat(step)
         if not (failed or stopped):

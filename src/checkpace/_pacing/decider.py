@@ -54,6 +54,9 @@ class Decider:
         # Without this limit, the margins would take up all of a short job.
         self._largest_margin_s = left_s / 10
 
+        # These two are as the last vote found them, for a thread that must not compute them.
+        self._usual_step_s, self._deadline_notice_at = 0.0, math.inf
+
         self._calls = 0
         self._answer = False
         self._reason: Reason = "asked"
@@ -88,6 +91,28 @@ class Decider:
                     remedy if source == "stop_file" else "",
                 )
         return self.should_stop
+
+    def agree_between_steps(self, *, is_busy: bool) -> bool:
+        """Vote while no step ends. Tell whether a notice has come or any rank is still busy."""
+        vote = self._vote(perf_counter(), steps_ahead=0)._replace(due=is_busy)
+        agreed = self._voting.agree_now(vote) if self._voting else vote
+        if agreed.notice and not self.should_stop:
+            step = self._first_step if self.step is None else self.step
+            source = self._accept_notice(step, agreed)
+            if self._rank == 0:
+                LOG.warning("checkpace: notice from %s: stopping, as all is saved.", source)
+        return bool(agreed.due or self.should_stop)
+
+    def longest_on_any_rank(self, took_s: float) -> float:
+        """Return, on every rank together, the longest of the ranks' times."""
+        return self._voting.agree_now(Vote(step_s=took_s)).step_s if self._voting else took_s
+
+    def holds_up_a_notice(self, step_began: float, margin_s: float) -> bool:
+        """Tell, from any thread, whether a notice waits for a step that is far over its time."""
+        now, step_s = perf_counter(), self._usual_step_s
+        if now >= self._deadline_notice_at:
+            self._notices.notify(self._settings.deadline_source)
+        return bool(self._seen_notices) and now - step_began > 2 * step_s + margin_s
 
     @property
     def interval_s(self) -> float | None:
@@ -124,6 +149,8 @@ class Decider:
     def _decide(self, step: int, now: float) -> bool:
         """Decide whether to save after `step`, and work out when to decide again."""
         self._check_open()
+        if not self._saves.lines.has_started:
+            self._saves.lines.start("", self._interval.steady_s)
         progress, saves, voting = self._progress, self._saves, self._voting
 
         # 1. Account for the step. The first one includes start-up, so it would make the usual step
@@ -211,7 +238,8 @@ class Decider:
     def _vote(self, now: float, steps_ahead: int) -> Vote:
         """Make this rank's vote, which will be acted on in `steps_ahead` steps."""
         step_s = self._progress.step_s or 0
-        if now >= self._deadline_notice_time(step_s):
+        self._usual_step_s, self._deadline_notice_at = step_s, self._deadline_notice_time(step_s)
+        if now >= self._deadline_notice_at:
             self._notices.notify(self._settings.deadline_source)
         # A signal handler or a thread may add a notice at any moment, so this reads a copy.
         seen = dict(self._seen_notices)
@@ -245,6 +273,7 @@ class Decider:
         if saves.retried:
             # The ranks share each save, and this one may not have heard of its end yet.
             saves.settle()
+        last_error = saves.last_error
         error = saves.take_error()
         if agreed.fatal:
             raise error or SaveError("A save failed on another rank. See its log.")
@@ -255,6 +284,8 @@ class Decider:
             every, step_s = self._settings.pacing.interval_steps, self._progress.step_s
             interval_s = every * step_s if every and step_s else self.interval_s
             self._outage.try_again(error, perf_counter(), interval_s)
+        elif last_error and self._rank == 0:
+            self._outage.report_past(last_error)
 
     def _is_overdue(self, now: float) -> bool:
         """Tell whether more work is unsaved than the job may risk."""
@@ -308,7 +339,8 @@ class Decider:
 
     def _next_wake_time(self, now: float) -> float:
         """Return the time until which `should_save` may answer no without deciding."""
-        if self._saves.is_measuring or self._progress.in_drill or self._calls < _MEASURE_AT_CALL:
+        follows_each_step = self._progress.in_drill or self._progress.resume_check.steps_to_trace
+        if self._saves.is_measuring or follows_each_step or self._calls < _MEASURE_AT_CALL:
             return -math.inf
         if self._voting:
             return now + _DECIDE_AGAIN_S

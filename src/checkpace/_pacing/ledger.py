@@ -12,6 +12,7 @@ import traceback
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -238,3 +239,42 @@ def earlier_costs(location: Location, launch: Launch, most: int) -> tuple[list[C
                     same_pacing = earlier is not None and earlier.pacing == launch.pacing
                 costs = found + costs
     return costs[-most:], same_pacing
+
+
+@dataclass
+class EarlierSave:
+    """What the ledger knows about the save that a launch resumes from."""
+
+    losses: list[float] = field(default_factory=list)
+    trained_s: float | None = None
+    first_launch_s: float | None = None
+    traces: dict[int, ledger.Trace] = field(default_factory=dict)
+    """The steps that followed it, in the last attempt that took any."""
+
+
+def earlier_save(location: Location, step: int, world_size: int | None) -> EarlierSave:
+    """Read the ledger backwards, as far as the save of `step`."""
+    found = EarlierSave()
+    files_left = _MOST_FILES_READ
+    # A ledger that cannot be read only leaves the resume unchecked.
+    with suppress(OSError, InputError):
+        for files in reversed(ledger.writers(location)):
+            traces: dict[int, ledger.Trace] = {}
+            launch = next((r for r in ledger.read(location, files[0]) if type(r) is Launch), None)
+            is_comparable = launch is not None and launch.world_size == world_size
+            for file in reversed(files):
+                if (files_left := files_left - 1) < 0:
+                    return found
+                for record in reversed(list(ledger.read(location, file))):
+                    if type(record) is ledger.Trace and record.step > step and is_comparable:
+                        traces[record.step] = record
+                    elif type(record) is ledger.Restore and record.step == step:
+                        found.traces = found.traces or traces
+                    elif type(record) is ledger.Saving and record.step == step:
+                        return EarlierSave(
+                            record.losses,
+                            record.trained_s,
+                            record.first_launch_s,
+                            found.traces or traces,
+                        )
+    return found

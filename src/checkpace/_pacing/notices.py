@@ -44,6 +44,8 @@ class NoticeWatcher:
             )
         self.handlers = signals.SignalHandlers(wanted, self.notify)
         self._shielding = workers.shield_forked(wanted)
+        if wanted:
+            self._shielding.enter_context(workers.forgive_dead_workers(lambda: bool(self.seen)))
         if settings.stop_file:
             period_s = _FILE_POLL_S if is_rank_0 else _OTHER_RANKS_FILE_POLL_S
             self._watch("stop_file", settings.stop_file.exists, period_s)

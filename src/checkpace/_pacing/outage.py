@@ -40,6 +40,10 @@ class Outage:
             )
         )
 
+    def report_past(self, error: BaseException) -> None:
+        """Report a failed save that a later one has already made up for."""
+        self._log.add(Finding(code="save_failed", message=f"{error} A later save has succeeded."))
+
     def final_error(self, error: BaseException | None, durable_step: int | None) -> SaveError:
         """Make the error that stops the job when too much is unsaved."""
         since = "the start" if durable_step is None else f"step {durable_step}"

@@ -9,6 +9,7 @@ from checkpace._core.findings import Finding
 from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.saves import TimedSave
 from checkpace._pacing.settings import PacerOptions, read_settings
+from checkpace._pacing.status import Status
 
 
 class Pacer:
@@ -31,6 +32,11 @@ class Pacer:
     def interval_s(self) -> float | None:
         """The interval now being counted. None before a cost is known, and for a count of steps."""
         return self._decider.interval_s
+
+    @property
+    def status(self) -> Status:
+        """The interval, the last durable step, the work at risk and the goodput so far."""
+        return self._attempt.status()
 
     @property
     def findings(self) -> list[Finding]:

@@ -8,18 +8,20 @@ from typing import Any
 from checkpace._core import drilling
 from checkpace._core.ledger import HEARTBEAT_S, Heartbeat, Step
 from checkpace._pacing.ledger import LedgerWriter, plain_metrics
+from checkpace._pacing.resume_check import ResumeCheck
 
 
 class StepProgress:
     """Keeps the recent steps' durations and the latest metrics, and writes the heartbeats."""
 
-    def __init__(self, ledger: LedgerWriter) -> None:
+    def __init__(self, ledger: LedgerWriter, resume_check: ResumeCheck) -> None:
         self.durations: deque[float] = deque(maxlen=64)
         """The durations of recent steps that no save disturbed."""
         self.longest_s = 0.0
         self.metrics: dict[str, Any] = {}
         self.loss_turned_nonfinite = False
         """Whether the recorded loss has stopped being finite since the last save began."""
+        self.resume_check = resume_check
         self.in_drill = drilling.in_drill()
         self._ledger = ledger
         self._loss_was_finite = True
@@ -36,6 +38,8 @@ class StepProgress:
 
     def note(self, step: int, now: float) -> None:
         """Write a heartbeat if one is due. In a drill, also record every step."""
+        if self.resume_check.steps_to_trace:
+            self.resume_check.step_ended(step)
         if self.in_drill:
             self._ledger.add(Step(step, plain_metrics(self.metrics)))
         if now >= self._last_heartbeat + HEARTBEAT_S:

@@ -15,6 +15,7 @@ from checkpace._core.errors import InputError, SaveError, is_storage_trouble
 from checkpace._pacing.interval import Interval
 from checkpace._pacing.ledger import LedgerWriter, failure_record
 from checkpace._pacing.progress import StepProgress
+from checkpace._pacing.status import StatusLines
 
 
 class TimedSave:
@@ -107,9 +108,19 @@ class Saves:
     """
 
     def __init__(
-        self, interval: Interval, progress: StepProgress, writer: LedgerWriter, *, retried: bool
+        self,
+        interval: Interval,
+        progress: StepProgress,
+        writer: LedgerWriter,
+        lines: StatusLines,
+        *,
+        retried: bool,
     ) -> None:
-        self.retried = retried
+        self.retried, self.lines = retried, lines
+        self.first_launch_s: float | None = None
+        """When the run was first launched, in seconds since the epoch, if that is known."""
+        self.trained_from = perf_counter()
+        """When training would have begun, had the run lost no time to saves or interruptions."""
         self.durable_step: int | None = None
         self.durable_from = 0.0
         """When the last durable save began, or else when training did."""
@@ -158,7 +169,12 @@ class Saves:
     @contextmanager
     def following(self, step: int, reason: ledger.Reason) -> Iterator[TimedSave]:
         """Time the block, and then follow its save. This replaces a save that was only expected."""
-        self._ledger.add(ledger.Saving(step, reason))
+        check = self._progress.resume_check
+        trained_s = perf_counter() - self.trained_from
+        self._ledger.add(
+            ledger.Saving(step, reason, check.recent_losses(), trained_s, self.first_launch_s)
+        )
+        check.trace_next_steps()
         previous = self._measuring
         if previous and previous._wait and previous._durable_at:
             self._record_cost(previous)
@@ -173,6 +189,7 @@ class Saves:
         self._measuring = save
         save._resume(self._record_end)
         self._interval.guess(save._blocked_s)
+        self.trained_from += save._blocked_s
         self.counted_from, self.last_blocked_s = save._resumed_at, save._blocked_s
 
     def step_ended(self) -> None:
@@ -201,6 +218,11 @@ class Saves:
             return failed[-1]._error
         return fatal
 
+    @property
+    def last_error(self) -> BaseException | None:
+        """The error of the last save that failed, though a later one may have made up for it."""
+        return next((save._error for save in reversed(self._in_flight) if save._error), None)
+
     def join(self, timeout_s: float | None = None) -> None:
         """Wait until every save has ended, well or not."""
         for save in self._in_flight:
@@ -227,6 +249,8 @@ class Saves:
         self._interval.learn(added_s, lag_s, save.bytes)
         # An interval is productive time, so the slowdown does not count towards it.
         self.counted_from += added_s - blocked_s
+        self.trained_from += added_s - blocked_s
+        self.lines.interval(self._interval.steady_s, added_s)
         self._ledger.add(
             ledger.Cost(save._step, added_s, blocked_s, lag_s, save.bytes, self._interval.steady_s)
         )
@@ -238,6 +262,7 @@ class Saves:
             return
         self.durable_step, self.durable_from = save._step, save._began_at
         durable_at = save._resumed_at + save._lag_s
+        self.lines.saved(save._step, save.bytes, save._blocked_s, durable_at - save._began_at)
         since_notice_s = None
         if self.notice and save._step >= self.notice.step and not self.notice_is_saved:
             self.notice_is_saved = True

@@ -45,6 +45,7 @@ class TorchOptions(TypedDict, total=False):
     cloud: str | None
     cloud_endpoint: str | None
     distributed: bool
+    quiet: bool
 
 
 class PacerOptions(TorchOptions, total=False):
@@ -71,6 +72,7 @@ class Settings:
     distributed: bool
     reduce: Reduce | None
     rank: int | None
+    quiet: bool
 
 
 def read_settings(given: TorchOptions) -> Settings:
@@ -121,6 +123,7 @@ def read_settings(given: TorchOptions) -> Settings:
         distributed=distributed,
         reduce=reduce,
         rank=options.get("rank"),
+        quiet=options.get("quiet", False),
     )
 
 

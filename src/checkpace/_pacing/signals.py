@@ -3,7 +3,8 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -38,17 +39,40 @@ def can_handle() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+class Interrupted(BaseException):
+    """A notice has ended a block in which nothing was unsaved. It passes `except Exception`."""
+
+
 class SignalHandlers:
     """Takes over some signals, and holds their earlier handlers back until the work is saved."""
 
     def __init__(self, signals: Iterable[signal.Signals], notify: Callable[[str], None]) -> None:
         self._notify = notify
         self._pid = os.getpid()
+        self._may_interrupt = self._interrupting = False
         self._received: set[int] = set()
         self._passed_on: set[int] = set()
         self._earlier: dict[int, Any] = {
             number: signal.signal(number, self._handle) for number in signals
         }
+
+    @contextmanager
+    def allowing_interrupt(self) -> Iterator[None]:
+        """Let `interrupt` end this block."""
+        self._may_interrupt = can_handle()
+        try:
+            yield
+        finally:
+            self._may_interrupt = False
+
+    def interrupt(self) -> None:
+        """From another thread, raise `Interrupted` in the main one, if that allows it now."""
+        main = threading.main_thread().ident
+        ours = [number for number in self._earlier if signal.getsignal(number) == self._handle]
+        if self._may_interrupt and ours and main:
+            self._interrupting = True
+            # Unlike a flag, a signal also ends a sleep or a wait for a loader's worker.
+            signal.pthread_kill(main, ours[0])
 
     def run_earlier(self) -> None:
         """Run each handler that was there before ours, once, if its signal came."""
@@ -72,5 +96,10 @@ class SignalHandlers:
             # This is a forked child. A pool ends its processes with a signal, so it must die.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+        if self._interrupting:
+            self._interrupting = False
+            if self._may_interrupt:
+                raise Interrupted
+            return
         self._received.add(number)
         self._notify(signal.Signals(number).name)

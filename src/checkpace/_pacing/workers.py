@@ -8,16 +8,18 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from multiprocessing.util import Finalize
 from typing import Any, TypeVar
 
-from checkpace._pacing.signals import SIGNALS, Signal, read_signals
+from checkpace._pacing.signals import SIGNALS, Signal, can_handle, read_signals
 
 L = TypeVar("L")
 _PYTORCH_HANDLERS = "torch.utils.data._utils.signal_handling"
+_SIGNAL_LAG_S = 1
 
 
 def protect(loader: L, *, signals: Signal | Iterable[Signal] = SIGNALS) -> L:
@@ -25,26 +27,66 @@ def protect(loader: L, *, signals: Signal | Iterable[Signal] = SIGNALS) -> L:
 
     Returns `loader`. Anything that has no workers is left as it is.
     """
-    inner = _unwrap(loader)
+    inner = unwrap(loader)
     numbers = read_signals(signals)
     if numbers and hasattr(inner, "worker_init_fn") and inner.num_workers:
-        if isinstance(inner.worker_init_fn, _Shield):
-            inner.worker_init_fn.signals = {*inner.worker_init_fn.signals, *numbers}
+        if shield := _shield_of(inner):
+            shield.signals = {*shield.signals, *numbers}
         else:
             inner.worker_init_fn = _Shield(set(numbers), inner.worker_init_fn, os.getpid())
     return loader
 
 
-def _unwrap(loader: Any) -> Any:
-    """Return the loader that has the workers, which Accelerate wraps in its own."""
-    return getattr(loader, "base_dataloader", loader)
+def unwrap(loader: Any) -> Any:
+    """Return the loader that has the workers, which Accelerate and Fabric wrap in their own."""
+    attributes = getattr(loader, "__dict__", {})
+    return attributes.get("base_dataloader", attributes.get("_dataloader", loader))
+
+
+def _shield_of(loader: Any) -> "_Shield | None":
+    """Find a loader's shield. Each of our `worker_init_fn`s names the one that it wraps."""
+    function = getattr(loader, "worker_init_fn", None)
+    while function is not None and not isinstance(function, _Shield):
+        function = getattr(function, "wrapped", None)
+    return function
+
+
+def forgive_dead_workers(has_notice: Callable[[], bool]) -> ExitStack:
+    """Keep PyTorch from raising over a worker that a notice killed, until the stack is closed.
+
+    A worker that started before the attempt has no shield. Its loader may not be needed again
+    before the save, but PyTorch raises as soon as it hears of the death.
+    """
+    stack = ExitStack()
+    theirs = signal.getsignal(signal.SIGCHLD)
+    if not (callable(theirs) and getattr(theirs, "__module__", "") == _PYTORCH_HANDLERS):
+        return stack
+
+    def handle(number: int, frame: Any) -> None:
+        try:
+            theirs(number, frame)
+        except RuntimeError:
+            # The launcher may have signalled the worker a moment before this process.
+            deadline = time.monotonic() + _SIGNAL_LAG_S
+            while not has_notice() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            if not has_notice():
+                raise
+
+    def put_back() -> None:
+        if can_handle() and not has_notice() and signal.getsignal(signal.SIGCHLD) is handle:
+            signal.signal(signal.SIGCHLD, theirs)
+
+    signal.signal(signal.SIGCHLD, handle)
+    stack.callback(put_back)
+    return stack
 
 
 @contextmanager
 def starting(loader: Any) -> Iterator[None]:
     """Make workers that start inside this block hold a signal back until their shield is up."""
-    shield = getattr(_unwrap(loader), "worker_init_fn", None)
-    held = shield.signals if isinstance(shield, _Shield) else ()
+    shield = _shield_of(unwrap(loader))
+    held = shield.signals if shield else ()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
     try:
         yield

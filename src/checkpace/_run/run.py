@@ -5,7 +5,10 @@ import os
 import time
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from itertools import count
 from types import TracebackType
 from typing import Any, Literal, Self, Unpack
@@ -23,17 +26,36 @@ from checkpace._core.locations import location_text
 from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.process_state import ProcessState, batch_digest
 from checkpace._pacing.settings import TorchOptions, read_retention, read_settings
+from checkpace._pacing.signals import Interrupted
+from checkpace._pacing.status import Status
 from checkpace._pacing.workers import protect
-from checkpace._run.resumable_loader import ResumableLoader, get_rng_states, set_rng_states
+from checkpace._run.data.passes import restart_early_workers
+from checkpace._run.data.place import DataPlace
+from checkpace._run.data.random_states import get_rng_states, set_rng_states
+from checkpace._run.mid_step import MidStepSave
+from checkpace._run.resumable_loader import ResumableLoader
 from checkpace._store.names import RUN_FOLDER
 from checkpace._store.settings import data_settings
 from checkpace._store.state import tensors
 from checkpace._store.state.capture import Capture, check_state
+from checkpace._store.state.holders import held_by
 from checkpace._store.state.matching import RUN, read_skip
 from checkpace._store.store import Store
 
 _FORMAT = "checkpace 1"
 """The ledger's name for the way that tensors are written. A new one discards the measured costs."""
+_TRIAL_STEPS = (1, 5, 30)
+"""After these steps of a launch, it checks that the state could be saved. An optimizer makes its
+state at its first update, which a gradient scaler may put off."""
+_SHORT_EVALUATION_S = 5
+"""An evaluation that takes longer could keep a notice waiting for too long."""
+
+
+@dataclass
+class _Evaluation:
+    function: Callable[[int], object]
+    every: int
+    took_s: float = math.inf
 
 
 class Run:
@@ -69,7 +91,13 @@ class Run:
         self._most_steps, self._signals = _most_steps(), settings.signals
         self._state, self._exit_on_notice = state, exit_on_notice
         self._loader: ResumableLoader | None = None
-        self._looping = False
+        self._batches_in_step = 0
+        self._go_to_place: Callable[[], None] | None = None
+        self._looping = self._has_saved = False
+        self._evaluation: _Evaluation | None = None
+        self._mid_step: MidStepSave | None = None
+        self._location, self._accepts_changes = root, settings_from is not None
+        self._seed = torch.initial_seed()
         retention = read_retention(settings, keep, keep_every)
         self._store = Store(
             f"{root}/{RUN_FOLDER}",
@@ -106,14 +134,28 @@ class Run:
         return self._attempt.decider.should_stop
 
     @property
+    def status(self) -> Status:
+        """The interval, the last durable step, the work at risk and the goodput so far."""
+        return self._attempt.status()
+
+    @property
     def findings(self) -> list[Finding]:
         """The findings so far, of the Store and of the Pacer."""
         return [*self._store.findings, *self._attempt.log.all]
 
+    def evaluate_every(self, steps: int, function: Callable[[int], object]) -> None:
+        """Have the loop call `function(step)` after every so many steps. Call this before it.
+
+        A notice need not wait for that evaluation: the step is saved first, and an evaluation that
+        was cut short runs again after the resume.
+        """
+        if self._looping or self._evaluation or not callable(function):
+            raise InputError("Call evaluate_every(steps, function) once, before the loop.")
+        self._evaluation = _Evaluation(function, units.count(steps, "steps"))
+
     def steps(self, steps: int) -> Iterator[int]:
         """Count from the restored step + 1 up to `steps`, for a loop that fetches its own data."""
         last = self._start_loop(read_step(steps))
-        self._note_digests("restore")
         return (step for step, _ in self._loop(last, lambda: [None]))
 
     def batches(
@@ -137,12 +179,14 @@ class Run:
         ranks, lineage = self._store._ranks, self._store._continuity.lineage
         ranks.run_on_rank_0(lambda: lineage.ask(data_settings(loader, ranks.size)))
         protect(loader, signals=self._signals)
-        self._loader = resumable = ResumableLoader(loader, epochs, ranks.size)
-        if self._position and self._step < last:
-            rng_states = get_rng_states()
-            resumable.resume(self._position)
-            set_rng_states(rng_states)
-        self._note_digests("restore")
+        place = DataPlace(
+            loader, ranks, self._attempt.log, seed=self._seed, accept_changes=self._accepts_changes
+        )
+        self._loader = resumable = ResumableLoader(loader, place, epochs)
+        if self._position:
+            self._go_to_place = partial(resumable.resume, self._position)
+        elif self._step and all(part is not loader for part in self._state.values()):
+            self._go_to_place = partial(self._skip_ahead, resumable, self._step * per_step)
         pairs = self._loop(last, lambda: resumable.take(per_step))
         return ((step, group if accumulate else group[0]) for step, group in pairs)
 
@@ -163,6 +207,10 @@ class Run:
         # A state that does not fit the checkpoint is another run's as well.
         mismatch = isinstance(error, RestoreError) and isinstance(error.__cause__, InputError)
         is_another_run = isinstance(error, OtherRun) or mismatch
+        if self._mid_step:
+            self._mid_step.close()
+        # These refer back to the Run, and would keep the loader's workers alive after it.
+        self._mid_step = self._go_to_place = None
         try:
             if error and is_another_run and self._attempt.is_untried:
                 self._attempt.withdraw(error)
@@ -177,14 +225,31 @@ class Run:
         skip = read_skip(skip)
         # The ChainMap keeps our part out of the user's mapping. Every value that the restore
         # replaces lands in its first map, and is moved over from there.
-        replaced = {RUN: None}
+        replaced: dict[str, Any] = {RUN: None}
+        rng_at_launch = get_rng_states()
         step = self._store.restore(ChainMap(replaced, self._state), skip=skip)
-        self._position: dict[str, Any] | None = replaced.pop(RUN)
+        ours = replaced.pop(RUN) or {}
         self._state.update(replaced)
+        # In version 1, our part is the position alone.
+        self._position: dict[str, Any] | None = ours.get("data", ours)
+        self._owes_evaluation: bool = ours.get("owes_evaluation", False)
         self._step = self._saved_step = step or 0
+        self._is_saved_as_it_is = True
         self._resumed = step is not None
+        # Whatever the script builds before its loop must draw the numbers that it drew at first.
         self._restored_rng = get_rng_states() if self._resumed and "rng" not in skip else {}
-        self._attempt.restored(step, time.perf_counter() - began)
+        set_rng_states(rng_at_launch)
+        self._attempt.restored(step, time.perf_counter() - began, self._location)
+        self._attempt.resume_check.expects_change = self._accepts_changes or bool(skip)
+        if ours.get("mid_step"):
+            self._attempt.log.add(
+                Finding(
+                    code="saved_mid_step",
+                    message=f"Step {step} was saved during an evaluation that a notice cut short. "
+                    "That evaluation's result was lost. To have it run again after a resume, give "
+                    "it to run.evaluate_every.",
+                )
+            )
 
     def _start_loop(self, steps: float) -> float:
         """Get ready for the first step, and return the last one to take."""
@@ -194,54 +259,148 @@ class Run:
                 "or the total number of steps."
             )
         self._looping = True
-        # Whatever was built since the restore has drawn numbers that a fresh run drew earlier.
         set_rng_states(self._restored_rng)
+        if self._signals:
+            restart_early_workers()
+        parts = {id(part): part for value in self._state.values() for part in held_by(value)}
+        optimizers = [part for part in parts.values() if isinstance(part, torch.optim.Optimizer)]
+        self._attempt.resume_check.optimizers = optimizers
         self._attempt.decider.begin(self._step)
         return min(steps, self._most_steps)
 
     def _loop(self, last: float, fetch: Callable[[], list[Any]]) -> Iterator[tuple[int, list[Any]]]:
         """Yield each step with the batches that `fetch` gives, and save and stop between steps."""
         decider, first = self._attempt.decider, self._step + 1
+        if not self._catch_up(last):
+            self._stop()
+            return
         for step in count(first):
             group = fetch() if step <= last else []
             if not group:
                 break
-            if step == first:
-                if decider.has_standing_notice(self._step):
-                    self._stop()
-                    return
-                # The claim shuts out any older job. It comes this late so that a launch which is
-                # refused, or has nothing to do, harms none.
-                self._store._claim()
+            if step == first and not self._begin_training():
+                self._stop()
+                return
             self._note_batch(group, first=step == first)
+            self._batches_in_step = len(group)
+            if self._mid_step:
+                self._mid_step.step_begins()
             yield step, group
             # A break or an error in the body never gets here, so a half-done step is never saved.
+            if self._mid_step:
+                self._mid_step.step_ended()
             self._step = step
-            if decider.should_save(step):
-                self._save()
-            if decider.should_stop and step < last:
+            self._end_step(step - first + 1)
+            if decider.should_stop and (step < last or self._owes_evaluation):
                 self._stop()
                 return
         self._finish()
 
+    def _catch_up(self, last: float) -> bool:
+        """Do what a resume still owes before its first step. Return False if a notice came."""
+        self._owes_evaluation &= self._evaluation is not None
+        try:
+            if self._go_to_place and (self._step < last or self._owes_evaluation):
+                with self._attempt.interruptible(), self._attempt.not_training():
+                    self._go_to_place()
+        except Interrupted:
+            return False
+        self._note_digests("restore")
+        if self._owes_evaluation:
+            self._evaluate(interruptible=True)
+        return not self._attempt.decider.should_stop
+
+    def _skip_ahead(self, loader: ResumableLoader, batches: int) -> None:
+        """Go past the restored steps' batches, since the checkpoint holds no place in the data."""
+        loader.skip(batches)
+        self._attempt.log.add(
+            Finding(
+                code="data_place_assumed",
+                message=f"The checkpoint holds no place in the data, so the first {batches:,} "
+                "batches were passed over. A shuffle that is not seeded by the epoch has begun "
+                "anew, and may repeat samples until this epoch ends.",
+            )
+        )
+
+    def _begin_training(self) -> bool:
+        """Take the location over, unless a notice already stands. Then return False."""
+        if self._attempt.decider.has_standing_notice(self._step):
+            return False
+        # The claim shuts out any older job. It comes this late so that a launch which is refused,
+        # or has nothing to do, harms none.
+        self._store._claim()
+        if self._store._ranks.size == 1:
+            self._mid_step = MidStepSave(self._attempt, self._state, self._save_mid_step)
+        return True
+
+    def _end_step(self, steps_taken: int) -> None:
+        """Save the step if that is due, and evaluate it if that is."""
+        decider, evaluation = self._attempt.decider, self._evaluation
+        self._is_saved_as_it_is = False
+        self._owes_evaluation = evaluation is not None and self._step % evaluation.every == 0
+        is_due = decider.should_save(self._step)
+        if evaluation and self._owes_evaluation and not decider.should_stop:
+            if evaluation.took_s > _SHORT_EVALUATION_S:
+                self._save()
+                self._evaluate(interruptible=True)
+                return
+            self._evaluate(interruptible=False)
+        if is_due:
+            self._save()
+        elif steps_taken in _TRIAL_STEPS and not self._has_saved:
+            with torch.no_grad(), self._attempt.not_training():
+                Capture(self._state)
+
+    def _evaluate(self, *, interruptible: bool) -> None:
+        """Run the evaluation that is owed. If a notice cuts it short, it stays owed."""
+        evaluation, decider = self._evaluation, self._attempt.decider
+        assert evaluation
+        began = time.perf_counter()
+        with suppress(Interrupted):
+            with self._attempt.interruptible() if interruptible else nullcontext():
+                evaluation.function(self._step)
+            self._owes_evaluation = self._is_saved_as_it_is = False
+            took_s = time.perf_counter() - began
+            evaluation.took_s = decider.longest_on_any_rank(took_s)
+            decider.leave_out(took_s)
+
     def _finish(self) -> None:
         """Make the last step durable, at the end of the loop."""
         saves = self._attempt.saves
-        if self._saved_step == self._step:
+        if self._is_saved_as_it_is:
             # If that periodic save fails, the last save is still to be made.
             saves.settle()
-        if (saves.durable_step or 0) != self._step:
+        if not self._is_saved_as_it_is or (saves.durable_step or 0) != self._step:
             self._save()
         saves.wait()
         self._attempt.finished = True
 
     def _save(self) -> None:
         self._note_digests("save")
-        with self._attempt.saving(self._step) as save:
+        self._save_as(self._step, owes_evaluation=self._owes_evaluation)
+        self._saved_step, self._is_saved_as_it_is = self._step, True
+
+    def _save_mid_step(self, is_done: bool) -> None:
+        """Save from inside the body: this step if its training is done, or else the one before."""
+        if is_done:
+            step = self._step + 1
+            owed = self._evaluation is not None and step % self._evaluation.every == 0
+            self._save_as(step, owes_evaluation=owed, mid_step=True)
+        elif not self._is_saved_as_it_is:
+            self._save_as(self._step, unused=self._batches_in_step)
+
+    def _save_as(
+        self, step: int, *, unused: int = 0, owes_evaluation: bool = False, mid_step: bool = False
+    ) -> None:
+        with self._attempt.saving(step) as save:
             self._attempt.saves.settle()
-            position = self._loader.position() if self._loader else None
-            save.durable_when(self._store.save(self._step, {**self._state, RUN: position}))
-        self._saved_step = self._step
+            ours = {
+                "data": self._loader.position(unused) if self._loader else None,
+                "owes_evaluation": owes_evaluation,
+                "mid_step": mid_step,
+            }
+            save.durable_when(self._store.save(step, {**self._state, RUN: ours}))
+        self._has_saved = True
 
     def _stop(self) -> None:
         """Wait for a notice's save, and exit unless the user has turned that off."""
@@ -261,7 +420,8 @@ class Run:
             self._attempt.note_digests(self._step, at, parts)
 
     def _note_batch(self, group: list[Any], *, first: bool) -> None:
-        """In a drill, record the batch after a save, which should also follow its restore."""
+        """Note the batch after a save, which should also follow that save's restore."""
+        self._attempt.resume_check.note_batch(group if self._loader else None)
         if self._loader and self._step and self._step == self._saved_step:
             self._attempt.note_digests(
                 self._step, "restore" if first else "save", lambda _: batch_digest(group)

@@ -1,0 +1,240 @@
+"""Find the state that a loader's objects keep in their attributes, and put it back.
+
+A sampler may shuffle with its own generator, count its epochs, or shuffle one list again and again.
+None of that is in a state_dict. Apart from generators, only what has changed since the launch is
+kept, so that a value which the user edits between launches stays the script's.
+"""
+
+import base64
+import operator
+import random
+import re
+from collections.abc import Iterator, MutableMapping
+from types import FunctionType, GeneratorType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct, field
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from checkpace._store.state import rng
+
+_MAX_DEPTH = 7
+_MAX_WIDTH = 32
+_MAX_OBJECTS = 2000
+_MAX_ORDER = 20_000_000
+_LOADER_PARTS = (
+    "base_dataloader",
+    "generator",
+    "synchronized_generator",
+    "sampler",
+    "batch_sampler",
+    "dataset",
+    "collate_fn",
+    "iteration",
+)
+"""The rest of a DataLoader's attributes are its settings, and its own bookkeeping."""
+_DATA_METHODS = ("__iter__", "__next__", "__getitem__", "__call__")
+_NOT_DATA = ("logging", "threading", "multiprocessing", "torch.utils.data.dataloader", "checkpace")
+_COUNTER = re.compile(r"epoch|seed|iter|pass|cycle", re.IGNORECASE)
+
+
+class OwnState(Struct):
+    """What a loader's objects held at one moment, by the path of each attribute."""
+
+    generators: dict[str, Any] = field(default_factory=dict)
+    numbers: dict[str, int | float] = field(default_factory=dict)
+    orders: dict[str, str] = field(default_factory=dict)
+    """An array of indices, or the places that a list's items had at launch, as base64."""
+
+    @property
+    def has_other_numbers(self) -> bool:
+        """Whether it holds numbers that are not named like an epoch's counter."""
+        return not all(map(_is_counter, self.numbers))
+
+
+class _Attribute(NamedTuple):
+    holder: MutableMapping[Any, Any]
+    name: Any
+
+    @property
+    def value(self) -> Any:
+        return self.holder.get(self.name)
+
+
+class Attributes:
+    """The attributes of a loader, or of a worker's dataset, and the values that they began with."""
+
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._found = dict(_walk(root, "", 0, set()))
+        self._at_launch = {path: _copy(found.value) for path, found in self._found.items()}
+
+    @property
+    def order_bytes(self) -> int:
+        """The most that the orders can take in a state."""
+        sized = (list, np.ndarray)
+        return sum(11 * len(copy) for copy in self._at_launch.values() if isinstance(copy, sized))
+
+    def generators(self) -> OwnState:
+        """Read the generators alone, among the attributes that were found last."""
+        values = {path: found.value for path, found in self._found.items()}
+        return OwnState({path: rng.encode(value) for path, value in values.items() if _owns(value)})
+
+    def read(self) -> OwnState:
+        """Read the generators, and the numbers and orders that have changed since the launch."""
+        self._found = dict(_walk(self._root, "", 0, set()))
+        state = self.generators()
+        for path, found in self._found.items():
+            value, at_launch = found.value, self._at_launch.get(path)
+            if type(value) in (int, float):
+                if value != at_launch:
+                    state.numbers[path] = value
+            elif (order := _changed_order(value, at_launch)) is not None:
+                state.orders[path] = base64.b64encode(order.astype("<i8").tobytes()).decode()
+        return state
+
+    def write(self, state: OwnState, *, all_numbers: bool = False) -> None:
+        """Put a state back.
+
+        Without `all_numbers`, the only numbers set are those named like an epoch's counter. Another
+        might say which shard is in a cache, and would be false without that cache.
+        """
+        # Lists come first, as the paths of their items depend on their order.
+        for path, text in state.orders.items():
+            if found := self._found.get(path):
+                order = np.frombuffer(base64.b64decode(text), "<i8")
+                _put_order(found.value, self._at_launch.get(path), order)
+        self._found = dict(_walk(self._root, "", 0, set()))
+        for path, number in state.numbers.items():
+            found = self._found.get(path)
+            if found and (all_numbers or _is_counter(path)):
+                found.holder[found.name] = number
+        for path, node in state.generators.items():
+            if found := self._found.get(path):
+                if found.value is None:
+                    # The object makes its generator on first use, which has not come yet.
+                    found.holder[found.name] = rng.new(node)
+                if rng.fits(found.value, node):
+                    rng.restore(found.value, node, None)
+
+    def reset(self) -> None:
+        """Put back the numbers and orders of the launch, after a try that went wrong."""
+        for path, found in self._found.items():
+            value, at_launch = found.value, self._at_launch.get(path)
+            if type(value) in (int, float) and type(at_launch) in (int, float):
+                found.holder[found.name] = at_launch
+            elif _changed_order(value, at_launch) is not None:
+                order = np.arange(len(value)) if isinstance(value, list) else at_launch
+                _put_order(value, at_launch, np.asarray(order))
+
+
+def _is_counter(path: str) -> bool:
+    return bool(_COUNTER.search(path.rpartition(".")[2]))
+
+
+def _owns(value: Any) -> bool:
+    """Tell whether a value is a generator, other than one of the process's or the system's."""
+    if not rng.is_generator(value) or isinstance(value, random.SystemRandom):
+        return False
+    return all(value is not shared for shared in rng.of_the_process().values())
+
+
+def _walk(owner: Any, path: str, depth: int, seen: set[int]) -> Iterator[tuple[str, _Attribute]]:
+    """Yield the attributes of `owner` and of the objects below it, with their paths."""
+    if depth > _MAX_DEPTH or id(owner) in seen or len(seen) > _MAX_OBJECTS:
+        return
+    holders = _holders(owner)
+    if holders:
+        seen.add(id(owner))
+    for holder, names in holders:
+        for name in names:
+            inner = f"{path}.{name}" if path else str(name)
+            yield inner, _Attribute(holder, name)
+            yield from _walk(holder[name], inner, depth + 1, seen)
+
+
+def _holders(owner: Any) -> list[tuple[MutableMapping[Any, Any], list[Any]]]:
+    """List the mappings that hold an object's parts, each with the names to look at."""
+    if isinstance(owner, list | tuple):
+        objects = dict(enumerate(owner)) if len(owner) <= _MAX_WIDTH else {}
+        return [(objects, [place for place in objects if hasattr(objects[place], "__dict__")])]
+    if type(owner) is dict:
+        items = owner.items() if len(owner) <= _MAX_WIDTH else ()
+        return [(owner, [key for key, item in items if hasattr(item, "__dict__") or _owns(item)])]
+    if isinstance(owner, MethodType):
+        return [({"self": owner.__self__}, ["self"])]
+    if isinstance(owner, FunctionType):
+        return [_generators_named_by([owner])]
+    attributes = None if isinstance(owner, GeneratorType) else getattr(owner, "__dict__", None)
+    if not isinstance(attributes, dict) or isinstance(owner, ModuleType | type | Tensor):
+        return []
+    if isinstance(owner, DataLoader):
+        return [(attributes, [name for name in _LOADER_PARTS if name in attributes])]
+    if rng.is_generator(owner) or type(owner).__module__.startswith(_NOT_DATA):
+        return []
+    if isinstance(owner, nn.Module) and next(owner.parameters(), None) is not None:
+        # This is a model that makes the data. A transform is a module with no parameters.
+        return []
+    methods = [getattr(type(owner), name, None) for name in _DATA_METHODS]
+    return [(attributes, list(attributes)), _generators_named_by(methods)]
+
+
+def _generators_named_by(functions: list[Any]) -> tuple[dict[str, Any], list[str]]:
+    """Find the generators that functions use as global variables, or through their closures."""
+    found: dict[str, Any] = {}
+    for function in functions:
+        if isinstance(function, FunctionType):
+            code = function.__code__
+            found |= {name: function.__globals__.get(name) for name in code.co_names}
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+                try:
+                    found[name] = cell.cell_contents
+                except ValueError:
+                    continue  # The variable has no value yet.
+    return found, [name for name, value in found.items() if _owns(value)]
+
+
+def _as_indices(value: Any) -> np.ndarray | None:
+    """View an array or a tensor of whole numbers, which could be an order, as a flat array."""
+    if type(value) is Tensor and value.is_cpu and not value.is_floating_point():
+        value = value.numpy() if not value.is_sparse and not value.is_quantized else None
+    # A subclass may be a file that is mapped into memory, and far too large to copy.
+    if type(value) is not np.ndarray or value.dtype.kind not in "iu" or value.ndim > 1:
+        return None
+    return np.atleast_1d(value) if value.size <= _MAX_ORDER and value.flags.writeable else None
+
+
+def _copy(value: Any) -> Any:
+    """Copy a value far enough to tell later whether it has changed."""
+    if type(value) in (int, float):
+        return value
+    if type(value) is list and 1 < len(value) <= _MAX_ORDER:
+        return list(value)
+    indices = _as_indices(value)
+    return None if indices is None else indices.copy()
+
+
+def _changed_order(value: Any, at_launch: Any) -> np.ndarray | None:
+    """Give an array's new indices, or a list's new order. Return None if it has neither."""
+    if isinstance(at_launch, np.ndarray):
+        indices = _as_indices(value)
+        if indices is None or indices.shape != at_launch.shape:
+            return None
+        return None if np.array_equal(indices, at_launch) else indices
+    if not (type(value) is list and type(at_launch) is list and len(value) == len(at_launch)):
+        return None
+    if all(map(operator.is_, value, at_launch)):
+        return None
+    places = {id(item): place for place, item in enumerate(at_launch)}
+    order = np.fromiter((places.get(id(item), -1) for item in value), np.int64, len(value))
+    return order if order.min() >= 0 else None
+
+
+def _put_order(value: Any, at_launch: Any, order: np.ndarray) -> None:
+    """Arrange a list or an array in place. One of another length is left alone."""
+    if type(value) is list and type(at_launch) is list and len(at_launch) == len(order):
+        value[:] = [at_launch[place] for place in order.tolist()]
+    elif (indices := _as_indices(value)) is not None and indices.shape == order.shape:
+        indices[:] = order

@@ -1,0 +1,159 @@
+"""Open passes over a loader: a new epoch's, or one that begins at a bookmark."""
+
+import copy
+import gc
+import multiprocessing
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from checkpace._pacing import workers
+from checkpace._run.data import loaders
+from checkpace._run.data.own_state import Attributes
+from checkpace._run.data.position import Bookmark
+from checkpace._run.data.random_states import leaving_rng_alone, set_rng_states
+from checkpace._run.data.worker_states import WorkerState, WorkerStates
+from checkpace._store.state.holders import is_stateful
+
+END: Any = object()
+"""What `next` is told to give when a pass has ended."""
+
+
+class Passes:
+    """A loader, with the state that its objects and its workers keep."""
+
+    def __init__(self, loader: Any, world_size: int) -> None:
+        self.loader, self._world_size = loader, world_size
+        self.attributes = Attributes(loader)
+        self.global_batch_size = loaders.global_batch_size(loader, world_size)
+        self.has_persistent_workers = loaders.has_persistent_workers(loader)
+        self._workers: WorkerStates | None = None
+        self._jumps = loaders.has_state(loader) and loaders.worker_count(loader) > 0
+        self._state_to_undo: tuple[Any, Any] | None = None
+        if self._jumps or self.has_persistent_workers:
+            dataset = workers.unwrap(loader).dataset
+            order_bytes = 0 if loaders.is_indexed(loader) else Attributes(dataset).order_bytes
+            self._workers = WorkerStates.install(loader, order_bytes, every_batch=self._jumps)
+            restart_workers(loader)
+
+    def open(self, skipped_samples: int = 0) -> Iterator[Any]:
+        """Begin a pass from the present state."""
+        if self._workers:
+            self._workers.begin_pass()
+        with loaders.skipping(self.loader, skipped_samples, self._world_size):
+            with workers.starting(self.loader):
+                batches = iter(self.loader)
+            # Accelerate's loader opens its sampler only for the first batch.
+            ahead = [next(batches, END)] if skipped_samples else []
+        return _by_next_alone(ahead, batches)
+
+    def open_at_start(
+        self,
+        start: Bookmark,
+        first_epoch: Bookmark | None,
+        *,
+        skipped_samples: int = 0,
+        all_numbers: bool = False,
+    ) -> Iterator[Any]:
+        """Begin an epoch again. `first_epoch` is given unless this is the first."""
+        self.prepare(start, first_epoch, all_numbers=all_numbers)
+        set_rng_states(start.process)
+        return self.open(skipped_samples)
+
+    def prepare(
+        self, start: Bookmark, first_epoch: Bookmark | None, *, all_numbers: bool = False
+    ) -> None:
+        """Put the loader and its workers as they were between two epochs."""
+        self._undo()
+        if self._workers:
+            self._workers.start_from(start.workers, after=1)
+        if first_epoch and self.has_persistent_workers:
+            # Persistent workers draw a seed when they first start, and none in later epochs.
+            self.attributes.write(first_epoch.own)
+            set_rng_states(first_epoch.process)
+            with workers.starting(self.loader):
+                iter(workers.unwrap(self.loader))
+            self.attributes.reset()
+        self.attributes.write(start.own, all_numbers=all_numbers)
+
+    def open_at(self, bookmark: Bookmark, state: Any, start: Bookmark | None) -> Iterator[Any]:
+        """Begin a pass in mid-epoch, from the loader's state_dict at a bookmark."""
+        self._undo()
+        inner = workers.unwrap(self.loader)
+        holder = getattr(inner, "dataset", inner)
+        if self._state_to_undo is None and is_stateful(holder):
+            with suppress(Exception):
+                self._state_to_undo = (holder, copy.deepcopy(holder.state_dict()))
+        if start:
+            # Workers that start now draw the seeds that the epoch's first ones did.
+            self.attributes.write(start.own)
+            set_rng_states(start.process)
+        if self._workers:
+            # torchdata reads a stream that has no state_dict from its start.
+            jumps = loaders.is_indexed(inner) or is_stateful(holder)
+            self._workers.start_from(bookmark.workers if jumps else [], taken=bookmark.taken)
+        self.loader.load_state_dict(copy.deepcopy(state))
+        batches = self.open()
+        self.attributes.write(bookmark.own)
+        return batches
+
+    def forget_given_states(self) -> None:
+        """Let workers that start from now on be seeded as usual."""
+        if self._workers:
+            self._workers.start_from([])
+
+    def workers_at_start(self) -> list[WorkerState]:
+        return self._workers.at_start() if self._workers and self.has_persistent_workers else []
+
+    def workers_at_end(self) -> list[WorkerState]:
+        return self._workers.at_end() if self._workers and self.has_persistent_workers else []
+
+    def workers_after(self, taken: int) -> list[WorkerState]:
+        return self._workers.after(taken) if self._workers and self._jumps else []
+
+    def _undo(self) -> None:
+        """Take back what an earlier try has done to the loader."""
+        loaders.drop_iterator(self.loader)
+        self.attributes.reset()
+        if self._state_to_undo:
+            holder, state = self._state_to_undo
+            holder.load_state_dict(copy.deepcopy(state))
+
+
+def restart_workers(loader: Any) -> None:
+    """Replace workers that are already running, so that the new ones are shielded and followed."""
+    inner = workers.unwrap(loader)
+    if getattr(inner, "_iterator", None) is None:
+        return
+    was_used = not getattr(inner, "_initial_iter_for_state_dict", False)
+    loaders.drop_iterator(inner)
+    if loaders.has_persistent_workers(inner) and was_used:
+        # Starting them draws a seed, which the next epoch would not have drawn.
+        attributes = Attributes(inner)
+        before = attributes.read()
+        with leaving_rng_alone(), workers.starting(inner):
+            iter(inner)
+        attributes.reset()
+        attributes.write(before)
+
+
+def restart_early_workers() -> None:
+    """Restart the persistent workers that any loader started before there was a shield for them."""
+    if not multiprocessing.active_children():
+        return
+    objects = gc.get_objects()
+    # It goes by type, since isinstance would wake every lazy module and proxy.
+    kinds = {kind for kind in set(map(type, objects)) if DataLoader in getattr(kind, "__mro__", ())}
+    for loader in [found for found in objects if type(found) in kinds]:
+        if vars(loader).get("persistent_workers") and "_dataloader" not in vars(loader):
+            restart_workers(loader)
+
+
+def _by_next_alone(ahead: list[Any], batches: Iterator[Any]) -> Iterator[Any]:
+    """Pass batches on without calling `iter`, on which some loaders' iterators start again."""
+    batch = ahead.pop() if ahead else next(batches, END)
+    while batch is not END:
+        yield batch
+        batch = next(batches, END)

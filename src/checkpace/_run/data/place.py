@@ -1,0 +1,279 @@
+"""Pass a loader's batches on, and note what it would take to come to the same place again."""
+
+import copy
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from checkpace._core.digests import field_digests
+from checkpace._core.errors import InputError
+from checkpace._core.findings import FindingLog
+from checkpace._distributed.ranks import Ranks
+from checkpace._run.data import loaders, position
+from checkpace._run.data.passes import END, Passes
+from checkpace._run.data.position import Bookmark, Position
+from checkpace._run.data.random_states import Encoded, RandomStates, leaving_rng_alone
+from checkpace._run.data.search import Search
+from checkpace._store.state.capture import Capture
+
+_SAMPLE_BATCHES = 4
+_BATCHES_BETWEEN_SAMPLES = 32
+_CHEAP_S = 0.001
+_TRAINING_PER_COST = 500
+"""A sample that is not cheap waits until training has run for this many times its cost."""
+_MOST_SHARED_DRAWS = 256
+_RECENT_BATCHES = 4
+
+
+@dataclass
+class _Sample:
+    """A few batches in a row, by whose digests a resume tells whether it has found its place."""
+
+    first: int
+    anchor: Bookmark | None = None
+    state: Any = None
+    """The loader's state_dict before the first of them."""
+    digests: dict[int, list[str]] = field(default_factory=dict)
+    before: dict[int, RandomStates] = field(default_factory=dict)
+    cost_s: float = 0
+    ended_at: float = 0
+
+
+class DataPlace:
+    """The place in one loader on one rank. Make it before the loader's first epoch.
+
+    `seed` is PyTorch's seed at launch, if the script set it before it built its data.
+    `accept_changes` lets a resume go on with data that is no longer the checkpoint's.
+    """
+
+    def __init__(
+        self,
+        loader: Any,
+        ranks: Ranks,
+        log: FindingLog | None = None,
+        *,
+        seed: int | None = None,
+        accept_changes: bool = False,
+    ) -> None:
+        self.taken = 0
+        """The number of batches that this epoch has given, those before a resume included."""
+        self._loader, self._ranks, self._log = loader, ranks, log or FindingLog()
+        self._seed, self._accept_changes = seed, accept_changes
+        self._passes = Passes(loader, ranks.size)
+        self._has_known_order = loaders.has_known_order(loader)
+        self._may_draw = not (self._has_known_order and loaders.worker_count(loader))
+        self._keeps_state = loaders.has_state(loader)
+        self._state_was_checked = False
+        self._to_resume: Mapping[str, Any] | None = None
+        self._first_epoch: Bookmark | None = None
+        self._start: Bookmark | None = None
+        self._is_first_epoch = True
+        self._begin_notes()
+
+    def resume(self, saved: Mapping[str, Any]) -> None:
+        """Make the next `open_epoch` go on from what `position` gave.
+
+        On another world size, give every rank the position of rank 0. If that was taken between
+        two epochs, the next `open_epoch` begins a new one.
+        """
+        self._to_resume = saved
+
+    def open_epoch(self) -> Iterator[Any]:
+        """Begin a pass over the loader, in place of `iter(loader)`. Call `set_epoch` before it.
+
+        After `resume`, every rank must call this together. It may then take as long as loading the
+        epoch's earlier batches does, and raises `RestoreError` if the place cannot be found. It
+        leaves the process's generators as they were.
+        """
+        self._begin_notes()
+        saved, self._to_resume = self._to_resume, None
+        if saved is not None and (batches := self._go_back_to(saved)):
+            return batches
+        self._is_first_epoch = self._first_epoch is None
+        self._start = Bookmark(0, RandomStates().encode(), self._passes.attributes.read())
+        self._first_epoch = self._first_epoch or self._start
+        return self._pass_on(self._passes.open(), [])
+
+    def end_epoch(self) -> None:
+        """Note that the rest of this pass will not be read, so that a resume begins the next."""
+        self._start = None
+
+    def position(self, unused: int = 0) -> dict[str, Any]:
+        """Describe this rank's place. The last `unused` batches have not been trained on yet.
+
+        All is plain text and numbers, except the loader's own state_dicts under "states".
+        """
+        if self._to_resume is not None:
+            return dict(self._to_resume)
+        passes, start = self._passes, self._start
+        place = Position(
+            taken=self.taken if start else 0,
+            global_batch_size=passes.global_batch_size,
+            world_size=self._ranks.size,
+            in_epoch=start is not None,
+            seed=self._seed,
+            first_epoch=self._first_epoch if passes.has_persistent_workers else None,
+            is_first_epoch=self._is_first_epoch,
+            now=Bookmark(self.taken, own=passes.attributes.read()),
+        )
+        if start is None:
+            place.now.workers = passes.workers_at_end()
+            return position.encode(place, None, None)
+
+        if self.taken and not start.workers and not self._is_first_epoch:
+            start.workers = passes.workers_at_start()
+        place.start, place.unused = start, unused + len(self._held)
+        place.skipped_samples, place.shared_draws = self._skipped_samples, self._shared_draws
+        sample = self._best_sample(place.unused)
+        place.anchor, place.digests = sample.anchor, sample.digests
+        before = sample.before | dict(self._recent)
+        place.before_batch = self._before_batch | {
+            number: states.encode() for number, states in before.items()
+        }
+        state = self._loader_state() if self.taken else None
+        place.now.workers = passes.workers_after(self.taken)
+        return position.encode(place, sample.state, state)
+
+    def _begin_notes(self) -> None:
+        self.taken = self._skipped_samples = 0
+        self._samples: deque[_Sample] = deque([_Sample(0)], maxlen=3)
+        self._before_batch: dict[int, Encoded] = {}
+        self._recent: deque[tuple[int, RandomStates]] = deque(maxlen=_RECENT_BATCHES)
+        self._shared_draws: list[int] = []
+        self._after_last_draw: RandomStates | None = None
+        self._held: deque[Any] = deque()
+
+    def _go_back_to(self, saved: Mapping[str, Any]) -> Iterator[Any] | None:
+        """Return the rest of the saved epoch, or None if a new one is to begin."""
+        place, anchor_state, state = position.decode(saved)
+        search = Search(self._passes, self._ranks, self._log, place, anchor_state, state)
+        self._first_epoch, self._is_first_epoch = place.first_epoch, place.is_first_epoch
+        with leaving_rng_alone():
+            if not place.in_epoch:
+                search.prepare_next_epoch()
+                return None
+            found = search.find(seed=self._seed, accept_changes=self._accept_changes)
+            self._after_last_draw = found.after_last_draw
+        self._start = search.start
+        self._first_epoch = self._first_epoch or self._start
+        self.taken, self._skipped_samples = found.taken, found.skipped_samples
+        self._samples = deque([_Sample(self.taken)], maxlen=3)
+        if found.is_same_batching:
+            # A save may come before a new sample is complete, and must then pass this one on.
+            self._before_batch, self._shared_draws = place.before_batch, place.shared_draws
+            if found.digests:
+                first = min(found.digests)
+                self._samples.appendleft(_Sample(first, place.anchor, anchor_state, found.digests))
+        return self._pass_on(found.batches, found.unused)
+
+    def _pass_on(self, batches: Iterator[Any], held: list[Any]) -> Iterator[Any]:
+        self._held.extend(held)
+
+        def generate() -> Iterator[Any]:
+            while self._held:
+                yield self._held.popleft()
+            while (batch := self._fetch(batches)) is not END:
+                yield batch
+            self.end_epoch()
+
+        return generate()
+
+    def _fetch(self, batches: Iterator[Any]) -> Any:
+        """Take the next batch, or END, and make the notes about it."""
+        number, sample = self.taken, self._current_sample()
+        if not self._may_draw:
+            batch = next(batches, END)
+        else:
+            before = RandomStates()
+            if self._has_known_order:
+                batch = next(batches, END)
+            else:
+                batch, before = self._fetch_from_stream(batches, before)
+            self._recent.append((number, before))
+            if number == 0:
+                # Many samplers draw their order for the first batch, and not when they are opened.
+                self._before_batch[0] = before.encode()
+            elif sample:
+                sample.before[number] = before
+        if batch is END:
+            return END
+        self.taken += 1
+        if sample:
+            began = time.perf_counter()
+            sample.digests[number] = field_digests(batch)
+            sample.ended_at = time.perf_counter()
+            sample.cost_s = max(sample.cost_s, sample.ended_at - began)
+        return batch
+
+    def _fetch_from_stream(
+        self, batches: Iterator[Any], before: RandomStates
+    ) -> tuple[Any, RandomStates]:
+        """Take a batch from a loader whose order may depend on every number that it draws.
+
+        If training draws from the same generator between batches, loading the epoch again would
+        shuffle it differently. So those states are kept. Once there are too many of them, the
+        loader goes on from its own last draw instead, as if training had drawn nothing.
+        """
+        last, trainings = self._after_last_draw, before
+        moved = before.differences(last) if last else []
+        stands_apart = len(self._shared_draws) >= _MOST_SHARED_DRAWS
+        if last and moved and stands_apart:
+            last.put_back(moved)
+            before = last
+        batch = next(batches, END)
+        after = RandomStates()
+        drawn = after.differences(before)
+        if stands_apart:
+            trainings.put_back(moved)
+        elif shared := [name for name in drawn if name in moved]:
+            self._before_batch[self.taken] = before.encode(shared)
+            self._shared_draws.append(self.taken)
+        self._after_last_draw = last.updated(after, drawn) if last else after
+        return batch, before
+
+    def _current_sample(self) -> _Sample | None:
+        """Return the sample that the next batch belongs to, and begin one if it is time."""
+        sample = self._samples[-1]
+        if len(sample.digests) < _SAMPLE_BATCHES:
+            return sample
+        needs_anchor = self._keeps_state and sample.anchor is None
+        if not needs_anchor and self.taken < sample.first + _BATCHES_BETWEEN_SAMPLES:
+            return None
+        began = time.perf_counter()
+        is_too_soon = began - sample.ended_at < _TRAINING_PER_COST * sample.cost_s
+        if not needs_anchor and sample.cost_s > _CHEAP_S and is_too_soon:
+            return None
+        sample = _Sample(self.taken, state=copy.deepcopy(self._loader_state()))
+        if sample.state is not None:
+            own, workers = self._passes.attributes.generators(), self._passes.workers_after
+            sample.anchor = Bookmark(self.taken, own=own, workers=workers(self.taken))
+        sample.cost_s = time.perf_counter() - began
+        self._samples.append(sample)
+        return sample
+
+    def _best_sample(self, unused: int) -> _Sample:
+        """Choose the last complete sample. Its anchor must come before any unused batch."""
+        complete = [sample for sample in self._samples if len(sample.digests) == _SAMPLE_BATCHES]
+        for sample in reversed(complete):
+            if sample.first <= self.taken - unused:
+                return sample
+        oldest = self._samples[0]
+        if oldest.first <= self.taken - unused:
+            return oldest
+        return _Sample(oldest.first, digests=oldest.digests, before=oldest.before)
+
+    def _loader_state(self) -> Any:
+        """Take the loader's state_dict, or None if it has none that can be saved."""
+        if not self._keeps_state or self._skipped_samples:
+            return None
+        state = self._loader.state_dict()
+        if not self._state_was_checked:
+            self._state_was_checked = True
+            try:
+                Capture({"loader": state})
+            except InputError:
+                # Loading the epoch again finds the place without it.
+                self._keeps_state, state = False, None
+        return state
