@@ -31,7 +31,7 @@ def replayed_loss(trace, schedule, save_s):
 
 
 def ratios(trace, folder):
-    """Our loss over Young's, for each save cost."""
+    """Give our loss over Young's, for each save cost."""
     first, second = trace[: len(trace) // 2], trace[len(trace) // 2 :]
     first.write_csv(path := Path(folder, "first-half.csv"))
     mtbf_s = first["duration"].sum() / (first["state"] != "cancelled").sum()
@@ -45,6 +45,7 @@ def ratios(trace, folder):
 
 
 def one_job(gaps):
+    """Make the log of one job that fails after each of these times, and restarts at once."""
     starts = EPOCH + np.r_[0, np.cumsum(gaps)[:-1]]
     return pl.DataFrame({"start": starts, "duration": gaps, "nodes": 1, "state": "node_fail"})
 

@@ -1,4 +1,7 @@
-"""How often the 95% interval holds the true mean time, over seeded replicas."""
+"""Measure how often the 95% interval holds the true mean time, over seeded logs.
+
+Each case gives a log, the options to fit it with, and the true mean time.
+"""
 
 import tempfile
 from pathlib import Path
@@ -21,7 +24,7 @@ def few_events(seed):
     return cluster.sacct(seed), {"gpus": 64, "causes": "hardware"}, cluster.node_mtbf_s / 8
 
 
-def shared_nodes(seed, nodes=12, jobs_on_node=8, mtbf_s=20 * DAY, named=True):
+def shared_nodes(seed, nodes=12, jobs_on_node=8, mtbf_s=20 * DAY):
     """Each node runs several jobs at once, and its fault ends them all within seconds."""
     random, rows = np.random.default_rng(seed), []
     for node in range(nodes):
@@ -37,7 +40,7 @@ def shared_nodes(seed, nodes=12, jobs_on_node=8, mtbf_s=20 * DAY, named=True):
     table = pl.DataFrame(rows, ["start", "duration", "hit", "nodelist"], orient="row").select(
         "start",
         "duration",
-        *["nodelist"] * named,
+        "nodelist",
         nodes=1,
         state=pl.when("hit").then(pl.lit("NODE_FAIL")).otherwise(pl.lit("COMPLETED")),
     )
@@ -45,7 +48,8 @@ def shared_nodes(seed, nodes=12, jobs_on_node=8, mtbf_s=20 * DAY, named=True):
 
 
 def unnamed_shared_nodes(seed):
-    return shared_nodes(seed, named=False)
+    table, options, mtbf_s = shared_nodes(seed)
+    return table.drop("nodelist"), options, mtbf_s
 
 
 def bursts(seed, fleet=400, days=350, storms=150, faults_in_storm=4):
@@ -74,7 +78,8 @@ def coverage(case, replicas, folder):
         table, options, true_s = case(seed)
         table.write_csv(path := Path(folder, "replica.csv"), separator="|")
         mtbf = checkpace.fit(path, **options).mtbf
-        covered += mtbf.low_s <= true_s <= (mtbf.high_s or np.inf)
+        if mtbf.low_s <= true_s <= (mtbf.high_s or np.inf):
+            covered += 1
     return covered / replicas
 
 

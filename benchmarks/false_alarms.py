@@ -1,4 +1,4 @@
-"""How often a pattern is reported in seeded logs whose hazard is constant."""
+"""Measure how often a pattern is reported in seeded logs whose hazard is constant."""
 
 import tempfile
 from collections import Counter
@@ -42,13 +42,16 @@ CASES = {"Mixed sizes": mixed_sizes, "Small log": small, "Node faults": node_fau
 
 
 def alarms(case, replicas, folder):
-    """The share of logs with each pattern, and with any."""
+    """Give the share of logs that get each pattern, and the share that get any."""
     counts = Counter()
     for seed in range(replicas):
         table, options = case(seed)
         table.write_csv(path := Path(folder, "replica.csv"), separator="|")
-        found = {each.code for each in checkpace.fit(path, **options).findings} & set(PATTERNS)
-        counts.update(found | {"any"} if found else ())
+        found = {finding.code for finding in checkpace.fit(path, **options).findings} & set(
+            PATTERNS
+        )
+        if found:
+            counts.update(found | {"any"})
     return {code: counts[code] / replicas for code in (*PATTERNS, "any")}
 
 

@@ -25,7 +25,10 @@ FEWEST_EVENTS = 10
 
 
 class Excess(NamedTuple):
-    """In points. `promise` is the plan's goodput less its replay's on the first half."""
+    """Losses beyond the best fixed interval's, in points.
+
+    `promise` is the plan's goodput less that of its replay on the first half.
+    """
 
     ours: float
     our_fixed: float
@@ -50,14 +53,14 @@ def replayed_loss(jobs, schedule, save_s):
     return 1 - kept.sum() / jobs["duration"].sum()
 
 
-def excesses(jobs, folder, saves_s=SAVES_S):
+def excesses(jobs, folder, saves_s=SAVES_S, fewest_events=FEWEST_EVENTS):
     """Give the result for each size and save cost."""
     first, second = jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]
     first.write_csv(path := Path(folder, "first-half.csv"))
     found = {}
     for gpus in sorted(jobs["gpus"].unique()):
         seen, unseen = first.filter(gpus=gpus), second.filter(gpus=gpus)
-        if min(interruptions(seen).sum(), interruptions(unseen).sum()) < FEWEST_EVENTS:
+        if min(interruptions(seen).sum(), interruptions(unseen).sum()) < fewest_events:
             continue
         mtbf_s = seen["duration"].sum() / interruptions(seen).sum()
         similar = first.filter(pl.col("gpus").is_between(gpus / 2, gpus * 2))
@@ -103,10 +106,17 @@ def philly():
     return jobs.with_columns(pl.col("state").str.to_lowercase())
 
 
-def _report(results, name, found):
+def philly_in_slices(folder):
+    """Give the results for overlapping thirds of the log, and for sizes with few events."""
+    jobs = philly()
+    slices = (jobs[first : first + 5000] for first in range(0, 10_001, 2500))
+    return [case for part in slices for case in excesses(part, folder, fewest_events=5).values()]
+
+
+def _report(results, name, found, mean_target=0.4, worst_target=2):
     ours, our_fixed, young, promise = np.transpose(found)
-    results.add(f"{name}, {len(found)} cases: mean", ours.mean(), at_most=0.4)
-    results.add(f"{name}: worst", ours.max(), at_most=2)
+    results.add(f"{name}, {len(found)} cases: mean", ours.mean(), at_most=mean_target)
+    results.add(f"{name}: worst", ours.max(), at_most=worst_target)
     results.add(
         f"{name}, the plan's fixed interval (worst {our_fixed.max():.2f})", our_fixed.mean()
     )
@@ -122,6 +132,7 @@ def run(results: Results, seeds=range(1000, 1020)):
             _report(
                 results, "Philly, reversed", list(excesses(philly().reverse(), folder).values())
             )
+            _report(results, "Philly, in slices", philly_in_slices(folder), None, None)
         else:
             results.skip("philly.csv", f"{DATA} is absent")
         found = [case for seed in seeds for case in excesses(mixture(seed), folder).values()]

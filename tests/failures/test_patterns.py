@@ -1,3 +1,5 @@
+"""Patterns by age, by date and by node are found where planted, and rarely elsewhere."""
+
 import numpy as np
 import polars as pl
 import pytest
@@ -109,7 +111,7 @@ def test_a_time_of_day(fleet, random):
 
 def test_a_bad_node(fleet, random):
     fit = fleet(random.uniform(0, 350 * DAY, 15), node=77)
-    assert [each.node for each in fit.causes["hardware"].bad_nodes] == ["77"]
+    assert [bad.node for bad in fit.causes["hardware"].bad_nodes] == ["77"]
 
 
 def test_a_bad_node_among_a_jobs_nodes(write, random):

@@ -1,3 +1,5 @@
+"""The rate in each period of calendar time, which the report charts."""
+
 import numpy as np
 import polars as pl
 from pytest import approx
@@ -18,14 +20,16 @@ def test_a_planted_rise_is_counted_in_its_periods(write):
     ends = (table["start"] + table["duration"]).to_numpy()
     found = periods(write, table)
     counts, _ = np.histogram(ends, len(found), (EPOCH, ends[-1]))
-    assert [each.events for each in found] == counts.tolist()
-    assert sum(each.expected for each in found) == approx(600)
-    before = [e.events / e.expected for e in found if e.from_s + e.length_s < ends[299]]
-    after = [e.events / e.expected for e in found if e.from_s > ends[299]]
+    assert [period.events for period in found] == counts.tolist()
+    assert sum(period.expected for period in found) == approx(600)
+    before = [p.events / p.expected for p in found if p.from_s + p.length_s < ends[299]]
+    after = [p.events / p.expected for p in found if p.from_s > ends[299]]
     assert np.mean(after) / np.mean(before) == approx(4, rel=0.3)
-    for each in found:
-        assert each.ratio_low <= chi2.ppf(0.025, 2 * each.events) / 2 / each.expected + 1e-9
-        assert each.ratio_high >= chi2.ppf(0.975, 2 * each.events + 2) / 2 / each.expected - 1e-9
+    for period in found:
+        assert period.ratio_low <= chi2.ppf(0.025, 2 * period.events) / 2 / period.expected + 1e-9
+        assert (
+            period.ratio_high >= chi2.ppf(0.975, 2 * period.events + 2) / 2 / period.expected - 1e-9
+        )
 
 
 def test_a_busy_month_is_not_a_bad_one_and_an_idle_one_is_left_out(write):
@@ -36,8 +40,8 @@ def test_a_busy_month_is_not_a_bad_one_and_an_idle_one_is_left_out(write):
         return table.with_columns(pl.col("start") + from_day * DAY)
 
     found = periods(write, pl.concat([month(0), *(month(90) for _ in range(8))]))
-    assert np.mean([each.ratio_low <= 1 <= each.ratio_high for each in found]) > 0.85
-    assert not [each for each in found if 45 * DAY < each.from_s - EPOCH < 80 * DAY]
+    assert np.mean([period.ratio_low <= 1 <= period.ratio_high for period in found]) > 0.85
+    assert not [period for period in found if 45 * DAY < period.from_s - EPOCH < 80 * DAY]
 
 
 def test_a_log_without_dates_has_none(write):

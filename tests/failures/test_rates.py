@@ -1,3 +1,5 @@
+"""The constant rate and its 95% interval, against lifelines and sums done by hand."""
+
 import numpy as np
 import polars as pl
 import pytest
@@ -126,7 +128,7 @@ def test_each_segment_is_the_fit_of_its_rows(write):
     path = write(Cluster(1500, median_run_s=10 * HOUR, projects=3).sacct(seed=2))
     fit = checkpace.fit(path, gpus=64, by=["partition", "account"])
     assert len(fit.segments) == 6
-    assert sum(each.attempts for each in fit.segments) == fit.attempts
+    assert sum(segment.attempts for segment in fit.segments) == fit.attempts
     for segment in fit.segments:
         alone = checkpace.fit(path, gpus=64, where=segment.labels)
         assert ends(segment.mtbf) == approx(ends(alone.mtbf))

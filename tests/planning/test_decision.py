@@ -1,3 +1,5 @@
+"""The rule that chooses an interval, the limits on it, and what a plan says of its cost."""
+
 import re
 
 import numpy as np
@@ -41,8 +43,8 @@ def test_a_current_interval_is_kept_if_it_is_good_enough():
 def test_constraints_come_first(limit, flags, allowed):
     result = plan(**flags)
     assert allowed(result.interval_s)
-    for each in result.candidates:
-        assert each.rejected_by == (() if allowed(each.interval_s) else (limit,))
+    for candidate in result.candidates:
+        assert candidate.rejected_by == (() if allowed(candidate.interval_s) else (limit,))
 
 
 def test_the_limit_itself_is_adopted_where_round_intervals_lose_clearly_more():
@@ -103,7 +105,7 @@ def test_history_gives_way_to_the_capacity():
 def test_steps():
     assert plan(step_time="12s").interval_steps == 1200
     slow = plan(step_time="50m")
-    assert all(each.interval_s % 3000 == 0 for each in slow.candidates)
+    assert all(candidate.interval_s % 3000 == 0 for candidate in slow.candidates)
     assert slow.interval_steps * 3000 == slow.interval_s
 
 
@@ -141,24 +143,24 @@ def test_the_choice_is_made_again_at_each_end_and_without_crashes(write):
     result = checkpace.plan(path, gpus=64, save="2m")
     fit = result.fit
     assert result.downtime_s == fit.downtime_s
-    assert {each.name: each.mtbf_s for each in result.sensitivity.scenarios} == {
+    assert {scenario.name: scenario.mtbf_s for scenario in result.sensitivity.scenarios} == {
         "low": fit.mtbf.low_s,
         "high": fit.mtbf.high_s,
         "without_crashes": fit.mtbf_without_crashes.mtbf_s,
     }
-    for each in result.sensitivity.scenarios:
-        again = checkpace.plan(mtbf=each.mtbf_s, save="2m", downtime=fit.downtime_s)
-        assert each.interval_s == again.interval_s
+    for scenario in result.sensitivity.scenarios:
+        again = checkpace.plan(mtbf=scenario.mtbf_s, save="2m", downtime=fit.downtime_s)
+        assert scenario.interval_s == again.interval_s
 
 
 def test_more_exposure_settles_a_choice_that_swings(write):
-    def sureness(count):
+    def sensitivity(count):
         path = write(lives(np.full(count, 8 * HOUR)).drop("start"))
         return checkpace.plan(path, nodes=1, save="2m", model="exact").sensitivity
 
-    few = sureness(5)
+    few = sensitivity(5)
     assert not few.holds
-    assert sureness(round(5 * few.exposure_factor * 1.3)).holds
+    assert sensitivity(round(5 * few.exposure_factor * 1.3)).holds
 
 
 def test_no_events_plan_with_the_bound(write):

@@ -1,3 +1,5 @@
+"""The loss models and schedules, against published values and an event-by-event simulation."""
+
 import math
 
 import numpy as np
@@ -65,14 +67,14 @@ def test_coreweaves_fleet(save, minutes):
     st.floats(1, 3600), st.floats(300, 1e8), st.floats(0, 600), st.floats(0, 1), st.floats(0, 9e3)
 )
 def test_the_exact_model_is_its_closed_form(save, mtbf, restore, lag, downtime):
-    lag, restore, downtime = (round(each, 2) for each in (lag, restore, downtime))
+    lag, restore, downtime = (round(time_s, 2) for time_s in (lag, restore, downtime))
     plan = checkpace.plan(save=save, mtbf=mtbf, restore=restore, lag=lag, downtime=downtime)
     assert plan.optimum_s == approx(mtbf * (1 + lambertw(-math.exp(-1 - save / mtbf)).real), 1e-4)
-    for each in plan.candidates:
-        cycle = (mtbf + downtime) * math.expm1((each.interval_s + save) / mtbf)
-        goodput = each.interval_s * math.exp(-(restore + lag) / mtbf) / cycle
-        assert each.total_loss == approx(1 - goodput, abs=1e-8)
-        assert min(losses(each)) >= 0
+    for candidate in plan.candidates:
+        cycle = (mtbf + downtime) * math.expm1((candidate.interval_s + save) / mtbf)
+        goodput = candidate.interval_s * math.exp(-(restore + lag) / mtbf) / cycle
+        assert candidate.total_loss == approx(1 - goodput, abs=1e-8)
+        assert min(losses(candidate)) >= 0
 
 
 @pytest.mark.parametrize(

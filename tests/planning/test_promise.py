@@ -117,7 +117,8 @@ def test_the_interval_is_the_longest_that_holds_at_both_ends(write, count):
     excess = {c.interval_s: worst_excess(c.interval_s, rates) for c in plan.candidates}
     holding = [interval_s for interval_s, worst in excess.items() if worst <= 0.005]
     assert plan.interval_s == max(holding, default=min(excess, key=excess.get))
-    assert plan.sensitivity.holds == bool(holding) != ("not_settled" in codes(plan))
+    assert plan.sensitivity.holds == bool(holding)
+    assert ("not_settled" in codes(plan)) == (not holding)
 
 
 def test_the_headline_has_one_interval(write):

@@ -1,3 +1,5 @@
+"""A replay, against an event-by-event simulation and sums done by hand."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -52,7 +54,11 @@ def test_the_spread_covers_the_true_loss():
     true = checkpace.plan(mtbf="8h", save=60, candidates="30m").expected.total_loss
     logs = np.random.default_rng(0).exponential(8 * HOUR, (200, 300))
     found = [replayed(log, [1800], save=60) for log in logs]
-    assert 0.9 <= np.mean([each.total_loss_low < true < each.total_loss_high for each in found]) < 1
+    assert (
+        0.9
+        <= np.mean([result.total_loss_low < true < result.total_loss_high for result in found])
+        < 1
+    )
 
 
 def test_a_saved_plan_brings_its_costs_and_schedule(write, tmp_path):

@@ -9,5 +9,6 @@ at every rate that the log allows. `adoption` replaces it with a `schedule` wher
 `promise` then lowers the expected goodput to what a `replay` of the log's own attempts gives.
 
 The rest fill in the document: `sensitivity`, `risks`, `bill`, `improvements`, and the findings of
-`checks`. Only `logs` and `from_log` load Polars or SciPy, so a plan from `--mtbf` is quick.
+`checks`. `curves` computes what the report draws of a stored plan. Only `logs` and `from_log` load
+Polars or SciPy, so a plan from `--mtbf` is quick.
 """
