@@ -12,8 +12,8 @@ import checkpace
 from benchmarks.harness import DATA
 from checkpace._core.documents.logs import LogInputs
 from checkpace._core.ledger import Pacing
-from checkpace._review.accounting import Spent
-from checkpace._review.basis import Basis
+from checkpace._review.accounting import TimeAccount
+from checkpace._review.active_plan import ActivePlan
 from checkpace._review.rate import judge_rate
 from checkpace._runlogs.timeline import RunAttempt
 
@@ -46,13 +46,15 @@ def as_they_came(random, count):
 
 def typed(_):
     """A plan from --mtbf: the true rate, and no word of clustering."""
-    return Basis(Pacing(mtbf_s=DAY), None, 0, False)
+    return ActivePlan(Pacing(mtbf_s=DAY), None, 0, False)
 
 
 def from_few(random, events=20):
     """It is wrong, and knows by about how much."""
     pacing = Pacing(mtbf_s=DAY * poisson(random, events).mean())
-    return SimpleNamespace(pacing=pacing, error=events**-0.5, dispersion=1, counting=LogInputs())
+    return SimpleNamespace(
+        pacing=pacing, rate_error=events**-0.5, dispersion=1, log_inputs=LogInputs()
+    )
 
 
 @cache
@@ -63,27 +65,29 @@ def _real_plan():
 
 def fitted(_):
     """The true rate, with the uncertainty and the clustering that a fit of the real log finds."""
-    return Basis(Pacing(mtbf_s=DAY), _real_plan(), 0, False)
+    return ActivePlan(Pacing(mtbf_s=DAY), _real_plan(), 0, False)
 
 
-def _alarms(times, basis, days):
+def _alarms(times, active, days):
     """Whether the review at the end of each of these days asks for a new plan."""
     starts = [0.0, *(times * DAY).tolist()]
-    over = [_spent(a, b, "hardware") for a, b in pairwise(starts)]
+    over = [_account(a, b, "hardware") for a, b in pairwise(starts)]
     for day in days:
         count = int(times.searchsorted(day))
-        spent = [*over[:count], _spent(starts[count], day * DAY, "running")]
-        yield judge_rate(spent, basis, THRESHOLD, -math.inf).check.verdict == "replan"
+        accounts = [*over[:count], _account(starts[count], day * DAY, "running")]
+        yield judge_rate(accounts, active, THRESHOLD, -math.inf).check.verdict == "replan"
 
 
-def _spent(start_s, end_s, ended):
-    return Spent(RunAttempt(start_s, end_s, ended), math.inf, start_s, productive_s=end_s - start_s)
+def _account(start_s, end_s, ended):
+    return TimeAccount(
+        RunAttempt(start_s, end_s, ended), math.inf, start_s, productive_s=end_s - start_s
+    )
 
 
 def false_alarms(gaps, random, plan=typed, runs=RUNS):
     days = range(1, DAYS + 1)
     draws = ((gaps(random, 300).cumsum(), plan(random)) for _ in range(runs))
-    return np.mean([any(_alarms(times, basis, days)) for times, basis in draws])
+    return np.mean([any(_alarms(times, active, days)) for times, active in draws])
 
 
 def seen(gaps, random, from_day, plan=typed, runs=RUNS):

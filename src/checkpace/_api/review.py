@@ -15,7 +15,7 @@ from checkpace._core.options import read_options, write_flags
 from checkpace._core.values import Path
 from checkpace._core.vocabulary import Progress
 from checkpace._review.next_plan import next_plan_options
-from checkpace._review.reviewing import Reviewed, review_run
+from checkpace._review.reviewing import ReviewResult, review_run
 from checkpace._runlogs.frameworks import PRESETS
 
 
@@ -36,8 +36,8 @@ def review(
     metrics_file = given.pop("prometheus", None)
     inputs = ReviewInputs(sources=read_file_names(sources), **given)
     _check(inputs, metrics_file)
-    reviewed = review_run(inputs, on_progress)
-    document = reviewed.document.model_copy(update={"proposal": _propose_plan(reviewed)})
+    result = review_run(inputs, on_progress)
+    document = result.document.model_copy(update={"proposal": _propose_plan(result)})
     if metrics_file is not None:
         from checkpace._report.metrics import write_metrics
 
@@ -57,9 +57,9 @@ def _check(inputs: ReviewInputs, metrics_file: str | None) -> None:
         files.check_output(metrics_file, input_files, "--prometheus")
 
 
-def _propose_plan(reviewed: Reviewed) -> Proposal | None:
+def _propose_plan(result: ReviewResult) -> Proposal | None:
     """Make the plan that should follow, and the command that gives the same plan."""
-    options = next_plan_options(reviewed)
+    options = next_plan_options(result)
     if options is None:
         return None
     plan = make_plan(PlanInputs(**options))

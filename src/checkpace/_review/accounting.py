@@ -15,134 +15,182 @@ from checkpace._runlogs.repair import JITTER_S, clock_finding
 from checkpace._runlogs.timeline import Floats, RunAttempt, Timeline
 
 LOSSES: tuple[Loss, ...] = get_args(Loss)
-_PAUSE_SHARE, _PAUSE_STEPS = 0.5, 4
-"""A window holds a pause if it outlasts its steps by both."""
+# The time between two marks holds a pause if it exceeds that of its steps by both of these.
+_PAUSE_SHARE = 0.5
+_PAUSE_STEPS = 4
 _PACE_NOISE = 1.05
+"""A launch's first steps may be this much slower than usual and still count as training."""
 
 
 @dataclass
-class Spent:
-    """One attempt's seconds, with the wait before it."""
+class TimeAccount:
+    """Splits the seconds of one attempt, and of the wait before it, into work and losses."""
 
     attempt: RunAttempt
-    kept: float
-    """The last of its steps that the run still builds on."""
+    kept_step: float
+    """The last of its steps that the run still builds on. It is infinite if none was lost."""
     start_s: float
     productive_s: float = 0
     losses_s: dict[Loss, float] = field(default_factory=lambda: dict.fromkeys(LOSSES, 0.0))
     wait_s: float = 0
+    """The time from the end of the attempt before it until its start."""
     queue_s: float = 0
+    """The part of that wait in which the job held no GPUs."""
     unsaved_s: float = 0
-    """Its work since its last durable save."""
+    """How long it trained after its last durable save."""
     unseen_s: float = 0
-    """The part of that which follows its last known step."""
+    """The part of the unsaved time that follows its last known step."""
     intervals_s: Floats = field(default_factory=lambda: np.empty(0))
+    """The training time between each of its saves and the next."""
 
     @property
     def wall_s(self) -> float:
         return self.productive_s + sum(self.losses_s.values())
 
+    @property
+    def downtime_before_s(self) -> float:
+        """Return the part of its downtime that passed before it started."""
+        return 0.0 if self.attempt.after_missing else self.wait_s
 
-def account(timeline: Timeline) -> tuple[list[Spent], list[Finding]]:
+
+def account_for_time(timeline: Timeline) -> tuple[list[TimeAccount], list[Finding]]:
+    """Make an account for each attempt, with findings for what does not fit together."""
     attempts = timeline.attempts
-    spent: list[Spent] = []
-    stepped: list[RunAttempt] = []
-    overlaps: list[RunAttempt] = []
-    for attempt, kept in zip(attempts, _kept_steps(attempts), strict=True):
-        free_s = spent[-1].attempt.raw_end_s + spent[-1].attempt.held_s if spent else -math.inf
-        one = _spend(attempt, kept, free_s, timeline.resolution_s)
-        if spent and (gap_s := one.start_s - free_s) >= 0:
-            one.wait_s = gap_s
-            one.losses_s["unaccounted" if attempt.after_missing else "downtime"] += gap_s
-            one.queue_s = gap_s * (attempt.queued and not attempt.after_missing)
-        elif spent:
-            counted_once = _overlap(spent[-1], one, -gap_s)
+    accounts: list[TimeAccount] = []
+    after_clock_steps: list[RunAttempt] = []
+    overlapping: list[RunAttempt] = []
+    previous_end_s = -math.inf
+    for attempt, kept_step in zip(attempts, _kept_steps(attempts), strict=True):
+        account = _account_for_attempt(attempt, kept_step, previous_end_s, timeline.resolution_s)
+        gap_s = account.start_s - previous_end_s
+        if accounts and gap_s >= 0:
+            _add_wait(account, gap_s)
+        elif accounts:
+            is_overlap = _remove_overlap(accounts[-1], account, -gap_s)
             if -gap_s > JITTER_S + timeline.resolution_s:
-                (overlaps if counted_once else stepped).append(attempt)
-        spent.append(one)
-    findings = list(_discarded(spent))
-    if stepped and all(each.code != "clock_stepped_back" for each in timeline.findings):
-        findings.append(clock_finding(stepped[0].start_s, len(stepped)))
-    if overlaps:
+                (overlapping if is_overlap else after_clock_steps).append(attempt)
+        accounts.append(account)
+        previous_end_s = attempt.raw_end_s + attempt.held_s
+
+    findings = list(_went_back_findings(accounts))
+    codes = {finding.code for finding in timeline.findings}
+    if after_clock_steps and "clock_stepped_back" not in codes:
+        findings.append(clock_finding(after_clock_steps[0].start_s, len(after_clock_steps)))
+    if overlapping:
         findings.append(
             Finding(
                 code="attempts_overlap",
-                message=f"{counted(len(overlaps), 'attempt')} began before the last had ended, the "
-                f"first at {format_timestamp(overlaps[0].start_s)}. That time counts once. Either "
-                "the old job outlived its relaunch, or a clock stepped back: check both.",
+                message=f"{counted(len(overlapping), 'attempt')} began before the last had ended, "
+                f"the first at {format_timestamp(overlapping[0].start_s)}. That time counts once. "
+                "Either the old job outlived its relaunch, or a clock stepped back: check both.",
             )
         )
-    return spent, findings
+    return accounts, findings
+
+
+def _add_wait(account: TimeAccount, wait_s: float) -> None:
+    account.wait_s = wait_s
+    if account.attempt.after_missing:
+        # An attempt that left no record may have trained in that time.
+        account.losses_s["unaccounted"] += wait_s
+        return
+    account.losses_s["downtime"] += wait_s
+    if account.attempt.queued:
+        account.queue_s = wait_s
 
 
 def _kept_steps(attempts: list[RunAttempt]) -> list[float]:
-    """Work lasts up to the earliest step from which any later attempt trained on."""
-    kept, bound, followed = [], math.inf, False
+    """Return each attempt's last step that counts: the earliest that any later one resumed from."""
+    kept_steps = []
+    earliest_resume = math.inf
+    resume_is_known = False
     for attempt in reversed(attempts):
-        own = bound
-        if not followed and attempt.cause:
-            own = min(own, _durable_step(attempt))
-        kept.append(own)
+        kept_step = earliest_resume
+        if attempt.cause and not resume_is_known:
+            # No record shows where the run went on, so it is taken to be the last durable save.
+            kept_step = min(kept_step, _durable_step(attempt))
+        kept_steps.append(kept_step)
         if len(attempt.steps):
-            bound, followed = min(bound, attempt.restored or 0), True
-        followed &= attempt.recorded and not attempt.after_missing
-    return kept[::-1]
+            earliest_resume = min(earliest_resume, attempt.restored or 0)
+            resume_is_known = True
+        if attempt.after_missing or not attempt.recorded:
+            resume_is_known = False
+    return kept_steps[::-1]
 
 
 def _durable_step(attempt: RunAttempt) -> float:
-    return save.step if (save := attempt.durable) else attempt.restored or 0
+    save = attempt.durable
+    return save.step if save else attempt.restored or 0
 
 
-def _spend(attempt: RunAttempt, kept: float, free_s: float, resolution_s: float) -> Spent:
-    spent = Spent(attempt, kept, attempt.start_s)
-    losses, times = spent.losses_s, attempt.times
+def _account_for_attempt(
+    attempt: RunAttempt, kept_step: float, previous_end_s: float, resolution_s: float
+) -> TimeAccount:
+    """Split an attempt's own time, from its launch until it gave up its GPUs."""
+    account = TimeAccount(attempt, kept_step, attempt.start_s)
+    losses, times = account.losses_s, attempt.times
     if not len(times):
         losses["restore" if attempt.recorded else "unaccounted"] = attempt.end_s - attempt.start_s
         losses["downtime"] = attempt.held_s
-        return spent
-    spent.start_s, opening_s = _opening(attempt, free_s, resolution_s)
-    losses["restore"] = max(float(times[0]) - opening_s - spent.start_s, 0)
+        return account
 
+    # Before the first mark, it restored and then trained.
+    account.start_s, first_work_s = _before_first_mark(attempt, previous_end_s, resolution_s)
+    losses["restore"] = max(float(times[0]) - first_work_s - account.start_s, 0)
+
+    # Between the marks, it saved, paused and trained.
     moments = np.append(times, attempt.end_s)
     blocked, slowed = windows.save_time(attempt, moments)
     losses["save_blocked"], losses["save_slowdown"] = float(blocked[-1]), float(slowed[-1])
     lengths = np.maximum(np.diff(moments - blocked - slowed), 0)
     tail_s, lengths = float(lengths[-1]), lengths[:-1]
     pauses = _pauses(attempt, lengths, resolution_s)
-    # A job that crashes has often hung first, and that is the time to detect it.
-    hung_s = float(pauses[-1:].sum()) * (attempt.ended == "crash")
+    # A job that crashes has often hung first, so its last pause is the time to detect that.
+    hung_s = float(pauses[-1:].sum()) if attempt.ended == "crash" else 0.0
     losses["unaccounted"], losses["downtime"] = float(pauses.sum()) - hung_s, hung_s
 
-    work = np.concatenate([(0, opening_s), lengths - pauses]).cumsum()
-    steps = np.append(attempt.restored or 0, attempt.steps)
-    spent.unseen_s, idle_s = _ending(attempt, tail_s)
+    # After the last mark, it may have trained on unseen.
+    account.unseen_s, idle_s = _after_last_mark(attempt, tail_s)
     losses["downtime" if attempt.cause else "unaccounted"] += idle_s
-    worked_s = float(work[-1]) + spent.unseen_s
-    kept_s, saved_s = np.interp([min(kept, steps[-1]), _durable_step(attempt)], steps, work, left=0)
-    spent.productive_s = worked_s if kept == math.inf else float(kept_s)
-    losses["rework"] = worked_s - spent.productive_s
-    spent.unsaved_s = worked_s - float(saved_s)
-    timed = [each.step for each in attempt.saves if not windows.is_final(attempt, each)]
-    # From the start only if there is nothing better, as a resumed run's first may be short.
-    spent.intervals_s = np.diff(np.interp([steps[0]] * (len(timed) == 1) + timed, steps, work))
-    return spent
+
+    # `work` is the training time that it took to reach each of `steps`.
+    work = np.concatenate([(0, first_work_s), lengths - pauses]).cumsum()
+    steps = np.append(attempt.restored or 0, attempt.steps)
+    worked_s = float(work[-1]) + account.unseen_s
+    kept_and_saved = [min(kept_step, steps[-1]), _durable_step(attempt)]
+    kept_s, saved_s = np.interp(kept_and_saved, steps, work, left=0)
+    account.productive_s = worked_s if kept_step == math.inf else float(kept_s)
+    losses["rework"] = worked_s - account.productive_s
+    account.unsaved_s = worked_s - float(saved_s)
+
+    saved_steps = [save.step for save in attempt.saves if not windows.is_final(attempt, save)]
+    if len(saved_steps) == 1:
+        # A resumed run's first interval may be short, so it counts only when there is no other.
+        saved_steps.insert(0, steps[0])
+    account.intervals_s = np.diff(np.interp(saved_steps, steps, work))
+    return account
 
 
-def _opening(attempt: RunAttempt, free_s: float, resolution_s: float) -> tuple[float, float]:
-    """When it started, and how long it had trained by its first mark."""
-    first_s, start_s = float(attempt.times[0]), attempt.start_s
+def _before_first_mark(
+    attempt: RunAttempt, previous_end_s: float, resolution_s: float
+) -> tuple[float, float]:
+    """Return when the attempt started, and how long it had trained by its first mark."""
+    first_mark_s, start_s = float(attempt.times[0]), attempt.start_s
     steps = float(attempt.steps[0]) - (attempt.restored or 0)
     expected_s = steps * attempt.step_s
     if not attempt.launch_seen and attempt.ready_s is None:
-        start_s = min(start_s, max(first_s - expected_s, free_s))
-    room_s = first_s - min(max(attempt.ready_s or start_s, start_s), first_s)
-    unknown = steps and not attempt.step_s and attempt.ready_s is not None
-    # Beyond noise, what the first steps take extra is compilation and warm-up: the restore's.
-    fits = steps and room_s <= _PACE_NOISE * expected_s + resolution_s
-    return start_s, room_s if unknown or fits else expected_s
+        start_s = min(start_s, max(first_mark_s - expected_s, previous_end_s))
+    since_ready_s = first_mark_s - min(max(attempt.ready_s or start_s, start_s), first_mark_s)
+    pace_is_unknown = not attempt.step_s and attempt.ready_s is not None
+    is_usual_pace = since_ready_s <= _PACE_NOISE * expected_s + resolution_s
+    if steps and (pace_is_unknown or is_usual_pace):
+        return start_s, since_ready_s
+    # What the first steps took beyond their usual time is compilation, which is part of a restore.
+    return start_s, expected_s
 
 
 def _pauses(attempt: RunAttempt, lengths: Floats, resolution_s: float) -> Floats:
+    """Return the time between each two marks that their steps do not explain."""
     steps = np.diff(attempt.steps)
     pace_s = windows.local_pace(lengths, steps, attempt.step_s)
     expected = steps * pace_s
@@ -154,40 +202,51 @@ def _pauses(attempt: RunAttempt, lengths: Floats, resolution_s: float) -> Floats
     return pauses
 
 
-def _ending(attempt: RunAttempt, tail_s: float) -> tuple[float, float]:
-    """The time after its last mark: that in which it trained on unseen, and the rest."""
-    left = attempt.noticed or (attempt.saves and windows.is_final(attempt, attempt.saves[-1]))
-    if attempt.ended == "finished" and attempt.quiet_s < math.inf:
-        left = True
-    most_s = 0 if left else attempt.quiet_s + attempt.step_s
-    # Only an attempt that was cut off can have trained on in the scheduler's time.
-    open_s = tail_s + attempt.held_s * (attempt.ended != "crash" and not attempt.said_end)
-    unseen_s = min(open_s, most_s)
+def _after_last_mark(attempt: RunAttempt, tail_s: float) -> tuple[float, float]:
+    """Split the time after the last mark into training that left no record, and idle time."""
+    ended_with_a_save = attempt.saves and windows.is_final(attempt, attempt.saves[-1])
+    finished = attempt.ended == "finished" and attempt.quiet_s < math.inf
+    if attempt.noticed or ended_with_a_save or finished:
+        return 0.0, tail_s + attempt.held_s
+    available_s = tail_s
+    if attempt.ended != "crash" and not attempt.said_end:
+        # It was cut off, so it may have trained for as long as the scheduler let it run.
+        available_s += attempt.held_s
+    unseen_s = min(available_s, attempt.quiet_s + attempt.step_s)
     return unseen_s, tail_s + attempt.held_s - unseen_s
 
 
-def _overlap(before: Spent, after: Spent, overlap_s: float) -> bool:
-    """Take it from time that was lost anyway. If there is too little, a clock stepped back."""
-    pools: list[tuple[Spent, Loss]] = [(before, "downtime"), (before, "rework"), (after, "restore")]
-    waited_s = before.wait_s * (not before.attempt.after_missing)
-    room = [each.losses_s[loss] for each, loss in pools]
-    room[0] -= waited_s
-    if overlap_s > sum(room):
+def _remove_overlap(before: TimeAccount, after: TimeAccount, overlap_s: float) -> bool:
+    """Take an overlap out of time that was lost anyway, so that it counts once.
+
+    Return False if there is too little such time, which means that a clock stepped back.
+    """
+    lost: list[tuple[TimeAccount, Loss, float]] = [
+        (before, "downtime", before.losses_s["downtime"] - before.downtime_before_s),
+        (before, "rework", before.losses_s["rework"]),
+        (after, "restore", after.losses_s["restore"]),
+    ]
+    if overlap_s > sum(lost_s for _, _, lost_s in lost):
         return False
-    for (each, loss), most_s in zip(pools, room, strict=True):
-        each.losses_s[loss] -= (taken_s := min(overlap_s, max(most_s, 0)))
+    for account, loss, lost_s in lost:
+        taken_s = min(overlap_s, max(lost_s, 0))
+        account.losses_s[loss] -= taken_s
         overlap_s -= taken_s
     return True
 
 
-def _discarded(spent: list[Spent]) -> Iterator[Finding]:
-    passed = [e for e in spent if e.attempt.durable and e.kept + 1 < _durable_step(e.attempt)]
-    if passed:
-        lost_s = sum(each.losses_s["rework"] - each.unsaved_s for each in passed)
+def _went_back_findings(accounts: list[TimeAccount]) -> Iterator[Finding]:
+    passed_over = [
+        account
+        for account in accounts
+        if account.attempt.durable and account.kept_step + 1 < _durable_step(account.attempt)
+    ]
+    if passed_over:
+        lost_s = sum(account.losses_s["rework"] - account.unsaved_s for account in passed_over)
         yield Finding(
             code="went_back",
             message=f"A later attempt began before the newest checkpoint of "
-            f"{counted(len(passed), 'attempt')}, which adds {format_duration(max(lost_s, 0))} to "
-            "the rework. A checkpoint did not load, someone rolled back, or these are several "
+            f"{counted(len(passed_over), 'attempt')}, which adds {format_duration(max(lost_s, 0))} "
+            "to the rework. A checkpoint did not load, someone rolled back, or these are several "
             "runs. Check with: checkpace checkpoints --verify",
         )

@@ -1,4 +1,4 @@
-"""What would shrink a run's largest loss."""
+"""Say what would shrink a run's largest loss."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,12 +8,15 @@ from checkpace._core.documents.review import Loss, RunCosts
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import MINUTE
 from checkpace._core.wording import format_duration
-from checkpace._review.accounting import Spent
-from checkpace._review.basis import Basis
+from checkpace._review.accounting import TimeAccount
+from checkpace._review.active_plan import ActivePlan
 
 _FAR = 1.5
+"""An interval that is off by this factor is worth changing."""
 _WORTH_TELLING = 0.005
+"""A loss of this share of the time is worth a word. It is also a plan's default tolerance."""
 FEWEST_EVENTS = 3
+"""A mean is not taken from fewer events than this."""
 
 
 def remedy(
@@ -21,23 +24,16 @@ def remedy(
     costs: RunCosts,
     observed: Rate,
     planned_mtbf_s: float | None,
-    spent: Sequence[Spent],
+    accounts: Sequence[TimeAccount],
 ) -> str:
-    half_s = sum(each.losses_s[loss] for each in spent) / 2
+    """Say in a sentence or two what would shrink this loss."""
+    half_s = sum(account.losses_s[loss] for account in accounts) / 2
     mtbf_s = observed.mtbf_s if observed.events >= FEWEST_EVENTS else planned_mtbf_s
     interval_s = costs.interval.median_s if costs.interval else 0
-    best_s = intervals.exact(costs.save.median_s, mtbf_s) if costs.save and mtbf_s else 0
-    near_s = round(best_s / MINUTE) * MINUTE if best_s > 5 * MINUTE else best_s
-    better = (
-        f"It saves every {format_duration(interval_s)}, and the best interval is near "
-        f"{format_duration(near_s)}"
-    )
-    # Within a plan's tolerance, the plan that the review proposes would keep the interval.
-    excess = (interval_s - best_s) ** 2 / (2 * interval_s * mtbf_s) if interval_s and mtbf_s else 0
-    best_s *= excess > _WORTH_TELLING
+    best_s = _better_interval_s(costs, mtbf_s)
     if loss in ("save_blocked", "save_slowdown"):
-        if 0 < _FAR * interval_s < best_s:
-            return f"{better}: failures are too rare to pay for these saves."
+        if best_s and _FAR * interval_s < best_s:
+            return f"{_compare(interval_s, best_s)}: failures are too rare to pay for these saves."
         if loss == "save_slowdown":
             return (
                 "The write competes with training. Leave it free cores and bandwidth, or find a "
@@ -47,39 +43,59 @@ def remedy(
             return "Shard the state over more ranks, or compare engines with checkpace bench."
         return "Save asynchronously, as checkpace.Run does, so that training waits only for a copy."
     if loss == "rework":
-        if sum(map(_lost_at_a_stop, spent)) > half_s:
+        if _rework_after_stops_s(accounts) > half_s:
             return "Most of it was lost at a time limit or a cancellation. Save before a stop."
-        if 0 < _FAR * best_s < interval_s:
-            return f"{better}. Save more often, and on a notice."
+        if best_s and _FAR * best_s < interval_s:
+            return f"{_compare(interval_s, best_s)}. Save more often, and on a notice."
         return "Save on a notice, and make saves cheaper, which allows a shorter interval."
     if loss == "restore":
-        each = (
-            f"Each launch takes {format_duration(costs.restore.median_s)}. "
-            if costs.restore
-            else ""
+        advice = (
+            "Cache the image, the compiled kernels and the data's index, and keep a checkpoint on "
+            "local disk."
         )
-        return (
-            f"{each}Cache the image, the compiled kernels and the data's index, and keep a "
-            "checkpoint on local disk."
-        )
+        if costs.restore:
+            return f"Each launch takes {format_duration(costs.restore.median_s)}. {advice}"
+        return advice
     if loss == "downtime":
-        if sum(each.queue_s for each in spent) < half_s:
+        if sum(account.queue_s for account in accounts) < half_s:
             return "Most of it passed before the job was ended. Shorten the timeouts for a hang."
         return "Requeue without a person in the loop, and keep spare nodes or a reservation."
-    if sum(each.wait_s for each in spent if each.attempt.after_missing) > half_s:
+    if sum(account.wait_s for account in accounts if account.attempt.after_missing) > half_s:
         return "Most of it is an attempt that left no record. Give every attempt's."
     return "Steps stood still, as in an evaluation or a stall. Evaluate less often, or elsewhere."
 
 
-def _lost_at_a_stop(spent: Spent) -> float:
-    return spent.losses_s["rework"] * (spent.attempt.ended == "stopped")
+def _better_interval_s(costs: RunCosts, mtbf_s: float | None) -> float | None:
+    """Return the best interval, unless the run's own loses so little that a plan would keep it."""
+    if not (costs.save and mtbf_s and costs.interval and costs.interval.median_s):
+        return None
+    interval_s = costs.interval.median_s
+    best_s = intervals.exact(costs.save.median_s, mtbf_s)
+    excess_loss = (interval_s - best_s) ** 2 / (2 * interval_s * mtbf_s)
+    return best_s if excess_loss > _WORTH_TELLING else None
 
 
-def beyond_the_plan(spent: Sequence[Spent], costs: RunCosts, basis: Basis) -> Iterator[Finding]:
-    """Why a run can fall short of a plan that holds."""
-    planned_s, seen = basis.pacing.interval_s, costs.interval
-    # A Pacer adapts its plan's interval on purpose.
-    is_judged = seen and seen.count >= FEWEST_EVENTS and not basis.is_followed
+def _compare(interval_s: float, best_s: float) -> str:
+    if best_s > 5 * MINUTE:
+        best_s = round(best_s / MINUTE) * MINUTE
+    return (
+        f"It saves every {format_duration(interval_s)}, and the best interval is near "
+        f"{format_duration(best_s)}"
+    )
+
+
+def _rework_after_stops_s(accounts: Sequence[TimeAccount]) -> float:
+    stopped = [account for account in accounts if account.attempt.ended == "stopped"]
+    return sum(account.losses_s["rework"] for account in stopped)
+
+
+def shortfall_findings(
+    accounts: Sequence[TimeAccount], costs: RunCosts, plan: ActivePlan
+) -> Iterator[Finding]:
+    """Yield the reasons why a run can fall short of a plan that still holds."""
+    planned_s, seen = plan.pacing.interval_s, costs.interval
+    # A Pacer that follows the plan adapts its interval on purpose.
+    is_judged = seen and seen.count >= FEWEST_EVENTS and not plan.is_followed
     if is_judged and planned_s and seen and not 1 / _FAR <= seen.median_s / planned_s <= _FAR:
         yield Finding(
             code="plan_not_followed",
@@ -87,8 +103,8 @@ def beyond_the_plan(spent: Sequence[Spent], costs: RunCosts, basis: Basis) -> It
             f"{format_duration(planned_s)}. Change the run's interval, or the plan's goodput will "
             "not be its.",
         )
-    lost_s = sum(map(_lost_at_a_stop, spent))
-    if lost_s > _WORTH_TELLING * sum(each.wall_s for each in spent):
+    lost_s = _rework_after_stops_s(accounts)
+    if lost_s > _WORTH_TELLING * sum(account.wall_s for account in accounts):
         yield Finding(
             code="stopped_unsaved",
             message=(

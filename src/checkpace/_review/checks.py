@@ -1,25 +1,32 @@
-"""Whether the save cost, the topology and the format are still the plan's."""
+"""Check whether the save cost, the topology and the format are still the plan's."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from checkpace._core.documents.plan import Plan
 from checkpace._core.documents.review import MedianTime, PlanCheck, Verdict
 from checkpace._core.errors import quote
 from checkpace._core.wording import counted, format_duration, format_job_size
-from checkpace._review.basis import Basis
+from checkpace._review.active_plan import ActivePlan
 from checkpace._review.costs import ENOUGH_SAVES
 from checkpace._runlogs.timeline import RunAttempt
 
-_Fact = tuple[Callable[[RunAttempt], object], Callable[[Any], str]]
-"""How to get it from an attempt, and how to word it."""
-_FACTS: list[_Fact] = [
-    (lambda each: each.gpus, lambda size: format_job_size(size, "gpus")),
-    (lambda each: each.ranks, lambda size: counted(size, "rank")),
-    (lambda each: each.layout, str),
-]
+
+class _Aspect(NamedTuple):
+    """Says how to get one part of a topology from an attempt, and how to word it."""
+
+    of: Callable[[RunAttempt], object]
+    describe: Callable[[Any], str]
+
+
+_GPUS = _Aspect(lambda attempt: attempt.gpus, lambda gpus: format_job_size(gpus, "gpus"))
+_RANKS = _Aspect(lambda attempt: attempt.ranks, lambda ranks: counted(ranks, "rank"))
+_LAYOUT = _Aspect(lambda attempt: attempt.layout, str)
+_TOPOLOGY = (_GPUS, _RANKS, _LAYOUT)
 
 
 def save_cost(save: MedianTime | None, planned_s: float | None, threshold: float) -> PlanCheck:
+    """Ask for a new plan if the median save is off by more than the threshold and than chance."""
     if not save:
         verdict: Verdict = "too_early" if planned_s else "no_plan"
         return PlanCheck(name="save_cost", verdict=verdict, detail="No save was timed.")
@@ -43,48 +50,53 @@ def save_cost(save: MedianTime | None, planned_s: float | None, threshold: float
     return PlanCheck(name="save_cost", verdict=verdict, detail=detail, ratio=ratio)
 
 
-def topology(attempts: Sequence[RunAttempt], basis: Basis, gpus: int | None) -> PlanCheck:
-    """`gpus` is the user's word for the last attempt. The ratio is of sizes."""
+def topology(attempts: Sequence[RunAttempt], plan: ActivePlan, gpus: int | None) -> PlanCheck:
+    """Compare the run's size with the plan's, and its last attempt with its first.
+
+    `gpus` is the size that the user gave for the last attempt. The check's ratio is that of sizes.
+    """
     last = attempts[-1]
     size = gpus or last.gpus or last.ranks
-    planned = _planned_gpus(basis)
-    if planned and size and _ranks_tell(last, planned, gpus):
+    planned = _planned_gpus(plan.document)
+    if planned and size and (gpus or last.gpus or not _ranks_may_drive(last, planned)):
         if size == planned:
-            return _changed(attempts, _FACTS[2:]) or _holds(format_job_size(size, "gpus"))
+            return _changed(attempts, [_LAYOUT]) or _holds(format_job_size(size, "gpus"))
         detail = f"The plan is for {format_job_size(planned, 'gpus')}, and the run has {size:,}."
         return PlanCheck(name="topology", verdict="replan", detail=detail, ratio=size / planned)
-    if changed := _changed(attempts, _FACTS):
+    if changed := _changed(attempts, _TOPOLOGY):
         return changed
     if planned and last.ranks and last.ranks != planned:
         return _holds(
             f"{counted(last.ranks, 'rank')} throughout, taken to drive the plan's "
             f"{format_job_size(planned, 'gpus')}. If not, give --gpus"
         )
-    known = [word(fact(last)) for fact, word in _FACTS if fact(last)]
+    known = [aspect.describe(aspect.of(last)) for aspect in _TOPOLOGY if aspect.of(last)]
     return _holds(f"{known[0]} throughout" if known else "The record shows no change")
 
 
-def _planned_gpus(basis: Basis) -> int | None:
-    if not (plan := basis.plan):
+def _planned_gpus(plan: Plan | None) -> int | None:
+    if not plan:
         return None
     per_node = plan.inputs.gpus_per_node or (plan.fit and plan.fit.gpus_per_node) or 0
     return plan.inputs.gpus or int((plan.inputs.nodes or 0) * per_node) or None
 
 
-def _ranks_tell(last: RunAttempt, planned: int, gpus: int | None) -> bool:
-    """A JAX process, or a lone one, may drive several GPUs."""
-    if gpus or last.gpus or not last.ranks:
-        return True
-    may_share = last.ranks == 1 or last.format in ("own", "orbax")
-    return not (may_share and last.ranks < planned and planned % last.ranks == 0)
+def _ranks_may_drive(attempt: RunAttempt, gpus: int) -> bool:
+    """Tell whether fewer ranks may drive all these GPUs, as a JAX process or a lone one can."""
+    ranks = attempt.ranks
+    if not ranks or (ranks > 1 and attempt.format not in ("own", "orbax")):
+        return False
+    return ranks < gpus and gpus % ranks == 0
 
 
-def _changed(attempts: Sequence[RunAttempt], facts: Sequence[_Fact]) -> PlanCheck | None:
-    for fact, word in facts:
-        if (known := [value for value in map(fact, attempts) if value]) and known[0] != known[-1]:
+def _changed(attempts: Sequence[RunAttempt], aspects: Sequence[_Aspect]) -> PlanCheck | None:
+    """Ask for a new plan if one of these aspects differs between the first attempt and the last."""
+    for aspect in aspects:
+        known = [value for value in map(aspect.of, attempts) if value]
+        if known and known[0] != known[-1]:
             first, last = known[0], known[-1]
             ratio = last / first if isinstance(first, int) and isinstance(last, int) else None
-            detail = f"The run went from {word(first)} to {word(last)}."
+            detail = f"The run went from {aspect.describe(first)} to {aspect.describe(last)}."
             return PlanCheck(name="topology", verdict="replan", detail=detail, ratio=ratio)
     return None
 
@@ -94,7 +106,8 @@ def _holds(detail: str) -> PlanCheck:
 
 
 def checkpoint_format(attempts: Sequence[RunAttempt]) -> PlanCheck:
-    known = [each.format for each in attempts if each.format]
+    """Ask for a new plan if the last checkpoints have another format than the first."""
+    known = [attempt.format for attempt in attempts if attempt.format]
     if known and known[0] != known[-1]:
         detail = f"The checkpoints went from {quote(known[0])} to {quote(known[-1])}."
         return PlanCheck(name="format", verdict="replan", detail=detail)

@@ -1,90 +1,104 @@
-"""What saves, restores and relaunches cost in a run."""
+"""Measure what saves, restores and relaunches cost in a run."""
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from statistics import fmean, median
 
 from checkpace._core.documents.review import MedianTime, RunCosts
 from checkpace._core.findings import Finding
 from checkpace._core.samples import Z_95
 from checkpace._core.vocabulary import DAY
-from checkpace._review.accounting import Spent
+from checkpace._review.accounting import TimeAccount
 from checkpace._runlogs import windows
 from checkpace._runlogs.timeline import RunSave, Timeline
 
 ENOUGH_SAVES = 10
+_MOST_INTERVALS = 50
 
 
-def _latest_alike(spent: Sequence[Spent]) -> list[Spent]:
-    """The last attempts that trained, back to a change of topology or format."""
-    trained = [each for each in spent if len(each.attempt.times)]
-    known: dict[int, object] = {}
-
-    def is_alike(each: Spent) -> bool:
-        attempt = each.attempt
-        facts = enumerate((attempt.ranks, attempt.gpus, attempt.layout, attempt.format))
-        return all(known.setdefault(at, fact) == fact for at, fact in facts if fact is not None)
-
-    return list(takewhile(is_alike, reversed(trained)))[::-1]
-
-
-def measure(spent: Sequence[Spent], *, has_steps: bool) -> RunCosts:
-    alike = _latest_alike(spent)
-    saves = _recent_saves(alike)
-    launched = [each for each in alike if each.attempt.launch_seen]
-    resumed = [each for each in launched if each.attempt.restored] or launched
+def measure(accounts: Sequence[TimeAccount], *, has_steps: bool) -> RunCosts:
+    """Measure the costs of the run as it is now, with its latest topology and format."""
+    latest = _since_last_change(accounts)
+    saves = _recent_saves(latest)
+    launched = [account for account in latest if account.attempt.launch_seen]
+    resumed = [account for account in launched if account.attempt.restored] or launched
+    # A downtime begins at the end of one attempt's account, and ends in the next one's.
     downtimes_s = [
-        before.losses_s["downtime"] - before.wait_s * (not before.attempt.after_missing) + e.wait_s
-        for before, e in pairwise(spent)
-        if before.attempt.cause and not e.attempt.after_missing
+        before.losses_s["downtime"] - before.downtime_before_s + after.wait_s
+        for before, after in pairwise(accounts)
+        if before.attempt.cause and not after.attempt.after_missing
     ]
-    intervals_s = [value for each in alike[-50:] for value in each.intervals_s[-50:].tolist()]
+    intervals_s = []
+    for account in latest[-_MOST_INTERVALS:]:
+        intervals_s += account.intervals_s[-_MOST_INTERVALS:].tolist()
     return RunCosts(
-        save=_measured([each.added_s or each.blocked_s or 0 for each in saves]),
-        lag=_measured([each.lag_s for each in saves if each.lag_s is not None]),
-        restore=_measured([each.losses_s["restore"] for each in resumed]),
-        interval=_measured(intervals_s[-50:]),
+        save=_median([save.added_s or save.blocked_s or 0 for save in saves]),
+        lag=_median([save.lag_s for save in saves if save.lag_s is not None]),
+        restore=_median([account.losses_s["restore"] for account in resumed]),
+        interval=_median(intervals_s[-_MOST_INTERVALS:]),
         downtime_s=max(fmean(downtimes_s), 0) if downtimes_s else None,
-        step_s=(alike[-1].attempt.step_s or None) if alike and has_steps else None,
-        bytes=next((each.bytes for each in saves if each.bytes), None),
+        step_s=(latest[-1].attempt.step_s or None) if latest and has_steps else None,
+        bytes=next((save.bytes for save in saves if save.bytes), None),
     )
 
 
-def _recent_saves(spent: Sequence[Spent]) -> list[RunSave]:
-    """Newest first. A day's, so that one night of slow storage is not their median."""
-    whole: list[RunSave] = []
-    partial: list[RunSave] = []
-    for attempt in (each.attempt for each in reversed(spent)):
+def _since_last_change(accounts: Sequence[TimeAccount]) -> list[TimeAccount]:
+    """Return the last attempts that trained, back to a change of topology or format."""
+    latest_setup: dict[str, object] = {}
+    alike: list[TimeAccount] = []
+    for account in reversed(accounts):
+        if not len(account.attempt.times):
+            continue
+        for name in ("ranks", "gpus", "layout", "format"):
+            value = getattr(account.attempt, name)
+            if value is not None and latest_setup.setdefault(name, value) != value:
+                return alike[::-1]
+        alike.append(account)
+    return alike[::-1]
+
+
+def _recent_saves(accounts: Sequence[TimeAccount]) -> list[RunSave]:
+    """Return the last day's saves, newest first, and older ones until there are enough.
+
+    A whole day is taken so that one night of slow storage cannot be the median.
+    """
+    fully_timed: list[RunSave] = []
+    partly_timed: list[RunSave] = []
+    for account in reversed(accounts):
+        attempt = account.attempt
         for save in reversed(attempt.saves):
-            age_s = spent[-1].attempt.end_s - attempt.times[save.mark]
-            if len(whole) >= ENOUGH_SAVES and age_s > DAY:
-                return whole
+            age_s = accounts[-1].attempt.end_s - attempt.times[save.mark]
+            if len(fully_timed) >= ENOUGH_SAVES and age_s > DAY:
+                return fully_timed
             # With no step after it, an asynchronous save shows no slowdown.
-            is_cut = save.asynchronous and windows.is_final(attempt, save)
-            if save.added_s is not None and not is_cut:
-                whole.append(save)
+            hides_slowdown = save.asynchronous and windows.is_final(attempt, save)
+            if save.added_s is not None and not hides_slowdown:
+                fully_timed.append(save)
             elif save.blocked_s is not None:
-                partial.append(save)
-    return whole or partial
+                partly_timed.append(save)
+    return fully_timed or partly_timed
 
 
-def _measured(values: Sequence[float]) -> MedianTime | None:
-    if not (count := len(values)):
+def _median(times_s: Sequence[float]) -> MedianTime | None:
+    """Return the median, with the sign test's 95% interval if there are at least six times."""
+    count = len(times_s)
+    if not count:
         return None
-    ordered = sorted(values)
-    rank = round(count / 2 - Z_95 * math.sqrt(count) / 2 - 0.25) if count > 5 else 0
-    rank = max(rank, count > 5)
-    low_s, high_s = (ordered[rank - 1], ordered[-rank]) if rank else (None, None)
+    ordered = sorted(times_s)
+    low_s = high_s = None
+    if count > 5:
+        rank = max(round(count / 2 - Z_95 * math.sqrt(count) / 2 - 0.25), 1)
+        low_s, high_s = ordered[rank - 1], ordered[-rank]
     return MedianTime(median_s=median(ordered), low_s=low_s, high_s=high_s, count=count)
 
 
 def doubts(timeline: Timeline) -> Iterator[Finding]:
-    """What the record cannot show about its costs."""
+    """Yield a finding for each cost that the run's record cannot show."""
     attempts = timeline.attempts
-    saves = [save for each in attempts for save in each.saves]
-    background = [each for each in saves if each.asynchronous]
-    if not any(each.durable_s is not None for each in background) and (
+    saves = [save for attempt in attempts for save in attempt.saves]
+    background = [save for save in saves if save.asynchronous]
+    if not any(save.durable_s is not None for save in background) and (
         background or (timeline.hints_at_background and saves)
     ):
         yield Finding(
@@ -99,14 +113,14 @@ def doubts(timeline: Timeline) -> Iterator[Finding]:
             message=f"{timeline.name} shows no save, so their cost is hidden in the other parts, "
             "and the work at risk is not known. Give the line that follows each: --saved REGEX",
         )
-    elif timeline.source != "ledger" and all(each.blocked_s is None for each in saves):
+    elif timeline.source != "ledger" and all(save.blocked_s is None for save in saves):
         yield Finding(
             code="saves_not_timed",
             message=f"{timeline.name} does not show how long a save takes, so that time counts as "
             "productive, and the goodput is an upper bound. Record when each save begins too.",
         )
     if timeline.source != "ledger" and any(
-        len(each.times) and not each.launch_seen for each in attempts[1:]
+        len(attempt.times) and not attempt.launch_seen for attempt in attempts[1:]
     ):
         yield Finding(
             code="launch_not_seen",

@@ -1,7 +1,9 @@
-"""Evidence that a failure rate has moved, which can be looked at every day.
+"""Test whether a failure rate has moved, in a way that may be repeated every day.
 
-For a day with d incidents, and exposure e in planned mean times, Page's CUSUMs (1954) are
-U = max(0, U + d ln 2 - e) for a doubled rate and V = max(0, V - d ln 2 + e/2) for a halved one.
+Take a day with d incidents, and an exposure of e planned mean times. Page's cumulative sums
+(CUSUMs, 1954) are U = max(0, U + d ln 2 - e) for a doubled rate, and V = max(0, V - d ln 2 + e/2)
+for a halved one. The rate has moved when a sum reaches a limit, which is raised in proportion where
+incidents come in bursts.
 """
 
 import math
@@ -14,37 +16,39 @@ from checkpace._runlogs.timeline import Floats
 
 _LIMIT = 6.5
 _DAYS_TO_ALARM = 3
-"""A day adds at most this part of the limit, so no night can reach it, even across two days."""
+"""A day adds at most a third of the limit, so one bad night cannot reach it, even over two days."""
 _HEADROOM = 4.0
-"""A sum stops this far above the limit, so that it falls back once the rate has."""
+"""A sum stops this far above the limit, so that it soon falls back once the rate has."""
 _ALLOWED_ERRORS = 0.75
-"""Of the plan's own standard error, given to the plan before the sums begin."""
-_MOST_FROM_PLAN = 2.0
+"""The rate may be off by this many of the plan's standard errors before the sums count it."""
+_MOST_PLAN_DISPERSION = 2.0
 """A fit's dispersion includes the slow wandering of the rate, which is what the sums look for.
 Taken whole, a real cluster's 8 would hide a doubling for months."""
 _LN2 = math.log(2)
-_RISE_PER_MEAN_TIME, _FALL_PER_MEAN_TIME = 2 * _LN2 - 1, (1 - _LN2) / 2
+# On average, the sums grow by this much for each planned mean time at a doubled or a halved rate.
+_SLOPE_IF_DOUBLED = 2 * _LN2 - 1
+_SLOPE_IF_HALVED = (1 - _LN2) / 2
 
 
 @dataclass(frozen=True)
-class Record:
-    """Seconds from the start of the period that is judged."""
+class IncidentHistory:
+    """Holds the incidents and the exposure, in seconds from the start of the judged period."""
 
     incidents: Floats
     clock: Floats
     exposure: Floats
-    """Up to each time of `clock`."""
+    """The exposure up to each time in `clock`."""
 
-    def exposed(self, times: Floats) -> Floats:
+    def exposure_until(self, times: Floats) -> Floats:
         return np.asarray(np.interp(times, self.clock, self.exposure))
 
 
 @dataclass(frozen=True)
-class Side:
-    """The case for one direction, and the stretch that it rests on."""
+class Cusum:
+    """Holds the evidence for a move in one direction, and the days that it rests on."""
 
     strength: float
-    """1 is enough."""
+    """The sum as a share of its limit, so 1 is enough."""
     from_s: float
     incidents: int
     exposure_s: float
@@ -52,78 +56,101 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Drift:
-    risen: Side
-    fallen: Side
+class DriftTest:
+    """Holds the evidence that the rate has risen, and the evidence that it has fallen."""
+
+    risen: Cusum
+    fallen: Cusum
     more_exposure_s: float
-    """Until a doubling would have shown, or the sum that is under way would be decided."""
+    """How much more it takes for a doubling to show, or for a growing sum to be decided."""
 
     @property
-    def stronger(self) -> Side:
-        return max(self.risen, self.fallen, key=lambda side: side.strength)
+    def stronger(self) -> Cusum:
+        return max(self.risen, self.fallen, key=lambda cusum: cusum.strength)
 
 
-def weigh(record: Record, mtbf_s: float, error: float = 0, dispersion: float = 1) -> Drift:
-    """`error` is the standard error of the planned rate's logarithm, and `dispersion` the
-    clustering that the plan's own log showed."""
-    wall_s = float(record.clock[-1])
-    edges = np.arange(max(math.ceil(wall_s / DAY), 1) + 1, dtype=np.float64) * DAY
-    exposed = record.exposed(edges)
-    d, e = np.histogram(record.incidents, edges)[0], np.diff(exposed) / mtbf_s
-    ages = record.exposed(record.incidents)
-    dispersion = min(dispersion, _MOST_FROM_PLAN)
-    overall = max(_dispersion([np.diff(ages, prepend=0)]), dispersion)
+def detect_drift(
+    history: IncidentHistory, mtbf_s: float, rate_error: float = 0, plan_dispersion: float = 1
+) -> DriftTest:
+    """Weigh a run's incidents against the planned mean time between them.
 
-    def side(steps: Floats, lasting: float) -> Side:
-        total, first = _cusum(steps, _LIMIT * overall + _HEADROOM)
-        # A change of rate is no clustering, so each side of it is measured against its own mean.
-        gaps = np.split(np.diff(ages, prepend=0), [int(d[:first].sum())])
-        phi = max(min(_dispersion(gaps), overall), dispersion)
-        if total / phi < _LIMIT < lasting / overall:
-            total, first, phi = lasting, 0, overall
-        rest_s = float(exposed[-1] - exposed[first])
-        return Side(total / _LIMIT / phi, first * DAY, int(d[first:].sum()), rest_s, phi)
+    `rate_error` is the standard error of the planned rate's logarithm, and `plan_dispersion` is
+    how bursty the plan's own log was.
+    """
+    wall_s = float(history.clock[-1])
+    day_edges = np.arange(max(math.ceil(wall_s / DAY), 1) + 1, dtype=np.float64) * DAY
+    exposure = history.exposure_until(day_edges)
+    seen = np.histogram(history.incidents, day_edges)[0]
+    expected = np.diff(exposure) / mtbf_s
+    gaps = np.diff(history.exposure_until(history.incidents), prepend=0)
+    plan_dispersion = min(plan_dispersion, _MOST_PLAN_DISPERSION)
+    overall_dispersion = max(_dispersion([gaps]), plan_dispersion)
 
-    allowance = math.exp(_ALLOWED_ERRORS * error)
-    # A move of under two fifths never builds these sums, but a long run can still prove it.
-    far = math.exp(2 * error)
-    calm = np.argsort(d - e)[: 1 - _DAYS_TO_ALARM]
-    risen = side(
-        np.minimum(d * _LN2 - e * allowance, _LIMIT * dispersion / _DAYS_TO_ALARM),
-        _log_likelihood_ratio(d[calm].sum(), e[calm].sum() * far),
+    def weigh(daily_terms: Floats, whole_run_evidence: float) -> Cusum:
+        total, first_day = _cumulative_sum(daily_terms, _LIMIT * overall_dispersion + _HEADROOM)
+        # A change of rate is not a burst, so the gaps on each side of it have their own mean.
+        sides = np.split(gaps, [int(seen[:first_day].sum())])
+        dispersion = max(min(_dispersion(sides), overall_dispersion), plan_dispersion)
+        # A move of under two fifths never builds up the sum, but a long run can still prove it.
+        if total / dispersion < _LIMIT < whole_run_evidence / overall_dispersion:
+            total, first_day, dispersion = whole_run_evidence, 0, overall_dispersion
+        return Cusum(
+            strength=total / _LIMIT / dispersion,
+            from_s=first_day * DAY,
+            incidents=int(seen[first_day:].sum()),
+            exposure_s=float(exposure[-1] - exposure[first_day]),
+            dispersion=dispersion,
+        )
+
+    allowance = math.exp(_ALLOWED_ERRORS * rate_error)
+    wide_allowance = math.exp(2 * rate_error)
+    # The worst two days are left out of the whole run's evidence, as one bad night may span them.
+    calm_days = np.argsort(seen - expected)[: 1 - _DAYS_TO_ALARM]
+    risen = weigh(
+        np.minimum(seen * _LN2 - expected * allowance, _LIMIT * plan_dispersion / _DAYS_TO_ALARM),
+        _log_likelihood_ratio(seen[calm_days].sum(), expected[calm_days].sum() * wide_allowance),
     )
-    fallen = side(e / allowance / 2 - d * _LN2, -_log_likelihood_ratio(d.sum(), e.sum() / far))
+    fallen = weigh(
+        expected / allowance / 2 - seen * _LN2,
+        -_log_likelihood_ratio(seen.sum(), expected.sum() / wide_allowance),
+    )
 
-    needed = [_LIMIT * overall / _RISE_PER_MEAN_TIME - float(e.sum())]
-    for each, slope in ((risen, _RISE_PER_MEAN_TIME), (fallen, _FALL_PER_MEAN_TIME)):
-        if each.strength > 0.5:
-            needed.append((1 - each.strength) * _LIMIT * each.dispersion / slope)
-    days_s = (_DAYS_TO_ALARM * DAY - wall_s, (1 - risen.strength) * DAY * (risen.strength > 0.5))
-    return Drift(risen, fallen, max(max(needed) * mtbf_s, *days_s, 0))
+    # The verdict is open until a doubling would have shown, and while a sum is half way there.
+    mean_times_needed = [_LIMIT * overall_dispersion / _SLOPE_IF_DOUBLED - float(expected.sum())]
+    for cusum, slope in ((risen, _SLOPE_IF_DOUBLED), (fallen, _SLOPE_IF_HALVED)):
+        if cusum.strength > 0.5:
+            mean_times_needed.append((1 - cusum.strength) * _LIMIT * cusum.dispersion / slope)
+    needed_s = [max(mean_times_needed) * mtbf_s, _DAYS_TO_ALARM * DAY - wall_s, 0]
+    if risen.strength > 0.5:
+        needed_s.append((1 - risen.strength) * DAY)
+    return DriftTest(risen, fallen, max(needed_s))
 
 
-def _cusum(steps: Floats, most: float) -> tuple[float, int]:
-    """Its value now, and the day from which it has been above zero."""
-    total, first = 0.0, 0
-    for day, step in enumerate(steps.tolist(), 1):
-        total = min(total + step, most)
+def _cumulative_sum(daily_terms: Floats, most: float) -> tuple[float, int]:
+    """Return the sum's value now, and the day from which it has been above zero."""
+    total, first_day = 0.0, 0
+    for next_day, term in enumerate(daily_terms.tolist(), 1):
+        total = min(total + term, most)
         if total <= 0:
-            total, first = 0.0, day
-    return total, first
+            total, first_day = 0.0, next_day
+    return total, first_day
 
 
 def _dispersion(stretches: list[Floats]) -> float:
-    """The gaps' squared coefficient of variation, less half its standard error under Poisson."""
-    relative = [each / each.mean() for each in stretches if len(each) > 1 and each.any()]
-    freedom = sum(len(each) - 1 for each in relative)
+    """Measure how bursty these stretches of gaps are, where 1 stands for a Poisson process.
+
+    It is the gaps' squared coefficient of variation, less half its standard error under Poisson.
+    """
+    relative = [gaps / gaps.mean() for gaps in stretches if len(gaps) > 1 and gaps.any()]
+    freedom = sum(len(gaps) - 1 for gaps in relative)
     if freedom < 2:
         return 1.0
-    squares = sum(float(((each - 1) ** 2).sum()) for each in relative)
+    squares = sum(float(((gaps - 1) ** 2).sum()) for gaps in relative)
     return max(squares / freedom - 1 / math.sqrt(freedom), 1.0)
 
 
 def _log_likelihood_ratio(incidents: float, expected: float) -> float:
-    """Of the rate that was seen against the planned one. Negative where it was lower."""
+    """Weigh the rate that was seen against the planned one. It is negative for a lower rate."""
     if not expected:
         return 0.0
     ratio = incidents * math.log(incidents / expected) if incidents else 0

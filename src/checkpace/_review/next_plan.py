@@ -10,27 +10,27 @@ from checkpace._core.options import changed_options, options_of
 from checkpace._core.units import SHORTEST_S
 from checkpace._core.wording import format_bytes, format_duration
 from checkpace._review.advice import FEWEST_EVENTS
-from checkpace._review.reviewing import Reviewed
+from checkpace._review.reviewing import ReviewResult
 
 
-def next_plan_options(reviewed: Reviewed) -> dict[str, Any] | None:
+def next_plan_options(result: ReviewResult) -> dict[str, Any] | None:
     """Return the fields of the new plan's inputs: what the run measured, and the old limits.
 
     Return None while the plan stands, or while the run says too little to make one.
     """
-    review, planned = reviewed.document, reviewed.basis
+    review, plan = result.document, result.plan
     costs = review.costs
-    old = planned.plan.inputs if planned.plan else None
-    save_s = costs.save.median_s if costs.save else planned.pacing.save_s
-    mtbf_s = _mtbf_s(reviewed)
+    old = plan.document.inputs if plan.document else None
+    save_s = costs.save.median_s if costs.save else plan.pacing.save_s
+    mtbf_s = _mtbf_s(result)
     if review.verdict not in ("replan", "no_plan") or not mtbf_s or save_s is None:
         return None
     measured: dict[str, float | None] = {
         "mtbf_s": mtbf_s,
         "save_s": max(save_s, SHORTEST_S),
-        "lag_s": costs.lag.median_s if costs.lag else planned.pacing.lag_s,
+        "lag_s": costs.lag.median_s if costs.lag else plan.pacing.lag_s,
         "restore_s": old.restore_s if old else None,
-        "downtime_s": costs.downtime_s or (planned.plan.downtime_s if planned.plan else None),
+        "downtime_s": costs.downtime_s or (plan.document.downtime_s if plan.document else None),
     }
     if costs.restore:
         measured["restore_s"] = costs.restore.median_s
@@ -46,9 +46,9 @@ def next_plan_options(reviewed: Reviewed) -> dict[str, Any] | None:
         measured["step_time_s"] = float(f"{max(costs.step_s or old.step_time_s, SHORTEST_S):.4g}")
 
     options = {key: value for key, value in measured.items() if value}
-    if planned.plan and planned.plan.time_limit:
+    if plan.document and plan.document.time_limit:
         # The old plan may have found the limit in a log, which the new one will not have.
-        options["time_limit_s"] = planned.plan.time_limit.limit_s
+        options["time_limit_s"] = plan.document.time_limit.limit_s
     if old:
         options |= {key: value for key, value in _carried_over(old).items() if key not in measured}
     return options
@@ -64,11 +64,11 @@ def _size_ratio(review: Review) -> float | None:
     return next(check.ratio for check in review.checks if check.name == "topology")
 
 
-def _mtbf_s(reviewed: Reviewed) -> float | None:
-    review, observed = reviewed.document, reviewed.document.evidence.observed
-    if moved := reviewed.moved:
+def _mtbf_s(result: ReviewResult) -> float | None:
+    review, observed = result.document, result.document.evidence.observed
+    if new_rate := result.new_rate:
         # With no interruption since the change, all that is known is a bound.
-        return moved.mtbf_s or moved.low_s
+        return new_rate.mtbf_s or new_rate.low_s
     if review.planned_mtbf_s:
         return review.planned_mtbf_s / (_size_ratio(review) or 1)
     return observed.mtbf_s if observed.events >= FEWEST_EVENTS else None

@@ -1,4 +1,4 @@
-"""The run's own failure rate, against the plan's."""
+"""Compare the run's own failure rate with the plan's."""
 
 import math
 from collections.abc import Sequence
@@ -11,88 +11,106 @@ from checkpace._core.documents.review import PlanCheck, RateEvidence, Verdict
 from checkpace._core.solve import boundary
 from checkpace._core.wording import counted, format_duration, format_number, format_timestamp
 from checkpace._review import drift
-from checkpace._review.accounting import Spent
-from checkpace._review.basis import Basis
+from checkpace._review.accounting import TimeAccount
+from checkpace._review.active_plan import ActivePlan
 
 _TAIL = 0.025
 
 
 @dataclass(frozen=True)
-class Judged:
+class RateJudgement:
+    """Holds the check of the failure rate, and what it rests on."""
+
     check: PlanCheck
     evidence: RateEvidence
-    moved: Rate | None = None
-    """The rate since it moved."""
+    new_rate: Rate | None = None
+    """The rate since it moved, if it moved by more than the threshold."""
 
 
-def judge_rate(spent: Sequence[Spent], basis: Basis, threshold: float, since_s: float) -> Judged:
-    record, from_s = _record(spent, basis, since_s)
-    observed = rate(len(record.incidents), float(record.exposure[-1]))
+def judge_rate(
+    accounts: Sequence[TimeAccount], plan: ActivePlan, threshold: float, since_s: float
+) -> RateJudgement:
+    """Ask for a new plan if the rate has moved beyond chance, and by more than the threshold."""
+    history, from_s = _incident_history(accounts, plan, since_s)
+    observed = _rate(len(history.incidents), float(history.exposure[-1]))
     seen = f"{counted(observed.events, 'interruption')} in {format_duration(observed.exposure_s)}"
-    if not (mtbf_s := basis.pacing.mtbf_s):
-        none = RateEvidence(from_s=from_s, observed=observed)
-        return Judged(PlanCheck(name="failure_rate", verdict="no_plan", detail=f"{seen}."), none)
-    found = drift.weigh(record, mtbf_s, basis.error, basis.dispersion)
-    side, moved = found.stronger, None
-    ratio = observed.events * mtbf_s / observed.exposure_s if observed.exposure_s else None
-    verdict: Verdict = "too_early" if found.more_exposure_s else "holds"
-    detail = f"{seen}, where the plan expects {format_number(observed.exposure_s / mtbf_s)}."
-    if side.strength >= 1 and side.exposure_s:
-        ratio, verdict = side.incidents * mtbf_s / side.exposure_s, "holds"
-        if abs(ratio - 1) > threshold:
-            moved, verdict = rate(side.incidents, side.exposure_s), "replan"
+    mtbf_s = plan.pacing.mtbf_s
+    if not mtbf_s:
+        check = PlanCheck(name="failure_rate", verdict="no_plan", detail=f"{seen}.")
+        return RateJudgement(check, RateEvidence(from_s=from_s, observed=observed))
+
+    test = drift.detect_drift(history, mtbf_s, plan.rate_error, plan.dispersion)
+    cusum, new_rate = test.stronger, None
+    verdict: Verdict
+    ratio: float | None
+    if cusum.strength >= 1 and cusum.exposure_s:
+        ratio = cusum.incidents * mtbf_s / cusum.exposure_s
         detail = (
-            f"{counted(side.incidents, 'interruption')} in {format_duration(side.exposure_s)} "
-            f"since {format_timestamp(from_s + side.from_s)[:10]}, where the plan expects "
-            f"{format_number(side.exposure_s / mtbf_s)}"
-            f"{f': {format_number(ratio)} times the rate' if ratio else ''}"
-            f"{'' if moved else ', which is within the threshold'}."
+            f"{counted(cusum.incidents, 'interruption')} in {format_duration(cusum.exposure_s)} "
+            f"since {format_timestamp(from_s + cusum.from_s)[:10]}, where the plan expects "
+            f"{format_number(cusum.exposure_s / mtbf_s)}"
         )
+        if ratio:
+            detail += f": {format_number(ratio)} times the rate"
+        if abs(ratio - 1) > threshold:
+            verdict, new_rate = "replan", _rate(cusum.incidents, cusum.exposure_s)
+            detail += "."
+        else:
+            verdict = "holds"
+            detail += ", which is within the threshold."
+    else:
+        ratio = observed.events * mtbf_s / observed.exposure_s if observed.exposure_s else None
+        verdict = "too_early" if test.more_exposure_s else "holds"
+        detail = f"{seen}, where the plan expects {format_number(observed.exposure_s / mtbf_s)}."
+
+    attempts = [account.attempt for account in accounts]
+    interrupted = [attempt for attempt in attempts if attempt.cause and attempt.end_s >= from_s]
+    if (left_out := len(interrupted) - observed.events) > 0:
+        detail += f" A plan leaves out {left_out:,} more, by cause or as a crash at start-up."
     evidence = RateEvidence(
         from_s=from_s,
         observed=observed,
-        risen=found.risen.strength,
-        fallen=found.fallen.strength,
-        dispersion=side.dispersion,
-        more_exposure_s=found.more_exposure_s if verdict == "too_early" else None,
+        risen=test.risen.strength,
+        fallen=test.fallen.strength,
+        dispersion=cusum.dispersion,
+        more_exposure_s=test.more_exposure_s if verdict == "too_early" else None,
     )
-    ended = sum(bool(each.attempt.cause) and each.attempt.end_s >= from_s for each in spent)
-    if (others := ended - observed.events) > 0:
-        detail += f" A plan leaves out {others:,} more, by cause or as a crash at start-up."
     check = PlanCheck(name="failure_rate", verdict=verdict, detail=detail, ratio=ratio)
-    return Judged(check, evidence, moved)
+    return RateJudgement(check, evidence, new_rate)
 
 
-def _record(spent: Sequence[Spent], basis: Basis, since_s: float) -> tuple[drift.Record, float]:
-    """With the interruptions that the plan's own fit would count, and the time of its zero."""
-    counting = basis.counting
-    from_s = min(max(spent[0].start_s, since_s), spent[-1].attempt.end_s)
-    now_s = spent[0].start_s - spent[0].wait_s - from_s
+def _incident_history(
+    accounts: Sequence[TimeAccount], plan: ActivePlan, since_s: float
+) -> tuple[drift.IncidentHistory, float]:
+    """Collect the interruptions that the plan's own fit would count. Also return the start."""
+    rules = plan.log_inputs
+    from_s = min(max(accounts[0].start_s, since_s), accounts[-1].attempt.end_s)
+    now_s = accounts[0].start_s - accounts[0].wait_s - from_s
     clock, exposure, incidents = [0.0], [0.0], []
-    for each in spent:
-        attempt, began_s = each.attempt, max(now_s + each.wait_s, 0)
-        now_s += each.wall_s
+    for account in accounts:
+        cause, began_s = account.attempt.cause, max(now_s + account.wait_s, 0)
+        now_s += account.wall_s
         if now_s < 0:
             continue
         clock += [began_s, now_s]
         exposure += [exposure[-1], exposure[-1] + now_s - began_s]
-        is_early = attempt.cause == "crash" and each.wall_s - each.wait_s <= counting.burn_in_s
-        if attempt.cause in counting.causes and not is_early:
+        is_early_crash = cause == "crash" and account.wall_s - account.wait_s <= rules.burn_in_s
+        if cause in rules.causes and not is_early_crash:
             incidents.append(now_s)
-    return drift.Record(np.array(incidents), np.array(clock), np.array(exposure)), from_s
+    return drift.IncidentHistory(np.array(incidents), np.array(clock), np.array(exposure)), from_s
 
 
-def rate(events: int, exposure_s: float) -> Rate:
-    """With Garwood's exact 95% interval, as in a fit, but without the wait to import SciPy."""
+def _rate(events: int, exposure_s: float) -> Rate:
+    """Give a rate Garwood's exact 95% interval, as a fit does, but with no wait to import SciPy."""
     counts = np.arange(events + 1)
-    factorials = np.log(np.maximum(counts, 1)).cumsum()
+    log_factorials = np.log(np.maximum(counts, 1)).cumsum()
 
-    def up_to(most: int, mean: float) -> float:
-        return float(np.exp(counts * math.log(mean) - mean - factorials)[: most + 1].sum())
+    def poisson_cdf(count: int, mean: float) -> float:
+        return float(np.exp(counts * math.log(mean) - mean - log_factorials)[: count + 1].sum())
 
     far = 10.0 * (events + 1)
-    most = boundary(lambda mean: up_to(events, mean) > _TAIL, 1e-3, far, 40)
-    least = boundary(lambda mean: up_to(events - 1, mean) > 1 - _TAIL, 1e-3, far, 40)
+    most = boundary(lambda mean: poisson_cdf(events, mean) > _TAIL, 1e-3, far, 40)
+    least = boundary(lambda mean: poisson_cdf(events - 1, mean) > 1 - _TAIL, 1e-3, far, 40)
     return Rate(
         events=events,
         exposure_s=exposure_s,

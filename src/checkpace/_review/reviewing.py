@@ -1,4 +1,4 @@
-"""From a run's record to its review."""
+"""Make the review of a run from its record."""
 
 import math
 import time
@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from checkpace._core.documents.fit import Rate
 from checkpace._core.documents.logs import LogInputs
+from checkpace._core.documents.measured import NoticeShare
 from checkpace._core.documents.review import (
     AtRisk,
     PlanCheck,
@@ -20,16 +21,17 @@ from checkpace._core.endings import Ending
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.samples import notice_share
-from checkpace._core.vocabulary import CAUSES, HOUR, Progress
+from checkpace._core.vocabulary import CAUSES, MINUTE, Progress
 from checkpace._core.wording import counted
 from checkpace._review import advice, checks, compute, costs
-from checkpace._review.accounting import LOSSES, Spent, account
-from checkpace._review.basis import Basis, find_basis, predicted
+from checkpace._review.accounting import LOSSES, TimeAccount, account_for_time
+from checkpace._review.active_plan import ActivePlan, find_plan, predicted_losses
 from checkpace._review.rate import judge_rate
 from checkpace._runlogs.read import read_run
 from checkpace._runlogs.repair import missing_finding
 from checkpace._runlogs.timeline import Timeline
 
+_TIME_ZONE_STEP_S = 15 * MINUTE
 _GUESSES: tuple[tuple[Ending, str], ...] = (
     ("silent", "ended with no cause, which is taken for hardware"),
     ("signal", "got a signal, which is taken for preemption"),
@@ -37,160 +39,192 @@ _GUESSES: tuple[tuple[Ending, str], ...] = (
 
 
 @dataclass(frozen=True)
-class Reviewed:
-    """With what a new plan needs beyond the document."""
+class ReviewResult:
+    """Holds a review, and what else it takes to propose a new plan."""
 
     document: Review
-    basis: Basis
-    moved: Rate | None
+    plan: ActivePlan
+    new_rate: Rate | None
+    """The failure rate since it moved, if it did."""
 
 
-def review_run(inputs: ReviewInputs, progress: Progress | None) -> Reviewed:
+def review_run(inputs: ReviewInputs, progress: Progress | None) -> ReviewResult:
+    """Read a run's record, account for its time, and hold it against its plan."""
     timeline = read_run(inputs, progress)
-    basis = _joined(timeline, inputs, progress)
-    spent, findings = account(timeline)
-    if not (wall_s := sum(each.wall_s for each in spent)):
+    plan = find_plan(timeline, inputs.plan)
+    if inputs.scheduler_log:
+        plan = _add_scheduler_log(timeline, plan, inputs, progress)
+
+    accounts, accounting_findings = account_for_time(timeline)
+    wall_s = sum(account.wall_s for account in accounts)
+    if not wall_s:
         raise InputError(f"{timeline.name}: covers no time yet. Try again once the job has run.")
-    productive_s = sum(each.productive_s for each in spent)
-    losses_s = {loss: sum(each.losses_s[loss] for each in spent) for loss in LOSSES}
-    queue_s = sum(each.queue_s for each in spent)
-    measured = costs.measure(spent, has_steps=timeline.has_steps)
+    productive_s = sum(account.productive_s for account in accounts)
+    losses_s = {loss: sum(account.losses_s[loss] for account in accounts) for loss in LOSSES}
+    queue_s = sum(account.queue_s for account in accounts)
+    largest_loss = max(LOSSES, key=lambda loss: losses_s[loss])
+    measured = costs.measure(accounts, has_steps=timeline.has_steps)
 
     since_s = -math.inf if inputs.since_s is None else inputs.since_s
-    judged = [e for e in spent[basis.first :] if e.attempt.raw_end_s > since_s] or spent[-1:]
-    rate = judge_rate(judged, basis, inputs.threshold, since_s)
-    own = [each.attempt for each in judged if each.attempt.recorded] or timeline.attempts
+    under_plan = accounts[plan.first_attempt :]
+    judged = [account for account in under_plan if account.attempt.raw_end_s > since_s]
+    judged = judged or accounts[-1:]
+    rate = judge_rate(judged, plan, inputs.threshold, since_s)
+    recorded = [account.attempt for account in judged if account.attempt.recorded]
+    recorded = recorded or timeline.attempts
     all_checks = (
         rate.check,
-        checks.save_cost(measured.save, basis.pacing.save_s, inputs.threshold),
-        checks.topology(own, basis, inputs.gpus),
-        checks.checkpoint_format(own),
+        checks.save_cost(measured.save, plan.pacing.save_s, inputs.threshold),
+        checks.topology(recorded, plan, inputs.gpus),
+        checks.checkpoint_format(recorded),
     )
     verdict = _verdict(all_checks, times_saves=bool(measured.save))
 
-    gpus = compute.gpus_of(spent, inputs.gpus)
-    mfu, mfu_overall = compute.mfu(spent, gpus, inputs, timeline)
-    largest = max(LOSSES, key=losses_s.__getitem__)
-    causes = Counter(each.attempt.cause for each in spent)
-    noticed = [each for each in spent if each.attempt.noticed and each.attempt.ended != "finished"]
+    gpus = compute.gpus_of(accounts, inputs.gpus)
+    mfu, mfu_overall = compute.mfu(accounts, gpus, inputs, timeline)
+    causes = Counter(account.attempt.cause for account in accounts)
     findings = [
         *timeline.findings,
         *missing_finding(timeline.attempts),
-        *findings,
-        *basis.findings,
+        *accounting_findings,
+        *plan.findings,
         *costs.doubts(timeline),
-        *advice.beyond_the_plan(spent, measured, basis),
-        *_guesses(timeline),
+        *advice.shortfall_findings(accounts, measured, plan),
+        *_guessed_causes(timeline),
         *compute.above_peak(mfu),
     ]
+    now_s = time.time()
     document = Review(
         findings=tuple(findings),
         inputs=inputs,
         run=timeline.name,
         source=timeline.source,
-        reviewed_at_s=(now_s := time.time()),
-        clock_offset_s=round((timeline.now_s - now_s) / 900) * 900,
+        reviewed_at_s=now_s,
+        clock_offset_s=round((timeline.now_s - now_s) / _TIME_ZONE_STEP_S) * _TIME_ZONE_STEP_S,
         goodput=productive_s / wall_s,
         goodput_without_queue=min(productive_s / (wall_s - queue_s or wall_s), 1),
-        losses={loss: each / wall_s for loss, each in losses_s.items()},
+        losses={loss: lost_s / wall_s for loss, lost_s in losses_s.items()},
         wall_s=wall_s,
         productive_s=productive_s,
         losses_s=losses_s,
         queue_s=queue_s,
-        gpu_hours_lost={
-            loss: sum(each.losses_s[loss] * n for each, n in zip(spent, gpus, strict=True)) / HOUR
-            for loss in LOSSES
-        }
-        if all(gpus)
-        else None,
-        largest_loss=largest,
+        gpu_hours_lost=compute.gpu_hours_lost(accounts, gpus),
+        largest_loss=largest_loss,
         remedy=advice.remedy(
-            largest,
+            largest_loss,
             measured,
-            rate.moved or rate.evidence.observed,
-            basis.pacing.mtbf_s,
-            spent,
+            rate.new_rate or rate.evidence.observed,
+            plan.pacing.mtbf_s,
+            accounts,
         ),
-        predicted=predicted(basis, measured),
+        predicted=predicted_losses(plan, measured),
         mfu=mfu,
         mfu_overall=mfu_overall,
         interruptions=sum(causes[cause] for cause in CAUSES),
         causes={cause: causes[cause] for cause in CAUSES},
-        notices=notice_share(sum(map(_was_rescued, noticed)), len(noticed)),
-        at_risk=_at_risk(spent, timeline),
+        notices=_notices(accounts),
+        at_risk=_at_risk(accounts, timeline),
         costs=measured,
-        planned_interval_s=basis.pacing.interval_s,
-        planned_mtbf_s=basis.pacing.mtbf_s,
+        planned_interval_s=plan.pacing.interval_s,
+        planned_mtbf_s=plan.pacing.mtbf_s,
         replan=verdict == "replan",
         verdict=verdict,
         checks=all_checks,
         evidence=rate.evidence,
-        attempts=tuple(_attempt(e, n, timeline) for e, n in zip(spent, gpus, strict=True)),
+        attempts=tuple(
+            _as_record(account, size, timeline)
+            for account, size in zip(accounts, gpus, strict=True)
+        ),
     )
-    return Reviewed(document, basis, rate.moved)
+    return ReviewResult(document, plan, rate.new_rate)
 
 
-def _joined(timeline: Timeline, inputs: ReviewInputs, progress: Progress | None) -> Basis:
-    basis = find_basis(timeline, inputs.plan)
-    if not inputs.scheduler_log:
-        return basis
-    # Here, as it needs Polars.
+def _add_scheduler_log(
+    timeline: Timeline, plan: ActivePlan, inputs: ReviewInputs, progress: Progress | None
+) -> ActivePlan:
+    """Add the scheduler's log to the timeline. Return the plan with its first attempt updated."""
+    # It is imported here because it needs Polars, which the review of a ledger does not.
     from checkpace._review.scheduler import join
 
+    # --column and --date-format describe the scheduler's log only if the run's record has no use
+    # for them.
     log = LogInputs(
         logs=inputs.scheduler_log,
-        treat=basis.counting.treat | inputs.treat,
+        treat=plan.log_inputs.treat | inputs.treat,
         column={} if timeline.source == "events" else inputs.column,
         date_format=inputs.date_format if timeline.source == "ledger" else None,
     )
-    followed = timeline.attempts[basis.first]
+    first = timeline.attempts[plan.first_attempt]
     join(timeline, log, progress)
-    first = next(at for at, each in enumerate(timeline.attempts) if each is followed)
-    return replace(basis, first=first * bool(basis.first))
+    if plan.first_attempt == 0:
+        return plan
+    # The log may have added attempts before that one.
+    index = next(index for index, attempt in enumerate(timeline.attempts) if attempt is first)
+    return replace(plan, first_attempt=index)
 
 
-def _verdict(found: Sequence[PlanCheck], *, times_saves: bool) -> Verdict:
-    rate, save = found[0].verdict, found[1].verdict
-    if any(each.verdict == "replan" for each in found):
+def _verdict(all_checks: Sequence[PlanCheck], *, times_saves: bool) -> Verdict:
+    """Sum up the checks. Only the failure rate and the save cost can be too early to tell."""
+    verdicts = {check.name: check.verdict for check in all_checks}
+    if "replan" in verdicts.values():
         return "replan"
-    return "too_early" if rate == "holds" and save == "too_early" and times_saves else rate
+    if verdicts["failure_rate"] == "holds" and verdicts["save_cost"] == "too_early" and times_saves:
+        return "too_early"
+    return verdicts["failure_rate"]
 
 
-def _was_rescued(spent: Spent) -> bool:
-    last = spent.attempt.last_step or 0
-    return (
-        bool((save := spent.attempt.durable) and save.step >= last) or last <= spent.kept < math.inf
-    )
+def _notices(accounts: Sequence[TimeAccount]) -> NoticeShare | None:
+    """Count the attempts that a notice ended, and those of them that lost no step."""
+    sent = saved = 0
+    for account in accounts:
+        attempt = account.attempt
+        if attempt.noticed and attempt.ended != "finished":
+            sent += 1
+            last_step, save = attempt.last_step or 0, attempt.durable
+            if (save and save.step >= last_step) or last_step <= account.kept_step < math.inf:
+                saved += 1
+    return notice_share(saved, sent)
 
 
-def _at_risk(spent: Sequence[Spent], timeline: Timeline) -> AtRisk:
-    last = spent[-1].attempt
-    saver = next((each.attempt for each in reversed(spent) if each.attempt.durable), None)
-    save = saver and saver.durable
-    step = save.step if save and saver is last else last.restored or (save and save.step)
-    is_training = last.ended == "running" and len(last.times) > 0
-    at_s = None
-    if saver and save:
-        at_s = float(saver.times[save.mark]) + (save.durable_s or 0) - saver.clock_lost_s
-    since_s = max(timeline.now_s - last.raw_end_s, 0) * is_training
-    unseen_s = spent[-1].unseen_s + since_s
-    steps = max((last.last_step or 0) - (step or 0), 0) + unseen_s // (last.step_s or math.inf)
-    is_open = last.ended != "finished"
+def _at_risk(accounts: Sequence[TimeAccount], timeline: Timeline) -> AtRisk:
+    """Work out what has been trained since the last durable save."""
+    account = accounts[-1]
+    last = account.attempt
+    durable_step, durable_at_s = last.restored, None
+    for earlier in reversed(accounts):
+        saver = earlier.attempt
+        if save := saver.durable:
+            if saver is last or not last.restored:
+                durable_step = save.step
+            began_s = float(saver.times[save.mark])
+            durable_at_s = began_s + (save.durable_s or 0) - saver.clock_lost_s
+            break
+
+    work_s = steps = 0.0
+    if last.ended != "finished":
+        is_training = last.ended == "running" and len(last.times) > 0
+        since_last_record_s = max(timeline.now_s - last.raw_end_s, 0) if is_training else 0
+        work_s = account.unsaved_s + since_last_record_s
+        steps = max((last.last_step or 0) - (durable_step or 0), 0)
+        if last.step_s:
+            steps += (account.unseen_s + since_last_record_s) // last.step_s
     return AtRisk(
-        work_s=(spent[-1].unsaved_s + since_s) * is_open,
-        steps=int(steps * is_open) if timeline.has_steps else None,
-        durable_step=int(step) if step and timeline.has_steps else None,
-        durable_at_s=at_s,
+        work_s=work_s,
+        steps=int(steps) if timeline.has_steps else None,
+        durable_step=int(durable_step) if durable_step and timeline.has_steps else None,
+        durable_at_s=durable_at_s,
         seen_at_s=last.raw_end_s,
     )
 
 
-def _guesses(timeline: Timeline) -> Iterator[Finding]:
-    ends = Counter(each.ended for each in timeline.attempts)
-    if ends["silent"] or ends["signal"]:
-        guesses = [
-            f"{counted(ends[end], 'attempt')} {guess}" for end, guess in _GUESSES if ends[end]
-        ]
+def _guessed_causes(timeline: Timeline) -> Iterator[Finding]:
+    endings = Counter(attempt.ended for attempt in timeline.attempts)
+    guesses = [
+        f"{counted(endings[ending], 'attempt')} {guess}"
+        for ending, guess in _GUESSES
+        if endings[ending]
+    ]
+    if guesses:
         yield Finding(
             code="causes_assumed",
             message=f"{', and '.join(guesses)}. A cancellation or a time limit looks the same, and "
@@ -198,14 +232,14 @@ def _guesses(timeline: Timeline) -> Iterator[Finding]:
         )
 
 
-def _attempt(spent: Spent, gpus: int, timeline: Timeline) -> ReviewedAttempt:
-    attempt = spent.attempt
+def _as_record(account: TimeAccount, gpus: int, timeline: Timeline) -> ReviewedAttempt:
+    attempt = account.attempt
 
     def step(value: float | None) -> int | None:
         return int(value) if value is not None and timeline.has_steps else None
 
     return ReviewedAttempt(
-        start_s=spent.start_s,
+        start_s=account.start_s,
         end_s=attempt.raw_end_s + attempt.held_s,
         ended=attempt.ended,
         cause=attempt.cause,
@@ -213,9 +247,9 @@ def _attempt(spent: Spent, gpus: int, timeline: Timeline) -> ReviewedAttempt:
         gpus=gpus or None,
         first_step=step(attempt.restored),
         last_step=step(attempt.last_step),
-        kept_step=step(attempt.last_step and min(spent.kept, attempt.last_step)),
-        saves=sum(each.is_durable for each in attempt.saves),
-        productive_s=spent.productive_s,
-        losses_s=spent.losses_s,
-        queue_s=spent.queue_s,
+        kept_step=step(attempt.last_step and min(account.kept_step, attempt.last_step)),
+        saves=sum(save.is_durable for save in attempt.saves),
+        productive_s=account.productive_s,
+        losses_s=account.losses_s,
+        queue_s=account.queue_s,
     )

@@ -10,7 +10,7 @@ from checkpace._core.findings import Finding
 from checkpace._core.units import SHORTEST_S
 from checkpace._core.wording import format_bytes, format_number
 from checkpace._review import costs as run_costs
-from checkpace._review.accounting import account
+from checkpace._review.accounting import account_for_time
 from checkpace._runlogs.read import read_run
 
 _SOURCE_NAMES = {"ledger": "a ledger", "megatron": "Megatron's log", "events": "a table of events"}
@@ -26,7 +26,8 @@ _ABOUT_TOTALS = ("went_back", "attempts_overlap", "starts_midway")
 def of_run(inputs: RunInputs, given: dict[str, Any]) -> FoundCosts:
     """Take the median costs that a review of the run would show."""
     path, timeline = inputs.sources[0], read_run(inputs, None)
-    measured = run_costs.measure(account(timeline)[0], has_steps=timeline.has_steps)
+    accounts, _ = account_for_time(timeline)
+    measured = run_costs.measure(accounts, has_steps=timeline.has_steps)
     save, size = measured.save, measured.bytes
     if not (save or "save_s" in given):
         remedy = _HOW_TO_TIME_A_SAVE.get(timeline.source, _HOW_TO_TIME_A_SAVE["log"])

@@ -1,4 +1,4 @@
-"""The plan that a run is held against: the one given, or the one that its ledger names."""
+"""Find the plan that a run is held against: the one given, or the one that its ledger names."""
 
 import math
 from contextlib import suppress
@@ -17,53 +17,57 @@ from checkpace._planning.losses import LossModel
 from checkpace._planning.survival import Survival
 from checkpace._runlogs.timeline import Timeline
 
-_WIDTH = 2 * 1.96
+_STANDARD_ERRORS_IN_95 = 2 * 1.96
 _SHORTEST_S = 1e-6
 
 
 @dataclass(frozen=True)
-class Basis:
+class ActivePlan:
+    """Holds what is known of the plan. A ledger has its main numbers even if its file is gone."""
+
     pacing: Pacing
-    plan: Plan | None
-    first: int
-    """The attempt from which the run has followed it."""
+    """The planned interval, mean time and save cost. They are None for a run with no plan."""
+    document: Plan | None
+    first_attempt: int
+    """The index of the attempt from which the run has followed the plan."""
     is_followed: bool
-    """Whether the run's ledger names it."""
+    """Whether the run's ledger names this plan."""
     findings: list[Finding] = field(default_factory=list)
 
     @property
-    def counting(self) -> LogInputs:
-        """Says what an interruption is."""
-        return self.plan.inputs if self.plan else LogInputs()
+    def log_inputs(self) -> LogInputs:
+        """Return the options that say what the plan counts as an interruption."""
+        return self.document.inputs if self.document else LogInputs()
 
     @property
-    def error(self) -> float:
-        """Of the planned rate's logarithm."""
-        mtbf = self.plan and self.plan.mtbf
-        return (
-            math.log(mtbf.high_s / mtbf.low_s) / _WIDTH
-            if mtbf and mtbf.high_s and mtbf.low_s
-            else 0
-        )
+    def rate_error(self) -> float:
+        """Return the standard error of the planned rate's logarithm, or 0 for a typed rate."""
+        mtbf = self.document.mtbf if self.document else None
+        if not (mtbf and mtbf.high_s and mtbf.low_s):
+            return 0
+        return math.log(mtbf.high_s / mtbf.low_s) / _STANDARD_ERRORS_IN_95
 
     @property
     def dispersion(self) -> float:
-        """How bursty the plan's own log was."""
-        causes = self.plan.fit.causes.values() if self.plan and self.plan.fit else ()
-        incidents = sum(each.incidents for each in causes)
-        bursts = sum(
-            each.incidents
-            * (each.calendar.dispersion if each.calendar and each.calendar.bursts else 1)
-            for each in causes
-        )
-        return max(bursts / incidents, 1) if incidents else 1
+        """Return how bursty the plan's own log was, where 1 stands for no bursts."""
+        if not (self.document and self.document.fit):
+            return 1
+        incidents, weighted = 0, 0.0
+        for cause in self.document.fit.causes.values():
+            calendar = cause.calendar
+            dispersion = calendar.dispersion if calendar and calendar.bursts else 1
+            incidents += cause.incidents
+            weighted += cause.incidents * dispersion
+        return max(weighted / incidents, 1) if incidents else 1
 
 
-def find_basis(timeline: Timeline, path: str | None) -> Basis:
-    pacings = [each.pacing for each in timeline.attempts]
+def find_plan(timeline: Timeline, path: str | None) -> ActivePlan:
+    """Load the plan in `path`, or else the one that the run's last attempts followed."""
+    pacings = [attempt.pacing for attempt in timeline.attempts]
     own = next(filter(None, reversed(pacings)), Pacing())
-    plan, findings = Plan._load(path) if path else _named(own), []
+    plan = Plan._load(path) if path else _load_if_unchanged(own)
     pacing = _pacing_of(plan) if plan else own
+    findings = []
     if plan and not (pacing.interval_s and pacing.mtbf_s):
         raise InputError(f"{path}: has no feasible interval, so no run follows it. Give another.")
     if not plan and own.plan:
@@ -75,14 +79,17 @@ def find_basis(timeline: Timeline, path: str | None) -> Basis:
                 "makes a false alarm likelier. Give it: --plan FILE",
             )
         )
-    first = 0
-    if _is_same(own, pacing):
-        others = (at for at, each in enumerate(pacings, 1) if each and not _is_same(each, pacing))
-        first = max(others, default=0)
-    return Basis(pacing, plan, first, _is_same(own, pacing), findings)
+    is_followed = _is_same(own, pacing)
+    first_attempt = 0
+    if is_followed:
+        for index, earlier in enumerate(pacings):
+            if earlier and not _is_same(earlier, pacing):
+                first_attempt = index + 1
+    return ActivePlan(pacing, plan, first_attempt, is_followed, findings)
 
 
-def _named(pacing: Pacing) -> Plan | None:
+def _load_if_unchanged(pacing: Pacing) -> Plan | None:
+    """Load the file that a ledger names, if it still holds the plan that the run followed."""
     with suppress(InputError, OSError, ValueError):
         if pacing.plan and Path(pacing.plan).is_file():
             plan = Plan._load(pacing.plan)
@@ -104,10 +111,10 @@ def _is_same(one: Pacing, other: Pacing) -> bool:
     return all(getattr(one, key) == getattr(other, key) for key in keys)
 
 
-def predicted(basis: Basis, costs: RunCosts) -> Predicted | None:
-    """The plan's own figures. Without its file, what it lacks is taken from the run."""
-    pacing = basis.pacing
-    if basis.plan and (expected := basis.plan.expected):
+def predicted_losses(plan: ActivePlan, costs: RunCosts) -> Predicted | None:
+    """Return the losses that the plan expects. Without its file, the run's costs fill the gaps."""
+    pacing = plan.pacing
+    if plan.document and (expected := plan.document.expected):
         parts = [expected.save_loss, expected.rework_loss, expected.restart_loss]
     else:
         save_s = pacing.save_s or (costs.save and costs.save.median_s)
@@ -121,7 +128,8 @@ def predicted(basis: Basis, costs: RunCosts) -> Predicted | None:
             downtime_s=costs.downtime_s,
         )
         model = LossModel("exact", known, pacing.mtbf_s, Survival.constant(pacing.mtbf_s))
-        parts = [float(each[0]) for each in model.fixed(np.array([max(interval_s, _SHORTEST_S)]))]
+        losses = model.fixed(np.array([max(interval_s, _SHORTEST_S)]))
+        parts = [float(loss[0]) for loss in losses]
     save, rework, restart = parts
     return Predicted(
         goodput=1 - sum(parts), save_loss=save, rework_loss=rework, restart_loss=restart
