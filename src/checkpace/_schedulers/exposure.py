@@ -57,11 +57,12 @@ def drop_runaways(
         floor_s = np.clip(10 * longest_s, DAY, 7 * DAY)
     elif len(closed) >= _FEWEST_CLOSED:
         floor_s = np.clip(10 * longest_s, 7 * DAY, _LONGEST_JOB_S)
-    # The newest launch is most likely the one that finally worked, after many that did not.
-    is_newest = (pl.col("start") > pl.col("start").filter(~running).max()).fill_null(False)
-    oldest_s = pl.when(is_newest).then(_LONGEST_JOB_S).otherwise(float(floor_s))
-    is_too_old = pl.col("duration") > pl.max_horizontal(oldest_s, 2 * longest_s)
-    runaway = running & attempts.select(is_too_old).to_series()
+    runaway = running & (attempts["duration"] > max(2 * longest_s, floor_s))
+    if runaway.any():
+        # The newest launch is most likely the one that finally worked, after many that did not.
+        is_newest = (pl.col("start") > pl.col("start").filter(~running).max()).fill_null(False)
+        is_healthy = is_newest & (pl.col("duration") <= _LONGEST_JOB_S)
+        runaway &= ~attempts.select(is_healthy).to_series()
     # A log of nothing else has no interruption either, and a finding says so.
     if not runaway.any() or runaway.all():
         return attempts, []
