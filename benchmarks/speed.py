@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Results
-from checkpace._core.documents.plan import Costs, Limits
+from checkpace._core.documents.plan_inputs import Costs, Limits
 from checkpace._planning.constraints import Constraints
 from checkpace._planning.replay import replay_attempts
 

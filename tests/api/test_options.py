@@ -18,7 +18,7 @@ from checkpace import InputError
 from checkpace._cli.commands import COMMANDS
 from checkpace._cli.flags import build_command
 from checkpace._core import values
-from checkpace._core.documents.plan import PlanInputs
+from checkpace._core.documents.plan_inputs import PlanInputs
 from checkpace._core.options import changed_options, read_options, write_flags
 from tests.package import keywords
 
@@ -33,7 +33,7 @@ NEW_OPTION = """
 def test_a_new_plan_flag_needs_only_its_declaration(tmp_path):
     """Add one field to a copy of the package, and look for it everywhere that a flag appears."""
     package = shutil.copytree(Path(checkpace.__file__).parent, tmp_path / "checkpace")
-    declarations = package / "_core/documents/plan.py"
+    declarations = package / "_core/documents/plan_inputs.py"
     heading = "class PlanInputs(Limits, Costs, LogInputs):"
     declarations.write_text(declarations.read_text().replace(heading, heading + NEW_OPTION))
 

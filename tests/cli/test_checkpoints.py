@@ -24,7 +24,7 @@ def said(result):
 
 @pytest.fixture
 def models(tmp_path):
-    """The model at the steps 1 and 2, which are saved in tmp_path/run."""
+    """Return the model at the steps 1 and 2, which are saved in tmp_path/run."""
     state, found = new_state(), {}
     with checkpace.Store(tmp_path / "run") as store:
         for step in (1, 2):
@@ -41,7 +41,7 @@ def test_the_list(models, tmp_path):
     assert lines[-3].split() == ["Step", "Saved", "(UTC)", "Size", "Ranks", "Status", "Folder"]
     assert lines[-1].split()[-3:] == ["1", "complete", folder_of(tmp_path / "run", 2).name]
     document = json.loads(run(tmp_path / "run", "--json", "--verify").stdout)
-    size = sum(each.stat().st_size for each in folder_of(tmp_path / "run", 2).iterdir())
+    size = sum(file.stat().st_size for file in folder_of(tmp_path / "run", 2).iterdir())
     newest = document["checkpoints"][-1]
     assert (newest["step"], newest["bytes"], newest["status"]) == (2, size, "verified")
     assert newest["parts"] == ["model", "optimizer", "scheduler"]
@@ -59,7 +59,7 @@ def test_damage_fails_the_check_and_moves_the_export(models, tmp_path):
     assert "Exported model at step 1" in result.stdout
     assert run(tmp_path / "run", "--export", out, "--step", 2).exit_code == 2
     assert frozen(load_file(out)) == models[1]
-    assert sorted(each.name for each in tmp_path.iterdir()) == ["model.safetensors", "run"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["model.safetensors", "run"]
 
 
 @pytest.mark.parametrize("step", [1, 2])

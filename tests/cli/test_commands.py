@@ -51,7 +51,7 @@ def test_a_command_gives_its_functions_document(command, flags, tmp_path):
     assert (document.kind, document.version) == (command, 1)
     readable = run(line, EXAMPLE)
     assert max(map(len, readable.stdout.replace(str(EXAMPLE), "").splitlines())) <= 80
-    assert all(each.code in readable.stderr for each in document.findings)
+    assert all(finding.code in readable.stderr for finding in document.findings)
 
 
 def test_every_note_of_a_plan():
@@ -74,7 +74,7 @@ def test_the_printed_schedule_can_be_followed(write):
             saves.replace("the rest", "1")
         )
     exact = checkpace.plan(path, nodes=1, save=60).schedule_s
-    ours, theirs = (sum(simulate(table["duration"], each, 60)) for each in (exact, printed))
+    ours, theirs = (sum(simulate(table["duration"], schedule, 60)) for schedule in (exact, printed))
     assert theirs == pytest.approx(ours, rel=0.03)
 
 

@@ -31,7 +31,9 @@ def test_help_fits_and_has_an_example_and_every_flag(name):
     text = run(name, "--help").stdout
     assert widest(text) <= 80
     assert f"\n  checkpace {name} " in text
-    assert all(flag in text for each in COMMANDS[name].params for flag in each.opts if "-" in flag)
+    assert all(
+        flag in text for param in COMMANDS[name].params for flag in param.opts if "-" in flag
+    )
     assert f"\n  {name} " in (root := run("--help").stdout)
     assert widest(root) <= 80
     assert "...\n" not in root.partition("\n")[2]
@@ -50,9 +52,9 @@ def test_a_wrong_flag_is_refused_alike(name):
 def test_a_flag_takes_the_same_kind_of_value_everywhere():
     kinds = defaultdict(set)
     for command in COMMANDS.values():
-        for each in command.params:
-            if each.param_type_name == "option":
-                kinds[max(each.opts, key=len)].add(each.metavar)
+        for param in command.params:
+            if param.param_type_name == "option":
+                kinds[max(param.opts, key=len)].add(param.metavar)
     # A server's snapshot cannot go to a bucket.
     assert kinds.pop("--storage") == {"LOCATION", "FOLDER"}
     assert {flag: found for flag, found in kinds.items() if len(found) > 1} == {}
@@ -67,4 +69,4 @@ def test_a_wrapped_command_is_the_same_to_a_shell(words):
 def test_a_long_command_is_wrapped_before_its_flags():
     lines = layout.command("checkpace plan " + "--restore-tier 30m=20s " * 9).splitlines()
     assert max(map(len, lines)) <= 80
-    assert {each.split()[0] for each in lines[1:]} == {"--restore-tier"}
+    assert {line.split()[0] for line in lines[1:]} == {"--restore-tier"}

@@ -15,6 +15,7 @@ import checkpace
 from checkpace._core.vocabulary import SACCT_COMMAND
 from tests.docs.pages import ROOT
 from tests.docs.reference import PARSERS
+from tests.support.slurm import EVENT_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,6 @@ class Listed:
 def flags_parse(_, line):
     name, *words = shlex.split(line.partition("checkpace ")[2])
     PARSERS[name].make_context(name, words)
-
-
-def run_by(test):
-    def check(reader, line):
-        flags_parse(reader, line)
-        assert any(f"def {test}(" in each.read_text() for each in ROOT.glob("tests/*/test_*.py"))
-
-    return check
 
 
 def installs(_, line):
@@ -67,8 +60,7 @@ def is_the_tested_sacct(_, line):
 
 def is_the_tested_sacctmgr(_, line):
     columns, file = re.fullmatch(r"sacctmgr -P show event \S+ format=(\S+) > (\S+)", line).groups()
-    tested = (ROOT / "tests/schedulers/test_real_slurm.py").read_text()
-    assert f'"format={columns}"' in re.sub(r"%\d+", "", tested)
+    assert columns == EVENT_COLUMNS
     row = "node1|2026-01-02T00:00:00|2026-01-03T00:00:00|DOWN|Not responding"
     Path(file).write_text(f"{columns.replace(',', '|')}\n{row}\n")
 
@@ -106,14 +98,14 @@ def runs_without_the_cloud(reader, code):
 
 def is_a_sound_claim(_, text):
     Path("example.toml").write_text(text)
-    assert [each.verdict for each in checkpace.audit("example.toml").ratios] == ["reproduces"]
+    assert [ratio.verdict for ratio in checkpace.audit("example.toml").ratios] == ["reproduces"]
 
 
 def names_the_samples_files(_, tree):
     def form(name):
         return re.sub(r"[0-9a-f]{8,}|\d+", "N", name.rstrip("/"))
 
-    sample = {form(each.name) for each in (ROOT / "tests/samples/checkpoints-v1").rglob("*")}
+    sample = {form(path.name) for path in (ROOT / "tests/samples/checkpoints-v1").rglob("*")}
     assert sample
     assert sample <= {form(line.split()[0]) for line in tree.splitlines()}
 
@@ -127,15 +119,15 @@ LISTED = [
     Listed("It needs the reader's own script", r"^checkpace drill .* train\.", flags_parse),
     Listed("It takes up to an hour", r"^checkpace bench", flags_parse, page="benchmarks.md"),
     Listed(
-        "It is slow, and runs among the benchmark's tests",
+        "It is slow; tests/bench/test_training.py runs it",
         r"^checkpace ",
-        run_by("test_the_docs_commands_run_and_repeat"),
+        flags_parse,
         page="bench.md",
     ),
     Listed(
-        "It needs CRIU and root, and runs among the benchmark's tests",
+        "It needs CRIU and root; tests/bench/test_serving.py runs it",
         r"^checkpace bench-serve ",
-        run_by("test_the_docs_example_is_dumped_and_restored"),
+        flags_parse,
         page="bench-serve.md",
     ),
     Listed("It trains for long", r"^examples/launch\.sh ", runs_briefly("command")),

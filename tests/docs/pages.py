@@ -24,7 +24,7 @@ def tokens(page):
 
 
 def blocks(page):
-    """In order. Each command of a shell block is one, and an indented block is shell."""
+    """Yield a page's blocks in order. An indented block is shell, with a block for each command."""
     for token in tokens(page):
         if token.type not in ("fence", "code_block"):
             continue
@@ -37,27 +37,31 @@ def blocks(page):
 
 
 def inline(page, *kinds):
-    return [each for token in tokens(page) for each in token.children or () if each.type in kinds]
+    return [
+        child for token in tokens(page) for child in token.children or () if child.type in kinds
+    ]
 
 
 def code_spans(page):
-    return [each.content for each in inline(page, "code_inline")]
+    return [span.content for span in inline(page, "code_inline")]
 
 
 def links(page):
     found = inline(page, "link_open", "image")
-    return [each.attrs.get("href") or each.attrs["src"] for each in found]
+    return [link.attrs.get("href") or link.attrs["src"] for link in found]
 
 
 def anchors(page):
-    """As GitHub makes them."""
+    """Return the anchors of a page's headings, as GitHub makes them."""
     found = tokens(page)
-    titles = (found[at + 1].content for at, each in enumerate(found) if each.type == "heading_open")
+    titles = (
+        found[at + 1].content for at, token in enumerate(found) if token.type == "heading_open"
+    )
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
 def rows(page):
-    """The cells of every table's rows, without the headers."""
+    """Return the cells of every table's rows, without the headers."""
     found, in_body = [], False
     for token in tokens(page):
         if token.type in ("tbody_open", "tbody_close"):

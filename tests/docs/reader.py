@@ -17,7 +17,7 @@ class Reader:
     def __init__(self, patch):
         self.patch = patch
         self.names = {}
-        """Shared by the page's Python blocks."""
+        """The page's Python blocks share these variables."""
         self.outputs = []
 
     def follow(self, block):
@@ -28,7 +28,7 @@ class Reader:
     def command(self, line):
         assert line.startswith(_PROGRAMS), f"{line}: {_LIST_IT}"
         assert not _REACHES_OUT.search(line), f"{line}: {_LIST_IT}"
-        # In this process where no shell is needed, which saves each command's imports.
+        # A command that needs no shell runs in this process, which saves the time of its imports.
         if line.startswith("checkpace ") and not re.search(r"[<>|&;*$]", line):
             done = CliRunner().invoke(app, shlex.split(line)[1:], catch_exceptions=False)
             status = done.exit_code
@@ -45,4 +45,4 @@ class Reader:
     def expect(self, text):
         """A text block is how an earlier command's answer, or its findings, begin."""
         printed = "\n".join(self.outputs)
-        assert any(each.lstrip("\n").startswith(text) for each in self.outputs), printed
+        assert any(output.lstrip("\n").startswith(text) for output in self.outputs), printed

@@ -43,7 +43,7 @@ def reader(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW))
+        pytest.param(page, id=page.name, marks=pytest.mark.slow if page.name in SLOW else ())
         for page in PAGES
         if any(blocks(page))
     ],
@@ -51,13 +51,13 @@ def reader(tmp_path, monkeypatch):
 def test_docs_page_runs(page, reader):
     reader.names |= GIVEN.get(page.name, dict)()
     for block in blocks(page):
-        if listed := next((each for each in LISTED if each.covers(block)), None):
+        if listed := next((entry for entry in LISTED if entry.covers(block)), None):
             listed.check(reader, block.text)
         else:
             reader.follow(block)
     printed = " ".join(" ".join(reader.outputs).split())
-    assert [each for each in PRINTS.get(page.name, ()) if each not in printed] == []
-    assert [each for each in LEAVES.get(page.name, ()) if not any(Path().glob(each))] == []
+    assert [text for text in PRINTS.get(page.name, ()) if text not in printed] == []
+    assert [pattern for pattern in LEAVES.get(page.name, ()) if not any(Path().glob(pattern))] == []
 
 
 def test_the_store_example_resumes(reader):
@@ -71,7 +71,7 @@ def test_the_store_example_resumes(reader):
 
 def test_nothing_is_listed_in_vain():
     found = [block for page in PAGES for block in blocks(page)]
-    assert [each.pattern for each in LISTED if not any(map(each.covers, found))] == []
+    assert [entry.pattern for entry in LISTED if not any(map(entry.covers, found))] == []
     assert {*SLOW, *PRINTS, *LEAVES, *GIVEN} <= {block.page.name for block in found}
 
 

@@ -15,7 +15,7 @@ def test_every_finding_is_listed_once():
 
 
 def test_every_finding_has_a_meaning_and_a_remedy():
-    assert [code for code, *cells in ROWS if min(len(each.split()) for each in cells) < 2] == []
+    assert [code for code, *cells in ROWS if min(len(cell.split()) for cell in cells) < 2] == []
 
 
 def test_the_severities_are_those_of_the_table():

@@ -14,6 +14,8 @@ def test_the_example_is_what_its_generator_makes():
 
 def test_the_benchmark_page_is_generated_and_states_all_nine_items():
     assert benchmark_page.PAGE.read_text("utf-8") == benchmark_page.text()
-    documents = [json.loads(each.read_text()) for each in benchmark_page.RESULTS.iterdir()]
-    statuses = [item["status"] for each in documents for item in each["disclosure"].values()]
+    documents = [json.loads(file.read_text()) for file in benchmark_page.RESULTS.iterdir()]
+    statuses = [
+        item["status"] for document in documents for item in document["disclosure"].values()
+    ]
     assert statuses == ["disclosed"] * 9 * 5

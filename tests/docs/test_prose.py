@@ -10,16 +10,20 @@ from tests.docs.reference import CLI, PARSERS
 
 OF_OTHER_PROGRAMS = {"--delimiter", "--error", "--privileged", "--shutdown-timeout", "--signal"}
 OF_OTHER_PROGRAMS |= {"--state"}
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+for_every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def flags_of(*commands):
-    return {"--help"} | {flag for one in commands for each in one.params for flag in each.opts}
+    return {"--help"} | {
+        flag for command in commands for param in command.params for flag in param.opts
+    }
 
 
-@each_page
+@for_every_page
 def test_docs_links_resolve(page):
-    for link in (each for each in links(page) if not each.startswith("https://")):
+    for link in links(page):
+        if link.startswith("https://"):
+            continue
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         assert target.exists(), link
@@ -27,11 +31,11 @@ def test_docs_links_resolve(page):
 
 
 def test_every_page_is_linked_from_another():
-    linked = {(page.parent / each.partition("#")[0]) for page in PAGES for each in links(page)}
-    assert set(PAGES[1:]) <= {each.resolve() for each in linked}
+    linked = {(page.parent / link.partition("#")[0]) for page in PAGES for link in links(page)}
+    assert set(PAGES[1:]) <= {path.resolve() for path in linked}
 
 
-@each_page
+@for_every_page
 def test_docs_name_what_exists(page):
     every_flag = flags_of(CLI, *PARSERS.values()) | OF_OTHER_PROGRAMS
     for span in code_spans(page):

@@ -20,5 +20,5 @@ def test_it_has_every_python_name():
 
 def test_it_has_every_variable_and_no_other():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
-    named = {each for each in NAMED if each.startswith("CHECKPACE_")}
+    named = {span for span in NAMED if span.startswith("CHECKPACE_")}
     assert named == set(re.findall(r'"(CHECKPACE_\w+)"', source))

@@ -16,22 +16,23 @@ ROOT = Path(__file__).parents[2]
 
 
 def groups():
-    """The base install and each extra for users, without the extras that they include."""
+    """Return the requirements of the base install and of each extra, without nested extras."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     listed = {"base": project["dependencies"]} | project["optional-dependencies"]
     return {
-        group: [each for each in map(Requirement, texts) if each.name != project["name"]]
+        group: [needed for needed in map(Requirement, texts) if needed.name != project["name"]]
         for group, texts in listed.items()
         if group != "dev"
     }
 
 
 def floor(requirement):
-    return next((Version(e.version) for e in requirement.specifier if e.operator == ">="), None)
+    floors = [Version(bound.version) for bound in requirement.specifier if bound.operator == ">="]
+    return floors[0] if floors else None
 
 
 if __name__ == "__main__":
-    wanted = {each.name: floor(each) for group in sys.argv[1:] for each in groups()[group]}
+    wanted = {needed.name: floor(needed) for group in sys.argv[1:] for needed in groups()[group]}
     print("Testing with", ", ".join(f"{name} {version(name)}" for name in wanted))
     newer = [name for name in wanted if Version(version(name)) != wanted[name]]
     # The oldest releases have no wheels for later Pythons.

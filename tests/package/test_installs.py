@@ -62,7 +62,7 @@ class Environment:
 
 @pytest.fixture
 def no_cloud():
-    """For the day that a client is installed by mistake: a port of ours that takes no call."""
+    """Point cloud clients at a port of ours that takes no call, in case one gets installed."""
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{ours.getsockname()[1]}"
@@ -90,7 +90,7 @@ def from_wheel(tmp_path_factory, wheel):
 
 @pytest.fixture(scope="module")
 def from_git(tmp_path_factory):
-    """Of the last commit, so a file that was never added is missed here."""
+    """Install from the last commit, which shows up any file that was never added."""
     require((ROOT / ".git").exists(), "this is not a git checkout")
     made = Environment(tmp_path_factory.mktemp("git"), f"git+{ROOT.as_uri()}")
     yield made
@@ -104,8 +104,8 @@ def installed(request):
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    files = (each.relative_to(ROOT / "src") for each in ROOT.glob("src/**/*") if each.is_file())
-    assert held == {str(each) for each in files if "__pycache__" not in each.parts}
+    files = (path.relative_to(ROOT / "src") for path in ROOT.glob("src/**/*") if path.is_file())
+    assert held == {str(path) for path in files if "__pycache__" not in path.parts}
     assert {"checkpace/py.typed", "checkpace/schemas/plan.json"} <= held
 
 
@@ -124,8 +124,8 @@ def test_it_plans_and_reports(installed):
 def test_the_advice_for_an_extra_adds_only_its_dependencies(installed):
     command = [*shlex.split(installed.advice("orbax")), "--dry-run", "--quiet", "--report", "-"]
     report = json.loads(installed.run(*command).stdout)
-    added = {each["metadata"]["name"] for each in report["install"]}
-    assert {each.name for each in groups()["orbax"]} <= added
+    added = {package["metadata"]["name"] for package in report["install"]}
+    assert {requirement.name for requirement in groups()["orbax"]} <= added
     assert "checkpace" not in added
 
 

@@ -8,7 +8,7 @@ from packaging.utils import canonicalize_name
 
 from tests.package.requirements import ROOT, floor, groups
 
-DECLARED = [each for group in groups().values() for each in group]
+DECLARED = [requirement for group in groups().values() for requirement in group]
 SHARED_NAMESPACES = {"google.auth": ["google-auth"]}
 
 
@@ -16,7 +16,7 @@ def imported_modules():
     for path in (ROOT / "src").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
-                yield from (each.name for each in node.names)
+                yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
                 yield node.module
 
@@ -27,8 +27,8 @@ def test_the_source_imports_exactly_what_is_declared():
         top, *rest = module.split(".")
         if top not in {*sys.stdlib_module_names, "checkpace"}:
             imported.update(SHARED_NAMESPACES.get(".".join([top, *rest[:1]])) or owners[top])
-    assert set(map(canonicalize_name, imported)) == {each.name for each in DECLARED}
+    assert set(map(canonicalize_name, imported)) == {requirement.name for requirement in DECLARED}
 
 
 def test_every_requirement_has_a_floor():
-    assert [each.name for each in DECLARED if not floor(each)] == []
+    assert [requirement.name for requirement in DECLARED if not floor(requirement)] == []

@@ -27,9 +27,9 @@ def test_a_system_file_opens_whole():
 
 def keys(value, path=()):
     if isinstance(value, dict):
-        return {path}.union(*(keys(each, (*path, key)) for key, each in value.items()))
+        return {path}.union(*(keys(inner, (*path, key)) for key, inner in value.items()))
     if isinstance(value, list | tuple):
-        return {path}.union(*(keys(each, path) for each in value))
+        return {path}.union(*(keys(inner, path) for inner in value))
     return {path}
 
 
@@ -48,7 +48,7 @@ def test_a_trainers_unfinished_save_is_passed_over_and_cleared(tmp_path):
 
 
 def test_our_entry_in_a_lightning_checkpoint_restores_the_generators():
-    """It was captured after each was seeded with 7."""
+    """The sample was captured after each generator was seeded with 7."""
     kept = json.loads((SAMPLES / "lightning-v1.json").read_text())[resume.KEY]
     resume.put_back(Trainer(accelerator="cpu", logger=False), kept)
     assert random.random() == random.Random(7).random()

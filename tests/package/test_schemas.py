@@ -28,11 +28,11 @@ def shipped(kind):
 
 
 def wrong_places(kind, document):
-    return [each.json_path for each in Draft202012Validator(shipped(kind)).iter_errors(document)]
+    return [error.json_path for error in Draft202012Validator(shipped(kind)).iter_errors(document)]
 
 
 def test_there_is_one_for_each_kind():
-    assert {each.name for each in SHIPPED.iterdir()} == {f"{kind}.json" for kind in KINDS}
+    assert {file.name for file in SHIPPED.iterdir()} == {f"{kind}.json" for kind in KINDS}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -45,7 +45,9 @@ def test_it_is_sound_and_not_stale(kind):
 def test_a_sample_fits_its_own_alone_as_stored_and_as_written_today(kind):
     path = SAMPLES / f"{kind}-v1.json"
     for text in (path.read_text(), KINDS[kind]._load(path).to_json()):
-        assert [each for each in KINDS if not wrong_places(each, json.loads(text))] == [kind]
+        assert [fitting for fitting in KINDS if not wrong_places(fitting, json.loads(text))] == [
+            kind
+        ]
 
 
 @pytest.mark.parametrize("kind", MAKERS)
@@ -54,9 +56,13 @@ def test_a_fresh_document_fits(kind):
 
 
 def test_the_published_measurements_fit():
-    documents = [json.loads(e.read_text()) for e in (ROOT / "benchmarks/results").glob("*.json")]
-    assert {"bench", "bench-serve"} <= {each["kind"] for each in documents}
-    assert not [place for each in documents for place in wrong_places(each["kind"], each)]
+    documents = [
+        json.loads(file.read_text()) for file in (ROOT / "benchmarks/results").glob("*.json")
+    ]
+    assert {"bench", "bench-serve"} <= {document["kind"] for document in documents}
+    assert not [
+        place for document in documents for place in wrong_places(document["kind"], document)
+    ]
 
 
 def test_a_wrong_document_does_not_fit():

@@ -10,7 +10,7 @@ import checkpace
 from benchmarks import backtest
 from benchmarks.synthetic import HOUR
 from checkpace import InputError
-from checkpace._core.documents.plan import Costs, Limits
+from checkpace._core.documents.plan_inputs import Costs, Limits
 from checkpace._planning.constraints import Constraints
 from checkpace._planning.replay import replay_attempts
 from tests.support.logs import codes, lives

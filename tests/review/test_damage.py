@@ -15,7 +15,7 @@ LIVES = [Life(2.3 * HOUR), Life(3.1 * HOUR), Life(1.4 * HOUR), Life(2 * HOUR, "f
 
 
 def codes(review):
-    return {each.code for each in review.findings} - {"causes_assumed"}
+    return {finding.code for finding in review.findings} - {"causes_assumed"}
 
 
 def files(folder):
@@ -28,7 +28,7 @@ def shift(path, seconds, from_line=0):
         record.update(
             {k: record[k] + seconds for k in record.keys() & {"time_s", "process_start_s"}}
         )
-    path.write_text("".join(json.dumps(each) + "\n" for each in records))
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
 def test_a_torn_last_line(ledger):

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import checkpace
+from tests.review.helpers import BACKGROUND, PATTERNS, WAITING, check, codes, parts
 from tests.support import runs
 from tests.support.runs import HOUR, Job, Life
 
@@ -18,23 +19,7 @@ LIVES = [
     Life(0.4 * HOUR),
     Life(7 * HOUR, "finished"),
 ]
-WAITING, BACKGROUND = Job(), Job(blocked=5, slowdown=7, lag=60)
-PATTERNS = {"progress": r"update=(?P<step>\d+)", "saved": r"checkpoint of update (?P<step>\d+)"}
 either = pytest.mark.parametrize("job", [WAITING, BACKGROUND], ids=["waiting", "background"])
-
-
-def parts(review):
-    return {"productive": review.productive_s, **review.losses_s}
-
-
-def check(review, played, within):
-    assert review.wall_s == pytest.approx(played.wall, abs=within)
-    assert parts(review) == pytest.approx({k: played.spent[k] for k in parts(review)}, abs=within)
-    assert review.goodput + sum(review.losses.values()) == pytest.approx(1)
-
-
-def codes(document):
-    return {each.code for each in document.findings}
 
 
 @either
@@ -109,7 +94,7 @@ def test_megatrons_log(write, job, dated):
 
 @either
 def test_any_log_with_two_patterns(write, job):
-    played = runs.play([each for each in LIVES if each.end != "notice"], job)
+    played = runs.play([life for life in LIVES if life.end != "notice"], job)
     review = checkpace.review(write(runs.plain(played)), **PATTERNS)
     check(review, played, job.lag + 1e-6)
     assert review.costs.lag.median_s == pytest.approx(job.lag)
@@ -177,13 +162,13 @@ def test_it_leads_with_the_largest_loss(ledger, command, job, loss, remedy):
 
 @pytest.mark.parametrize("kind", ["ledger", "table", "megatron", "plain"])
 def test_a_plan_takes_its_costs_from_any_of_them(tmp_path, write, kind):
-    played = runs.play([each for each in LIVES if each.end != "notice"], BACKGROUND)
+    played = runs.play([life for life in LIVES if life.end != "notice"], BACKGROUND)
     path = runs.ledger(played, tmp_path) if kind == "ledger" else write(getattr(runs, kind)(played))
     plan = checkpace.plan(mtbf="8h", costs=path, **PATTERNS if kind == "plain" else {})
     found = plan.inputs
     assert (found.save_s, found.restore_s) == pytest.approx((12, 200), abs=0.1)
     # Megatron tells of a finished write beside its next logged iteration.
-    assert 60 <= found.lag_s <= 60 + 50 * (kind == "megatron")
+    assert 60 <= found.lag_s <= (110 if kind == "megatron" else 60)
     assert found.downtime_s == pytest.approx(600, abs=50)
     assert "durability_not_seen" not in codes(plan)
 
@@ -200,6 +185,6 @@ def test_a_fit_takes_ledgers(ledger):
     paths = ledger(LIVES), ledger(LIVES[2:], name="other", start=runs.START + 9e5)
     fit = checkpace.fit(paths, gpus=8)
     reviews = list(map(checkpace.review, paths))
-    assert {cause: each.events for cause, each in fit.causes.items()} == {
-        cause: sum(each.causes[cause] for each in reviews) for cause in reviews[0].causes
+    assert {cause: of_cause.events for cause, of_cause in fit.causes.items()} == {
+        cause: sum(review.causes[cause] for review in reviews) for cause in reviews[0].causes
     }

@@ -23,7 +23,8 @@ def promtool(*words, text=None):
 
 
 def samples(path):
-    return [s for each in text_string_to_metric_families(path.read_text()) for s in each.samples]
+    families = text_string_to_metric_families(path.read_text())
+    return [sample for family in families for sample in family.samples]
 
 
 def test_promtool_takes_the_metrics_whatever_the_run_is_called(ledger, plan, tmp_path):
@@ -31,10 +32,10 @@ def test_promtool_takes_the_metrics_whatever_the_run_is_called(ledger, plan, tmp
     review = checkpace.review(path, plan=plan(), prometheus=(out := tmp_path / "run.prom"))
     promtool("check", "metrics", text=out.read_text())
     found = samples(out)
-    assert {each.labels["run"] for each in found} == {str(path).replace("\n", "\\n")}
-    values = {each.name: each.value for each in found}
+    assert {sample.labels["run"] for sample in found} == {str(path).replace("\n", "\\n")}
+    values = {sample.name: sample.value for sample in found}
     assert values["checkpace_goodput_ratio"] == review.goodput
-    parts = [each.value for each in found if each.name == "checkpace_time_seconds"]
+    parts = [sample.value for sample in found if sample.name == "checkpace_time_seconds"]
     assert sum(parts) == pytest.approx(review.wall_s)
 
 
@@ -51,20 +52,20 @@ def test_the_example_alerts(ledger, plan, tmp_path, lives, every, firing):
     now = time.time()
     path = ledger(lives, Job(every=every), start=now - len(lives) * (DAY + 600) + 600)
     checkpace.review(path, plan=plan(), prometheus=(out := tmp_path / "run.prom"))
-    series = [
-        {
-            "series": "%s{%s}" % (s.name, ",".join(f'{k}="{v}"' for k, v in s.labels.items())),  # noqa: UP031
-            # promtool's clock starts at zero.
-            "values": " ".join([f"{s.value - now * ('timestamp' in s.name):f}"] * 100),
-        }
-        for s in samples(out)
-    ]
+    series = []
+    for sample in samples(out):
+        labels = ",".join(f'{key}="{text}"' for key, text in sample.labels.items())
+        # promtool's clock starts at zero.
+        value = sample.value - now if "timestamp" in sample.name else sample.value
+        series.append(
+            {"series": f"{sample.name}{{{labels}}}", "values": " ".join([f"{value:f}"] * 100)}
+        )
 
     def expect(minute, names):
         return {
             "expr": 'count by (alertname) (ALERTS{alertstate="firing",severity=~"page|ticket"})',
             "eval_time": f"{minute}m",
-            "exp_samples": [{"labels": f'{{alertname="{each}"}}', "value": 1} for each in names],
+            "exp_samples": [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in names],
         }
 
     test = {"interval": "1m", "input_series": series, "promql_expr_test": [expect(10, firing)]}

@@ -16,12 +16,12 @@ JOB = Job(step=600, every=6)
 END = Life(DAY / 2, "finished")
 
 
-def days(count, each=DAY, **life):
-    return [Life(each, **life)] * round(count * DAY / each)
+def days(count, life_s=DAY, **life):
+    return [Life(life_s, **life)] * round(count * DAY / life_s)
 
 
 def verdicts(review):
-    return {each.name: each.verdict for each in review.checks}
+    return {check.name: check.verdict for check in review.checks}
 
 
 def test_it_holds(ledger, plan, command):
@@ -70,10 +70,10 @@ def test_a_plan_from_a_very_bursty_log_still_sees_a_large_move(ledger, tmp_path)
     assert verdict("night", *[Life(1500)] * 20) != "replan"
 
 
-@pytest.mark.parametrize(("each", "lasting"), [(DAY / 3, 10), (5 * DAY, 60)])
-def test_a_rate_that_moved(ledger, plan, command, tmp_path, monkeypatch, each, lasting):
+@pytest.mark.parametrize(("life_s", "lasting"), [(DAY / 3, 10), (5 * DAY, 60)])
+def test_a_rate_that_moved(ledger, plan, command, tmp_path, monkeypatch, life_s, lasting):
     monkeypatch.chdir(tmp_path)
-    path = ledger([*days(20), *days(lasting, each), END], JOB)
+    path = ledger([*days(20), *days(lasting, life_s), END], JOB)
     planned = plan(size="1GB", keep=3, rpo="2h30m5s", bandwidth="7MiB/s", tolerance=0.1)
     result = command("review", path, "--plan", planned, "-o", "review.json")
     assert (result.exit_code, "the failure rate has moved" in result.stdout) == (1, True)
@@ -82,7 +82,7 @@ def test_a_rate_that_moved(ledger, plan, command, tmp_path, monkeypatch, each, l
     new = json.loads(command(*shlex.split(printed.replace("\\\n", ""))[1:], "--json").stdout)
     proposal = json.loads((tmp_path / "review.json").read_text())["proposal"]
     assert new["interval_s"] == proposal["interval_s"]
-    assert new["inputs"]["mtbf_s"] == pytest.approx(each, rel=0.25)
+    assert new["inputs"]["mtbf_s"] == pytest.approx(life_s, rel=0.25)
     old = json.loads(planned.read_text())["inputs"]
     for key in ("size_bytes", "keep", "rpo_s", "bandwidth_bytes_per_s", "tolerance"):
         assert new["inputs"][key] == old[key]
@@ -90,7 +90,7 @@ def test_a_rate_that_moved(ledger, plan, command, tmp_path, monkeypatch, each, l
 
 
 def test_a_run_that_takes_up_a_new_plan_is_judged_from_there(tmp_path):
-    paced = [{"interval_s": 3600, "mtbf_s": each, "save_s": 20} for each in (DAY, DAY / 3)]
+    paced = [{"interval_s": 3600, "mtbf_s": mtbf_s, "save_s": 20} for mtbf_s in (DAY, DAY / 3)]
     lives = [*days(20), *days(20, DAY / 3), END]
     played = runs.play(lives, replace(JOB, pacing=paced[0]))
     assert checkpace.review(runs.ledger(played, tmp_path)).replan

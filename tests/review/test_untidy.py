@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import checkpace
-from tests.review.test_goodput import BACKGROUND, PATTERNS, check, codes, parts
+from tests.review.helpers import BACKGROUND, PATTERNS, check, codes, parts
 from tests.support import runs
 from tests.support.runs import HOUR, Job, Life
 
@@ -19,11 +19,13 @@ def found(review):
 
 
 def lines_of(played, words, pause=None):
-    """`pause` is the event after which a validation takes 100 s."""
+    """Write a log in these words. After the event `pause`, a validation takes 100 s."""
     lines, late = [], 0
     for time, what, step, _ in (event for events in played.attempts for event in events):
-        lines += [f"{runs.stamp(time + late)} {words[what].format(step)}"] if what in words else []
-        late += 100 * (what == pause)
+        if what in words:
+            lines.append(f"{runs.stamp(time + late)} {words[what].format(step)}")
+        if what == pause:
+            late += 100
     return "\n".join(lines) + "\n"
 
 
@@ -52,7 +54,7 @@ def test_a_whole_last_line_needs_no_line_end(write, kind, options):
 
 @pytest.mark.parametrize("counts", [["5"], ["1", "2", "3"], [r"\2"]])
 def test_a_validation_that_counts_steps_is_no_relaunch(write, counts):
-    asides = "".join(rf"\1:59,000 INFO update={each} (validation)\n" for each in counts)
+    asides = "".join(rf"\1:59,000 INFO update={count} (validation)\n" for count in counts)
     # Only where a step ends at :50, so that the validation comes before the next.
     pattern = r"(?m)^(\S+ \d\d:\d\d):50,000 INFO update=(\d*[27]) .*\n"
     text, count = re.subn(pattern, rf"\g<0>{asides}", runs.plain(PLAYED))
@@ -87,7 +89,7 @@ def test_a_table_that_only_says_when_saves_ended(write):
 def test_a_validation_after_a_save_is_not_its_cost(write, more):
     words = {"step": "step {} loss 2.3", "saved": "checkpoint saved"} | more
     review = checkpace.review(write(lines_of(PLAYED, words, "saved")), saved="checkpoint saved")
-    saves = sum(each.saves for each in review.attempts)
+    saves = sum(attempt.saves for attempt in review.attempts)
     assert (review.costs.save.median_s, review.losses_s["unaccounted"]) == (20, 100 * saves)
 
 
@@ -160,4 +162,4 @@ def test_the_printed_steps_clear_the_alarm(write, plan, command, monkeypatch, tm
     new_plan = making.removeprefix("To make the new plan:").split()[1:]
     assert (before.exit_code, command(*new_plan).exit_code) == (1, 0)
     flags = reviewing.removesuffix(".").partition("review with ")[2].split()
-    assert [command("review", path, *each).exit_code for each in (flags[:2], flags)] == [1, 0]
+    assert [command("review", path, *words).exit_code for words in (flags[:2], flags)] == [1, 0]

@@ -22,12 +22,12 @@ def lose_the_node(slurm, job):
     """Nothing on a node that dies gets a warning, or can tell Slurm how it ended."""
     rows = [row.split() for row in slurm.text("scontrol", "listpids", job).splitlines()[1:]]
     mine = {int(row[0]) for row in rows}
-    names = {each: Path(f"/proc/{each}/comm").read_text().strip() for each in mine}
+    names = {pid: Path(f"/proc/{pid}/comm").read_text().strip() for pid in mine}
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for each, name in names.items():
+        for pid, name in names.items():
             if name.startswith(("python", "pt_")) or (number == signal.SIGSTOP and name == "bash"):
                 with suppress(ProcessLookupError):
-                    os.kill(each, number)
+                    os.kill(pid, number)
     slurm.run("scontrol", "update", f"nodename={slurm.node}", "state=down", "reason=test")
     slurm.run("scontrol", "update", f"nodename={slurm.node}", "state=resume")
 
@@ -42,7 +42,9 @@ def test_the_whole_loop(tmp_path):
     def until_it_has_saved(launch):
         def saved():
             kinds = [
-                each["type"] for each in records(ledger) if each["type"] in ("launch", "saved")
+                record["type"]
+                for record in records(ledger)
+                if record["type"] in ("launch", "saved")
             ]
             return kinds.count("launch") == launch and kinds[-1] == "saved"
 
@@ -68,11 +70,13 @@ def test_the_whole_loop(tmp_path):
 
     assert expected in output.read_text().splitlines()
     (log := tmp_path / "jobs.txt").write_bytes(export)
-    fitted = {cause: each.events for cause, each in checkpace.fit(log, gpus=2).causes.items()}
+    fitted = {
+        cause: of_cause.events for cause, of_cause in checkpace.fit(log, gpus=2).causes.items()
+    }
     assert fitted == {"hardware": 1, "preemption": 1, "crash": 0}
     assert records(ledger, "notice")[-1]["source"] == "time_limit"
     for review in (checkpace.review(ledger), checkpace.review(ledger, scheduler_log=log)):
         assert (review.causes, len(review.attempts)) == (fitted, 4)
-        assert [each.ended for each in review.attempts[2:]] == ["stopped", "finished"]
+        assert [attempt.ended for attempt in review.attempts[2:]] == ["stopped", "finished"]
         assert review.goodput + sum(review.losses.values()) == pytest.approx(1)
     assert not review.findings

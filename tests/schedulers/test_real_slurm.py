@@ -9,6 +9,7 @@ from checkpace._core.vocabulary import SACCT_COMMAND
 from tests.support import slurm as cluster
 from tests.support.logs import attempts, codes, read
 from tests.support.services import require
+from tests.support.slurm import EVENT_COLUMNS
 
 pytestmark = pytest.mark.slow
 
@@ -96,7 +97,7 @@ def test_an_export_of_some_states_is_flagged(slurm, write):
 
 @pytest.mark.parametrize("flags", [["-P"], ["-p"], []])
 def test_node_events(slurm, write, flags):
-    columns = "format=NodeName%70,TimeStart,TimeEnd,State,Reason"
+    columns = "format=" + EVENT_COLUMNS.replace("NodeName", "NodeName%70")
     path = write(slurm.run("sacctmgr", *flags, "show", "event", columns).stdout)
     fit = checkpace.fit(path, fleet=1, since="now-2d", until="2100-01-01")
     assert fit.causes["hardware"].events == 1

@@ -14,6 +14,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 PROGRAMS = ("slurmctld", "slurmd", "slurmdbd", "sacct", "munged", "mariadbd", "ip", "nsenter")
+EVENT_COLUMNS = "NodeName,TimeStart,TimeEnd,State,Reason"
+"""The manual tells users to export these columns of node events, and a test does the same."""
 
 
 def why_absent():

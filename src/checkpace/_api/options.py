@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from checkpace._core import patterns
 from checkpace._core.documents.base import Record
-from checkpace._core.documents.plan import PlanInputs, ReplayInputs
+from checkpace._core.documents.plan_inputs import PlanInputs, ReplayInputs
 from checkpace._core.errors import InputError
 from checkpace._core.locations import open_location
 from checkpace._core.options import options_of, read_options

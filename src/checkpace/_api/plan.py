@@ -7,7 +7,8 @@ from checkpace._api.costs import with_measured_costs
 from checkpace._api.keywords import PlanKeywords
 from checkpace._api.options import check_costs, read_log_options, require_save, takes_options
 from checkpace._core.documents.fit import Fit
-from checkpace._core.documents.plan import Plan, PlanInputs, PlanOptions, PlanSegment
+from checkpace._core.documents.plan import Plan, PlanSegment
+from checkpace._core.documents.plan_inputs import PlanInputs, PlanOptions
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.options import Group, options_of
@@ -73,7 +74,8 @@ def make_plan(
 
 
 def _check_rate(inputs: PlanInputs) -> None:
-    if sum(map(bool, (inputs.logs, inputs.mtbf_s, inputs.gpu_mtbf_s))) != 1:
+    rates = [rate for rate in (inputs.logs, inputs.mtbf_s, inputs.gpu_mtbf_s) if rate]
+    if len(rates) != 1:
         raise InputError(
             "Give the failure rate in exactly one way: a log, --mtbf 72h, "
             "or --gpu-mtbf 3000d with --gpus."

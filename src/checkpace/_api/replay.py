@@ -8,7 +8,8 @@ from checkpace._api.costs import with_measured_costs
 from checkpace._api.keywords import ReplayKeywords
 from checkpace._api.options import check_costs, read_log_options, require_save, takes_options
 from checkpace._core import intervals
-from checkpace._core.documents.plan import Costs, Limits, Plan, Replay, ReplayInputs, ReplayOptions
+from checkpace._core.documents.plan import Plan, Replay
+from checkpace._core.documents.plan_inputs import Costs, Limits, ReplayInputs, ReplayOptions
 from checkpace._core.findings import Finding
 from checkpace._core.options import Group, keys_in
 from checkpace._core.values import Path

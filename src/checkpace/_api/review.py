@@ -8,7 +8,7 @@ from checkpace._api.keywords import ReviewKeywords
 from checkpace._api.options import read_file_names, read_progress, takes_options
 from checkpace._api.plan import make_plan
 from checkpace._core import files
-from checkpace._core.documents.plan import PlanInputs
+from checkpace._core.documents.plan_inputs import PlanInputs
 from checkpace._core.documents.review import Proposal, Review, ReviewInputs, ReviewOptions
 from checkpace._core.errors import InputError
 from checkpace._core.options import read_options, write_flags

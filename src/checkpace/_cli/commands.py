@@ -64,7 +64,7 @@ _DOCUMENTS = typer.Argument(
 )
 
 
-@_command("checkpace._core.documents.plan:PlanOptions")
+@_command("checkpace._core.documents.plan_inputs:PlanOptions")
 def plan(flags: Flags, logs: Annotated[list[str] | None, _LOGS] = None) -> None:
     """Choose how often to checkpoint.
 
@@ -90,7 +90,7 @@ def fit(flags: Flags, logs: Annotated[list[str] | None, _LOGS] = None) -> None:
     answer(checkpace.fit, flags, logs)
 
 
-@_command("checkpace._core.documents.plan:ReplayOptions")
+@_command("checkpace._core.documents.plan_inputs:ReplayOptions")
 def replay(flags: Flags, logs: Annotated[list[str] | None, _LOGS] = None) -> None:
     """Try intervals, or a plan, on the attempts in a log.
 

@@ -8,7 +8,8 @@ from statistics import median_low
 from typing import NamedTuple
 
 from checkpace._core import intervals
-from checkpace._core.documents.plan import Costs, Limits, Plan
+from checkpace._core.documents.plan import Plan
+from checkpace._core.documents.plan_inputs import Costs, Limits
 from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.ledger import Cost, Pacing
 from checkpace._core.wording import format_duration

@@ -14,7 +14,8 @@ from typing import Any, Literal, TypedDict, cast
 
 from checkpace._checkpoints.retention import DEFAULT_KEEP, MOST_HISTORY, Retention
 from checkpace._core import drilling, units
-from checkpace._core.documents.plan import Costs, Plan
+from checkpace._core.documents.plan import Plan
+from checkpace._core.documents.plan_inputs import Costs
 from checkpace._core.errors import InputError, quote
 from checkpace._core.ledger import Pacing
 from checkpace._core.locations import open_location

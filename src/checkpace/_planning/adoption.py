@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from checkpace._core import intervals
-from checkpace._core.documents.plan import PlanInputs, ScenarioName
+from checkpace._core.documents.plan import ScenarioName
+from checkpace._core.documents.plan_inputs import PlanInputs
 from checkpace._planning.choice import Case, Choice, case_of, cases_at_ends, choose_for_all
 from checkpace._planning.constraints import Constraints
 from checkpace._planning.failure_model import FailureModel

@@ -1,6 +1,7 @@
 """Work out what a plan costs in compute and, at the user's own prices, in money."""
 
-from checkpace._core.documents.plan import Bill, Outcome, PlanInputs
+from checkpace._core.documents.plan import Bill, Outcome
+from checkpace._core.documents.plan_inputs import PlanInputs
 
 _HOURS_IN_MONTH = 730.0
 _GB = 1e9

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from checkpace._core.documents.plan import Candidate, Decision, PlanInputs, Sensitivity, TimeLimit
+from checkpace._core.documents.plan import Candidate, Decision, Sensitivity, TimeLimit
+from checkpace._core.documents.plan_inputs import PlanInputs
 from checkpace._core.findings import Finding
 from checkpace._core.wording import format_bytes, format_duration, format_duration_for_flag, listing
 from checkpace._planning.constraints import Constraints

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from checkpace._core.documents.fit import Mtbf
-from checkpace._core.documents.plan import PlanInputs, ScenarioName
+from checkpace._core.documents.plan import ScenarioName
+from checkpace._core.documents.plan_inputs import PlanInputs
 from checkpace._core.solve import boundary
 from checkpace._core.vocabulary import MINUTE
 from checkpace._planning.constraints import Constraints

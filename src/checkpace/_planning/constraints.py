@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from checkpace._core.documents.plan import Costs, Limits, Outcome
+from checkpace._core.documents.plan import Outcome
+from checkpace._core.documents.plan_inputs import Costs, Limits
 from checkpace._core.vocabulary import DAY, HOUR
 
 _ROUNDING = 1 + 1e-9

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from checkpace._core import intervals
-from checkpace._core.documents.plan import Candidate, Decision, PlanInputs, PlannedReading
+from checkpace._core.documents.plan import Candidate, Decision, PlannedReading
+from checkpace._core.documents.plan_inputs import PlanInputs
 from checkpace._planning import checks, risks
 from checkpace._planning.adoption import Adoption, adopt
 from checkpace._planning.bill import bill

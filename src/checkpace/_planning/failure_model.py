@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from checkpace._core.documents.fit import Estimate, Mtbf, Reading
-from checkpace._core.documents.plan import Plan, PlanInputs, TimeLimit
+from checkpace._core.documents.plan import Plan, TimeLimit
+from checkpace._core.documents.plan_inputs import PlanInputs
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Model
 from checkpace._planning import risks

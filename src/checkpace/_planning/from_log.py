@@ -12,7 +12,8 @@ from scipy.special import xlogy
 
 from checkpace._core import intervals
 from checkpace._core.documents.fit import CauseFit, Estimate, Mtbf
-from checkpace._core.documents.plan import PlanInputs, TimeLimit
+from checkpace._core.documents.plan import TimeLimit
+from checkpace._core.documents.plan_inputs import PlanInputs
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Model
 from checkpace._core.wording import counted, format_duration

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from checkpace._core.documents.plan import Decision, Improvement, PlanInputs
+from checkpace._core.documents.plan import Decision, Improvement
+from checkpace._core.documents.plan_inputs import PlanInputs
 from checkpace._core.units import SHORTEST_S, read_duration
 from checkpace._core.wording import format_duration, format_duration_for_flag
 from checkpace._planning.adoption import adopt

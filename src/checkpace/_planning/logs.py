@@ -2,7 +2,8 @@
 
 from checkpace._core.documents.fit import Estimate, Fit, FitSegment
 from checkpace._core.documents.logs import LogInputs
-from checkpace._core.documents.plan import Decision, PlanInputs, PlanSegment
+from checkpace._core.documents.plan import Decision, PlanSegment
+from checkpace._core.documents.plan_inputs import PlanInputs
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.vocabulary import Progress

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from checkpace._core import intervals
-from checkpace._core.documents.plan import Costs, TimeLimit
+from checkpace._core.documents.plan import TimeLimit
+from checkpace._core.documents.plan_inputs import Costs
 from checkpace._core.vocabulary import HOUR, MINUTE, Model
 from checkpace._planning.survival import Curve, Floats, Survival
 

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from checkpace._core.documents.plan import Costs, Replayed
+from checkpace._core.documents.plan import Replayed
+from checkpace._core.documents.plan_inputs import Costs
 from checkpace._planning.constraints import Constraints
 from checkpace._planning.losses import Schedule, fallback_share, rescued_share, restore_mix
 from checkpace._planning.survival import Floats

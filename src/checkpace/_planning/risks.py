@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from checkpace._core.documents.fit import Estimate
-from checkpace._core.documents.plan import Costs, Limits, LoadRisk, Notices
+from checkpace._core.documents.plan import LoadRisk, Notices
+from checkpace._core.documents.plan_inputs import Costs, Limits
 from checkpace._core.findings import Finding
 from checkpace._core.wording import format_duration, format_duration_for_flag
 from checkpace._planning.constraints import Constraints

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from checkpace._core.documents.fit import Mtbf
-from checkpace._core.documents.plan import PlanInputs, Scenario, ScenarioName, Sensitivity
+from checkpace._core.documents.plan import Scenario, ScenarioName, Sensitivity
+from checkpace._core.documents.plan_inputs import PlanInputs
 from checkpace._core.solve import boundary
 from checkpace._planning.adoption import Adoption
 from checkpace._planning.choice import Case, case_of, feasible_of, worst_excess

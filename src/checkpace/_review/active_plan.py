@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from checkpace._core.documents.logs import LogInputs
-from checkpace._core.documents.plan import Costs, Plan
+from checkpace._core.documents.plan import Plan
+from checkpace._core.documents.plan_inputs import Costs
 from checkpace._core.documents.review import Predicted, RunCosts
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding

@@ -4,7 +4,7 @@ from typing import Any
 
 from checkpace._core import units
 from checkpace._core.documents.logs import LogInputs
-from checkpace._core.documents.plan import PlanInputs
+from checkpace._core.documents.plan_inputs import PlanInputs
 from checkpace._core.documents.review import Review
 from checkpace._core.options import changed_options, options_of
 from checkpace._core.units import SHORTEST_S

@@ -16,7 +16,7 @@ from checkpace._api.options import read_progress
 from checkpace._audit.claims import shipped
 from checkpace._core.documents.base import require_plausible
 from checkpace._core.documents.peek import head, kind_of
-from checkpace._core.documents.plan import CostSource
+from checkpace._core.documents.plan_inputs import CostSource
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 

@@ -8,7 +8,7 @@ from checkpace._api.costs.scaling import FoundCosts, size_ratio
 from checkpace._bench.training.engines import spelled
 from checkpace._core import host
 from checkpace._core.documents.bench import Bench, Result
-from checkpace._core.documents.plan import CostSource, MeasuredCosts
+from checkpace._core.documents.plan_inputs import CostSource, MeasuredCosts
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, format_bytes, format_number, listing

@@ -6,7 +6,7 @@ from typing import Any
 
 from checkpace._api.costs.scaling import FoundCosts, size_ratio
 from checkpace._core.documents.audit import Claim, Row
-from checkpace._core.documents.plan import CostSource, MeasuredCosts
+from checkpace._core.documents.plan_inputs import CostSource, MeasuredCosts
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.wording import format_bytes, format_number, format_seconds, listing

@@ -6,7 +6,7 @@ from typing import Any
 from checkpace._api.costs.scaling import FoundCosts, size_ratio
 from checkpace._core import host
 from checkpace._core.documents.drill import Receipt
-from checkpace._core.documents.plan import MeasuredCosts
+from checkpace._core.documents.plan_inputs import MeasuredCosts
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding
 from checkpace._core.wording import counted, format_bytes, format_job_size, format_number, listing

@@ -3,7 +3,7 @@
 from typing import Any
 
 from checkpace._api.costs.scaling import FoundCosts, size_ratio
-from checkpace._core.documents.plan import MeasuredCosts
+from checkpace._core.documents.plan_inputs import MeasuredCosts
 from checkpace._core.documents.review import RunInputs
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding

@@ -19,17 +19,19 @@ _NEVER_ZERO = ("interval_s", "schedule_s", "mtbf_s", "compression", "deduplicati
 
 
 class Record(BaseModel):
-    """Frozen and strict JSON: an unknown or unbounded value is None, never NaN or infinity."""
+    """A record is frozen, and is strict JSON: an unknown or unbounded value is None, never NaN."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
     @classmethod
     def _extending(cls, base: "Record", **fields: object) -> Self:
-        """One with the fields of `base` and these."""
+        """Make a record with the fields of `base`, and these in addition."""
         return cls.model_validate(dict(base) | fields)
 
 
 class Document(Record):
+    """A document is the whole answer of one command, as `--json` prints it and `-o` saves it."""
+
     kind: str
     version: Literal[1] = 1
     written_by: str = f"checkpace {__version__}"
@@ -48,6 +50,7 @@ class Document(Record):
 
     @classmethod
     def _kind_and_remedy(cls) -> tuple[str, str]:
+        """Name this kind of document, and say how to get one, for a message about a bad file."""
         kind = cls.model_fields["kind"].default
         return kind, f"Make one with: checkpace {kind} ... -o FILE"
 
@@ -78,8 +81,9 @@ class Document(Record):
             if first["loc"] == ("kind",) and first["input"] == "bench-serve":
                 remedy = f"A server's restore says nothing of what a training job's costs. {remedy}"
             place = ".".join(map(str, first["loc"])) or "text"
+            article = "an" if kind.startswith("a") else "a"
             raise InputError(
-                f"{path}: is not a{'n' * kind.startswith('a')} {kind} that this checkpace reads "
+                f"{path}: is not {article} {kind} that this checkpace reads "
                 f"({place}: {first['msg']}). {remedy}"
             ) from None
 

@@ -123,6 +123,8 @@ class MachineLimits(Record):
 
 
 class Bench(Measurement):
+    """Says what each engine's saves and restores cost during training."""
+
     kind: Literal["bench"] = "bench"
     inputs: BenchInputs
     workload: Workload

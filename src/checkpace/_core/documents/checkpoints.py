@@ -62,6 +62,8 @@ class CheckpointInputs(Record):
 
 
 class Checkpoint(Record):
+    """Describes one checkpoint in the location."""
+
     step: int
     bytes: int
     status: CheckpointStatus
@@ -71,23 +73,28 @@ class Checkpoint(Record):
     parts: tuple[str, ...] = ()
     problem: str | None = None
     pinned: bool = False
+    """Whether `--pin` keeps it for good."""
     milestone: bool = False
     """Whether `keep_every` keeps it."""
 
 
 class Exported(Record):
+    """Describes the safetensors file that was written."""
+
     file: str
     step: int
     part: str
     tensors: int
     bytes: int
     left_out: tuple[str, ...] = ()
-    """Entries of the state_dict that are not dense tensors."""
+    """The entries of the state_dict that are not dense tensors, and so are not in the file."""
 
 
 class Checkpoints(Document):
+    """Lists the checkpoints in a location."""
+
     kind: Literal["checkpoints"] = "checkpoints"
     inputs: CheckpointInputs
     checkpoints: tuple[Checkpoint, ...]
-    """In the order of writing."""
+    """They are in the order in which they were written."""
     exported: Exported | None = None

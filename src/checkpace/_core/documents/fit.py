@@ -9,7 +9,7 @@ from checkpace._core.vocabulary import Cause, SizeUnit
 
 
 class Mtbf(Record):
-    """A mean time between interruptions with its 95% interval. No events leave only `low_s`."""
+    """Gives an MTBF with its 95% interval. With no events, only `low_s` is known."""
 
     mtbf_s: float | None
     low_s: float | None = None
@@ -17,18 +17,22 @@ class Mtbf(Record):
 
     @property
     def planning_s(self) -> float:
-        """The mean time to plan with. With no events there is only a bound, the cautious end."""
+        """Return the mean time to plan with. With no events, that is its cautious lower bound."""
         mtbf_s = self.mtbf_s or self.low_s
         assert mtbf_s
         return mtbf_s
 
 
 class Rate(Mtbf):
+    """Gives a mean time with the events and the exposure that it comes from."""
+
     events: int
     exposure_s: float
 
 
 class SurvivalPoint(Record):
+    """Gives the share of attempts that reach this age, with its 95% interval."""
+
     age_s: float
     survival: float
     low: float
@@ -36,6 +40,8 @@ class SurvivalPoint(Record):
 
 
 class Weibull(Record):
+    """Gives a fitted Weibull distribution. A shape under 1 means that the hazard falls with age."""
+
     shape: float
     shape_low: float
     shape_high: float
@@ -43,7 +49,7 @@ class Weibull(Record):
 
 
 class Piece(Record):
-    """The hazard from this age until the next piece."""
+    """Gives the hazard from this age until the next piece."""
 
     from_s: float
     events: int
@@ -51,11 +57,11 @@ class Piece(Record):
 
 
 class AgeFit(Record):
-    """How the hazard depends on an attempt's age, for a job of `size`."""
+    """Says how the hazard depends on an attempt's age, for a job of `size`."""
 
     best: Literal["constant", "weibull", "piecewise"]
     p_value: float | None
-    """Of a constant hazard; None where the incidents are too few for the test."""
+    """The p-value of a constant hazard. It is None where the incidents are too few for the test."""
     summary: str
     size: float
     from_s: float
@@ -67,13 +73,15 @@ class AgeFit(Record):
 
 
 class Drift(Record):
+    """Describes a lasting change of the failure rate."""
+
     ratio: float
-    """The rate from `from_s` on, over the rate before."""
+    """The rate from `from_s` on, divided by the rate before."""
     from_s: float
 
 
 class Window(Record):
-    """Recurring hours with a raised rate. `from_s` counts from midnight, or from Monday's."""
+    """Describes recurring hours with a raised rate. `from_s` counts from midnight, or Monday's."""
 
     from_s: float
     length_s: float
@@ -82,16 +90,16 @@ class Window(Record):
 
 
 class Period(Window):
-    """One stretch of calendar time. `from_s` is a Unix time, and `expected` counts the events
-    that the whole log's rate would give the attempts that ran then."""
+    """Describes one stretch of calendar time, which begins at the Unix time `from_s`. `expected`
+    counts the events that the whole log's rate would give the attempts that ran then."""
 
     ratio_low: float
     ratio_high: float
-    """With `ratio_low`, the 95% interval of `events` over `expected`."""
+    """With `ratio_low`, it bounds the 95% interval of `events` divided by `expected`."""
 
 
 class CalendarFit(Record):
-    """How the events lie in calendar time. A pattern that chance explains is None or false."""
+    """Says how the events lie in calendar time. A pattern that chance explains is None or false."""
 
     dispersion: float
     bursts: bool
@@ -101,17 +109,21 @@ class CalendarFit(Record):
 
 
 class BadNode(Record):
+    """Names a node with more incidents than chance explains."""
+
     node: str
     incidents: int
     expected: float
 
 
 class CauseFit(Record):
+    """Holds everything that was fitted for one cause of interruptions."""
+
     events: int
     incidents: int
     largest_incident: int
     widening: float
-    """The variance of the event count over a Poisson's, which each interval allows for."""
+    """The event count's variance divided by a Poisson count's. Each interval allows for it."""
     size_unit: SizeUnit
     size_exponent: float
     size_exponent_low: float
@@ -119,16 +131,16 @@ class CauseFit(Record):
     per_gpu: Rate | None
     per_node: Rate | None
     mtbf: Mtbf | None
-    """For the job. After a drift, this and `age` describe the time since then."""
+    """The job's mean time. After a drift, this and `age` describe the time since then."""
     age: AgeFit | None
     calendar: CalendarFit | None
     bad_nodes: tuple[BadNode, ...]
     periods: tuple[Period, ...] = ()
-    """The rate over time. Empty for a segment, and for a log without dates."""
+    """The rate over time. It is empty for a segment, and for a log without dates."""
 
 
 class Reading(Record):
-    """One way to read a log that allows several, with the job's mean time under it."""
+    """Gives one way to read a log that allows several, with the job's mean time under it."""
 
     assumes: str
     flags: str
@@ -138,6 +150,8 @@ class Reading(Record):
 
 
 class Estimate(Record):
+    """Gives the failure rates and the downtime of a set of attempts."""
+
     attempts: int
     causes: dict[Cause, CauseFit]
     mtbf: Mtbf | None
@@ -147,7 +161,7 @@ class Estimate(Record):
     downtime_gaps: int
     gpus_per_node: float | None
     readings: tuple[Reading, ...] = ()
-    """Empty unless the log allows several. The first has the most interruptions."""
+    """It is empty unless the log allows several. The first has the most interruptions."""
     findings: tuple[Finding, ...] = ()
 
     @property
@@ -160,13 +174,18 @@ class Estimate(Record):
 
 
 class FitSegment(Estimate):
+    """Holds the estimate for one value of `--by`."""
+
     labels: dict[str, str]
     gpus: int | None = None
     nodes: int | None = None
-    """With `gpus`, the segment's own size, where `--by` names a column of sizes."""
+    """It, or `gpus`, is the segment's own size, where `--by` names a column of sizes."""
 
 
 class Fit(Estimate, Document):
+    """Says how often a log's jobs are interrupted, and what that means for a job of a given
+    size."""
+
     kind: Literal["fit"] = "fit"
     inputs: LogInputs
     rows: Rows

@@ -27,7 +27,7 @@ _MODELS: tuple[type[Document], ...] = (
     AuditComparison,
     Checkpoints,
 )
-KINDS: dict[str, type[Document]] = {each.model_fields["kind"].default: each for each in _MODELS}
+KINDS: dict[str, type[Document]] = {model.model_fields["kind"].default: model for model in _MODELS}
 _NEVER_EMPTY = {
     "plan": ("mtbf",),
     "review": ("attempts", "wall_s", "losses", "losses_s"),
@@ -39,6 +39,8 @@ _NEVER_EMPTY = {
 
 
 class _Heading(Document):
+    """Reads only the keys that every document has, to learn its kind."""
+
     @classmethod
     def _kind_and_remedy(cls) -> tuple[str, str]:
         return "document", (
@@ -48,6 +50,7 @@ class _Heading(Document):
 
 
 def load(path: str | os.PathLike[str]) -> Document:
+    """Read a document of whichever kind the file holds."""
     text = _Heading._read(path)
     kind = _Heading._parse(text, path).kind
     if kind not in KINDS:

@@ -1,4 +1,4 @@
-"""A document's kind, without the cost of reading all of it, or of importing every schema."""
+"""Tell a document's kind, without the cost of checking all of it or of importing every schema."""
 
 from contextlib import suppress
 
@@ -10,7 +10,7 @@ class Head(msgspec.Struct):
 
 
 def head(text: str) -> Head | None:
-    """None unless the text is one JSON object."""
+    """Read the `kind` of a JSON object. Return None unless the text is exactly one such object."""
     with suppress(msgspec.DecodeError, RecursionError):
         return msgspec.json.decode(text, type=Head)
     return None

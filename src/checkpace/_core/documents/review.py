@@ -121,7 +121,7 @@ class ReviewOptions(ReviewInputs):
 
 
 class ReviewedAttempt(Record):
-    """Its times begin with the wait before it, and add up to its share of the wall time."""
+    """Describes one attempt. Its productive time and its losses include the wait before it."""
 
     start_s: float
     end_s: float
@@ -139,27 +139,31 @@ class ReviewedAttempt(Record):
 
 
 class MedianTime(Record):
+    """Gives the median of `count` measured times."""
+
     median_s: float
     low_s: float | None
     high_s: float | None
-    """With `low_s`, the median's 95% interval by the sign test; None for too few."""
+    """With `low_s`, it bounds the sign test's 95% interval. Both are None for under six times."""
     count: int
 
 
 class RunCosts(Record):
-    """Of the latest topology and format. The saves are the last day's, and at least ten."""
+    """Gives the costs under the latest topology and format, from a day's saves or at least ten."""
 
     save: MedianTime | None
     lag: MedianTime | None
     restore: MedianTime | None
     interval: MedianTime | None
     downtime_s: float | None
-    """The mean, after an interruption."""
+    """The mean downtime after an interruption."""
     step_s: float | None
     bytes: int | None
 
 
 class Predicted(Record):
+    """Gives the goodput and the losses that the plan expects."""
+
     goodput: float
     save_loss: float
     rework_loss: float
@@ -167,7 +171,7 @@ class Predicted(Record):
 
 
 class AtRisk(Record):
-    """What an interruption would cost now, or did cost if the last attempt is over."""
+    """Says what an interruption would cost now, or what it did cost if the last attempt is over."""
 
     work_s: float
     steps: int | None
@@ -177,15 +181,17 @@ class AtRisk(Record):
 
 
 class PlanCheck(Record):
+    """Says whether one thing that the plan assumed is still true."""
+
     name: Literal["failure_rate", "save_cost", "topology", "format"]
     verdict: Verdict
     detail: str
     ratio: float | None = None
-    """What was observed, over what was planned."""
+    """What was observed, divided by what was planned."""
 
 
 class RateEvidence(Record):
-    """The CUSUMs of a doubled and a halved rate, each as a share of its threshold."""
+    """Gives the CUSUMs of a doubled and of a halved rate, each as a share of its threshold."""
 
     from_s: float
     observed: Rate
@@ -196,24 +202,28 @@ class RateEvidence(Record):
 
 
 class Proposal(Record):
+    """Sums up the plan that should follow, with the command that makes it."""
+
     interval_s: float | None
-    """None when no interval meets the plan's limits."""
+    """It is None when no interval meets the plan's limits."""
     goodput: float | None
     command: str
 
 
 class Review(Document):
+    """Says where a run's time went, and whether its plan still holds."""
+
     kind: Literal["review"] = "review"
     inputs: ReviewInputs
     run: str
     source: RunSource
     reviewed_at_s: float
     clock_offset_s: float
-    """What the run's times are ahead of UTC. A log with no zone is on this machine's clock."""
+    """How far the run's times are ahead of UTC. A log with no zone is on this machine's clock."""
     goodput: float
     goodput_without_queue: float
     losses: dict[Loss, float]
-    """With `goodput`, they add up to 1."""
+    """These shares and `goodput` add up to 1."""
     wall_s: float
     productive_s: float
     losses_s: dict[Loss, float]

@@ -189,6 +189,8 @@ class ServeResult(Record):
 
 
 class BenchServe(Measurement):
+    """Compares a server's cold start with its restore from each system's snapshot."""
+
     kind: Literal["bench-serve"] = "bench-serve"
     inputs: ServeInputs
     baseline: ColdStarts

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from checkpace._core.documents.fit import FitSegment, Mtbf
 from checkpace._core.documents.logs import Rows
-from checkpace._core.documents.plan import Costs, MeasuredCosts, Outcome, PlanSegment
+from checkpace._core.documents.plan import Outcome, PlanSegment
+from checkpace._core.documents.plan_inputs import Costs, MeasuredCosts
 from checkpace._core.wording import counted, format_bytes, format_duration, format_number, listing
 from checkpace._report.layout import shortened
 from checkpace._report.view import DataTable, RichCell, Row
