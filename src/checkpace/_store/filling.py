@@ -12,8 +12,10 @@ from checkpace._store.loading import TensorLoader
 from checkpace._store.manifest import RankRecord
 from checkpace._store.reader import CheckpointReader
 from checkpace._store.resizing import ResizeCheck, gather_inventory
+from checkpace._store.state.growth import Undo
 from checkpace._store.state.matching import Resized, StateMatch
 from checkpace._store.state.modules import is_under
+from checkpace._store.state.unlisted import Modes, Unlisted
 
 _MAX_PROBLEMS = 20
 
@@ -26,8 +28,10 @@ class Filling:
     reader: CheckpointReader
     state: MutableMapping[str, Any]
     skip: Collection[str]
+    modes: Modes
     modified: bool = False
     """Whether the state has been written to on any rank, even if `fill` then failed."""
+    _undo: list[Undo] = field(default_factory=list)
     _record: RankRecord = field(init=False)
     _match: StateMatch = field(init=False)
     _loader: TensorLoader = field(init=False)
@@ -36,6 +40,20 @@ class Filling:
 
     def fill(self) -> list[Finding]:
         """Match the state, read its tensors and apply the rest. Return the findings."""
+        try:
+            return self._fill()
+        except BaseException:
+            # An older checkpoint may be tried next, from before the state had grown.
+            for undo in reversed(self._undo):
+                undo()
+            raise
+
+    @property
+    def unlisted(self) -> Unlisted:
+        """What `fill` has restored of the state that no state_dict lists."""
+        return self._match.unlisted.saved
+
+    def _fill(self) -> list[Finding]:
         # Reading is a stage of its own. A state_dict may hold a collective, so no rank may start
         # matching unless all of them will.
         self.ranks.run_on_all(self._read_record)
@@ -51,7 +69,7 @@ class Filling:
         except Exception:
             self.modified = self.ranks.gather_and_broadcast(lambda: self._loader.touched, any)
             raise
-        self.ranks.run_on_all(self._match.apply)
+        self.ranks.run_on_all(lambda: self._match.apply(self.modes))
         return self.ranks.gather_and_broadcast(lambda: list(self._findings()), _one_for_each_code)
 
     @property
@@ -85,7 +103,9 @@ class Filling:
         self._from_one_rank = check.parts_from_one_rank()
 
     def _make_match(self, record: RankRecord, resized: Resized | None) -> None:
-        self._match = StateMatch(self.state, self.reader.manifest, record, self.skip, resized)
+        self._match = StateMatch(
+            self.state, self.reader.manifest, record, self.skip, resized, self._undo
+        )
 
     def _prepare(self, known: Collection[str]) -> None:
         """Raise any mismatch, or else plan the reads. `known` has the skips that name something."""
@@ -114,6 +134,13 @@ class Filling:
                 code="parts_not_restored",
                 message=f"Step {step} also holds {listing(unused)}, which the state lacks, so "
                 f"training would not go on as it was. Add that, or pass skip={unused!r}.",
+            )
+        if replaced := self._match.replaced_constants:
+            yield Finding(
+                code="constants_restored",
+                message=f"This launch made {listing(replaced, 4)} with other values than the run "
+                f"trained with, so those of step {step} were restored. If the change is meant, "
+                f"pass skip=[{replaced[0]!r}].",
             )
         if self._resized:
             yield Finding(code="world_size_changed", message=" ".join(self._what_changed()))

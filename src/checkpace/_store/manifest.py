@@ -81,6 +81,10 @@ class RankRecord(Struct, frozen=True):
     rng: dict[str, Any]
     renamed: dict[str, str]
     """The keys under which this rank's own versions of tensors are stored."""
+    unlisted: dict[str, Any] = {}
+    """What no state_dict lists: a record for each of its `owners`, and nodes for its `tensors`."""
+    pretrained: dict[str, Any] = {}
+    """What an export needs to know of each Transformers or PEFT model, by its path."""
 
     def stored_key(self, key: str) -> str:
         """Return the manifest's key for the tensor that this rank's nodes call `key`."""

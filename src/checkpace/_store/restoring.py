@@ -18,6 +18,7 @@ from checkpace._store.catalog import Catalog
 from checkpace._store.filling import Filling
 from checkpace._store.opening import Tier
 from checkpace._store.reader import CheckpointReader
+from checkpace._store.state.unlisted import Modes, Unlisted
 
 _MOST_LISTINGS = 20
 T = TypeVar("T")
@@ -49,6 +50,9 @@ class Restoring:
     skip: Collection[str]
     check: Callable[[Provenance], object]
     """Rank 0 calls it before the state is changed. It raises `OtherRun`."""
+    modes: Modes
+    unlisted: Unlisted | None = None
+    """What was restored of the state that no state_dict lists."""
     _modified: bool = False
     _doing: str = "list the checkpoints"
     _search: Search = field(init=False)
@@ -134,11 +138,12 @@ class Restoring:
         if self._search.passes_over(name, provenance.diverged):
             return None
         self.ranks.run_on_rank_0(lambda: self.check(provenance))
-        filling = Filling(self.ranks, source, self.state, self.skip)
+        filling = Filling(self.ranks, source, self.state, self.skip, self.modes)
         try:
             findings = filling.fill()
         finally:
             self._modified |= filling.modified
+        self.unlisted = filling.unlisted
         if not (held.locally or self.skip):
             self._note_damage(name, damaged=False)
         step = source.manifest.step

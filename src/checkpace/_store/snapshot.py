@@ -45,7 +45,7 @@ class Snapshot:
     def of(
         cls, rank: int, capture: Capture, share: Share, shards: list[memoryview], watch: Watch
     ) -> "Snapshot":
-        record = RankRecord(capture.state, capture.rng, share.renamed)
+        record = RankRecord(capture.state, capture.rng, share.renamed, capture.unlisted)
         return cls(rank, shards, record, capture.generators, share.differed, watch)
 
     def files(self) -> dict[str, memoryview]:

@@ -34,6 +34,7 @@ from checkpace._store.restoring import Restoring
 from checkpace._store.saving import Saving, not_saved
 from checkpace._store.snapshot import Snapshot
 from checkpace._store.staging import Stager
+from checkpace._store.state import unlisted
 from checkpace._store.state.capture import Capture, check_state
 from checkpace._store.state.matching import read_skip
 from checkpace._store.watching import Watch
@@ -96,6 +97,8 @@ class Store:
         self._continuity = Continuity(ranks, durable.location.url, choice, self._log)
         self._planner, self._stager = Planner(self._ranks), Stager()
         self._watch: Watch | None = None
+        self._modes: unlisted.Modes = "while_training"
+        self._restored_unlisted: unlisted.Unlisted | None = None
         self._background = Background(needs_peers=ranks.size > 1)
         self._last: Save | None = None
         self._saves = 0
@@ -166,9 +169,13 @@ class Store:
             elif not self._local:
                 self._enter_a_runs_folder()
             tiers = (self._durable, self._local)
-            restored = Restoring(
-                self._ranks, *tiers, self._log.add, state, skipped, continuity.check
-            ).restore(step)
+            self._ranks.run_on_all(lambda: unlisted.note_launch(state))
+            restoring = Restoring(
+                self._ranks, *tiers, self._log.add, state, skipped, continuity.check, self._modes
+            )
+            restored = restoring.restore(step)
+            if self._modes == "all":
+                self._restored_unlisted = restoring.unlisted
             if self._generation:
                 continuity.after_restore(state, restored, by_name=step is not None)
             elif restored:
@@ -234,6 +241,16 @@ class Store:
         if self._durable.writer:
             self._durable.writer.retention = retention
 
+    def _begin_loop(self, state: Mapping[str, Any]) -> None:
+        """Take what a Run's script has set up since the restore for the script's own.
+
+        On a first launch that set-up came before training, so what training changed is put back.
+        """
+        restored, self._restored_unlisted = self._restored_unlisted, None
+        unlisted.note_launch(state, again=True)
+        if restored:
+            unlisted.restore(state, restored, modes=self._modes)
+
     def _claim(self) -> None:
         """Shut out older writers now, for a Run that is about to train."""
         writer = self._durable.writer
@@ -285,7 +302,7 @@ class Store:
         made: list[Any] = []
 
         def capture() -> int:
-            made.append(Capture(state))
+            made.append(Capture(state, self._modes))
             return read_step(step)
 
         def stage() -> None:

@@ -11,11 +11,23 @@ from torch.distributed.tensor import DTensor
 
 from checkpace._core.errors import InputError, quote
 from checkpace._store.per_rank import PerRank
-from checkpace._store.state import arrays, containers, leaves, modules, optimizers, rng, tensors
+from checkpace._store.state import (
+    arrays,
+    containers,
+    leaves,
+    modules,
+    optimizers,
+    rng,
+    subclasses,
+    tensors,
+    unlisted,
+)
 from checkpace._store.state.holders import adapted, is_loader, is_stateful
 from checkpace._store.state.leaves import UnsupportedValue
 from checkpace._store.state.modules import MAX_DEPTH, KeyPath, dotted
 
+_UNLISTED = "checkpace.unlisted"
+"""The keys of the tensors that no state_dict lists begin with this."""
 _SIMPLE = {int, float, str, bool, type(None)}
 _CODE = (type, functools.partial)
 _SAVEABLE = (
@@ -36,10 +48,11 @@ def check_state(state: object) -> None:
 class Capture:
     """A state as JSON nodes, `state` and `rng`, and the `tensors` that those name by key.
 
-    The nodes are copies. The tensors are still the state's own, and tied ones appear once.
+    The nodes are copies. The tensors are still the state's own, and tied ones appear once. With
+    `modes`, what no state_dict lists is captured too, as `unlisted`.
     """
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    def __init__(self, state: Mapping[str, Any], modes: unlisted.Modes | None = None) -> None:
         check_state(state)
         self.tensors: dict[str, Tensor] = {}
         self.parts: dict[str, str] = {}
@@ -50,6 +63,8 @@ class Capture:
         """The node of every random generator, by its path."""
         self._key_by_identity: dict[Hashable, str] = {}
         self._parameter_names = modules.parameter_names(state)
+        self._keys_by_owner: dict[int, list[str]] = {}
+        self._in_optimizer = False
         self._stateful_depth = 0
         self._per_rank_depth = 0
         self.state = {name: self._node(value, (name,)) for name, value in state.items()}
@@ -57,6 +72,17 @@ class Capture:
             name: self._generator(generator, ("", name))
             for name, generator in rng.of_the_process().items()
         }
+        self.unlisted = self._unlisted(state, modes) if modes else {}
+
+    def _unlisted(self, state: Mapping[str, Any], modes: unlisted.Modes) -> dict[str, Any]:
+        saved = unlisted.capture(
+            state, modes=modes, saved_tensors=self.tensors.values(), saved_keys=self._keys_by_owner
+        )
+        nodes = {
+            name: self._tensor(tensor, (_UNLISTED, name))
+            for name, tensor in saved["tensors"].items()
+        }
+        return {"owners": saved["owners"], "tensors": nodes} if saved["owners"] else {}
 
     def _node(self, value: Any, path: KeyPath) -> Any:
         """Encode any value, or raise an `InputError` that names its path."""
@@ -67,6 +93,11 @@ class Capture:
                 raise UnsupportedValue(
                     f"holds itself, or is nested over {MAX_DEPTH} deep. Flatten it"
                 )
+            if type(value) is not Tensor and isinstance(value, Tensor):
+                if nn.parameter.is_lazy(value):
+                    return {"$": "lazy"}
+                if contents := subclasses.split(value):
+                    return self._subclass(contents, path)
             if tensors.is_dense(value):
                 return self._tensor(value, path)
             return self._other(value, path)
@@ -107,6 +138,18 @@ class Capture:
         if contents.keys is None:
             return contents.header | {"items": items}
         return contents.header | {"keys": [self._key(key, path) for key in keys], "items": items}
+
+    def _subclass(self, contents: containers.Contents, path: KeyPath) -> Any:
+        if self._in_optimizer and "context" not in contents.header:
+            # A new optimizer has no state that the inner tensors could be read into.
+            raise UnsupportedValue(
+                f"is a {contents.header['class']}, whose __tensor_flatten__ gives a context that "
+                "only pickle could save. Make that context of plain values"
+            )
+        if "placements" not in contents.header:
+            return self._container(contents, path)
+        # The inner tensors of a shard say nothing of how they fit together with other ranks'.
+        return self._for_each_rank(lambda: self._container(contents, path))["value"]
 
     def _key(self, key: Any, path: KeyPath) -> Any:
         """Encode a mapping's key, which may be a container such as a tuple."""
@@ -174,11 +217,18 @@ class Capture:
             )
             node |= {"$": "optimizer", "settings": sorted(owner.defaults)}
             node["parameters"] = [
-                [[labels[number], list(parameters[number].shape)] for number in group["params"]]
+                [
+                    [labels[number], optimizers.shape_of(parameters[number])]
+                    for number in group["params"]
+                ]
                 for group in state["param_groups"]
             ]
             state = optimizers.relabelled(state, dict(enumerate(labels)))
+        elif isinstance(state, Mapping):
+            self._keys_by_owner[id(owner)] = list(state)
+        outer, self._in_optimizer = self._in_optimizer, isinstance(owner, torch.optim.Optimizer)
         self._stateful_depth += 1
         node["value"] = self._node(state, path)
         self._stateful_depth -= 1
+        self._in_optimizer = outer
         return node

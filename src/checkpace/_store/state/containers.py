@@ -41,9 +41,9 @@ def split(value: Any) -> Contents | None:
     """Take a container apart, or return None if the value is not one."""
     kind = type(value)
     if isinstance(value, Enum):
-        return Contents(_class_header("enum", kind), [value.value])
+        return Contents(class_header("enum", kind), [value.value])
     if _is_named_tuple(kind):
-        return Contents(_class_header("named_tuple", kind), value, kind._fields)
+        return Contents(class_header("named_tuple", kind), value, kind._fields)
     if isinstance(value, Mapping):
         header: dict[str, Any] = {"$": _TAGS.get(kind, "dict")}
         factory = value.default_factory if isinstance(value, defaultdict) else None
@@ -55,7 +55,7 @@ def split(value: Any) -> Contents | None:
         # Transformers' configurations, among others, keep much outside their fields.
         fields += [name for name in getattr(value, "__dict__", ()) if name not in fields]
         return Contents(
-            _class_header("dataclass", kind), [getattr(value, f) for f in fields], fields
+            class_header("dataclass", kind), [getattr(value, f) for f in fields], fields
         )
     if kind in _TAGS:
         return Contents({"$": _TAGS[kind]}, list(vars(value).values()), list(vars(value)))
@@ -185,11 +185,11 @@ def _is_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_fields")
 
 
-def _class_header(tag: str, kind: type) -> dict[str, Any]:
+def class_header(tag: str, kind: type) -> dict[str, Any]:
     return {"$": tag, "module": kind.__module__, "class": kind.__qualname__}
 
 
-def _find_loaded_class(module: str, name: str) -> Any:
+def find_loaded_class(module: str, name: str) -> Any:
     """Search the loaded classes for one with this module and qualified name.
 
     A module's attributes would not do, since a local or a renamed class is not among them.
@@ -212,7 +212,7 @@ def _class_named(header: Mapping[str, Any], current: Any) -> Any:
     """Return the class that a header names. A checkpoint never causes an import."""
     found: Any = type(current)
     if found.__qualname__ != header["class"]:
-        found = _find_loaded_class(header["module"], header["class"])
+        found = find_loaded_class(header["module"], header["class"])
     fits: dict[str, Callable[[type], bool]] = {
         "enum": lambda kind: issubclass(kind, Enum),
         "named_tuple": _is_named_tuple,

@@ -111,6 +111,7 @@ class Inventory:
     tensors: dict[TreePosition, SavedTensor] = field(default_factory=dict)
     modules: dict[str, SavedModule] = field(default_factory=dict)
     optimizers: dict[str, SavedOptimizer] = field(default_factory=dict)
+    unlisted: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, rank: int, record: RankRecord, table: Mapping[str, StoredTensor]) -> "Inventory":
@@ -119,6 +120,13 @@ class Inventory:
         try:
             for name, node in record.state.items():
                 walker.inventory.parts[name] = walker.read(node, TreePosition((name,)))
+            walker.inventory.unlisted = {
+                "owners": record.unlisted.get("owners", {}),
+                "tensors": {
+                    name: node | {"key": record.stored_key(node["key"])}
+                    for name, node in record.unlisted.get("tensors", {}).items()
+                },
+            }
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise Damaged(f"{record_file(rank)} is not valid: {error!r:.120}") from None
         return walker.inventory
@@ -133,6 +141,8 @@ class Inventory:
             self.modules.setdefault(name, module).merge(module)
         for name, optimizer in other.optimizers.items():
             self.optimizers.setdefault(name, optimizer).merge(optimizer)
+        for section, items in other.unlisted.items():
+            self.unlisted[section] = items | self.unlisted.get(section, {})
 
     def record_for(self, first: RankRecord, wanted: Collection[str]) -> RankRecord:
         """Make the record that a rank restores on another world size.
@@ -142,7 +152,7 @@ class Inventory:
         state = {
             name: node for name, node in self.parts.items() if name in self.common or name in wanted
         }
-        return RankRecord(state, first.rng, {})
+        return RankRecord(state, first.rng, {}, self.unlisted)
 
     @property
     def has_per_rank_weights(self) -> bool:

@@ -28,18 +28,22 @@ from checkpace._store.per_rank import PerRank
 from checkpace._store.state import (
     arrays,
     containers,
+    growth,
     holders,
     leaves,
     modules,
     optimizers,
     rng,
+    subclasses,
     tensors,
+    unlisted,
 )
 from checkpace._store.state.destinations import Destination, Destinations, fits, sharding_parameter
 from checkpace._store.state.holders import is_loader, is_stateful
 from checkpace._store.state.inventory import Inventory
 from checkpace._store.state.leaves import UnsupportedValue
 from checkpace._store.state.modules import MAX_DEPTH, KeyPath, dotted, is_under
+from checkpace._store.state.unlisted_match import UnlistedMatch
 
 Builder = Callable[[], Any]
 
@@ -47,6 +51,9 @@ RNG = "rng"
 """The name by which `skip` leaves the process's own random generators alone."""
 RUN = "checkpace.run"
 """The part that a Run adds to the state. Either the checkpoint or the state may lack it."""
+LEFT_OUT = "checkpace.left_out"
+"""Another such part, for the schedulers and gradient scalers that the script did not give it."""
+_OPTIONAL = (RUN, LEFT_OUT)
 _STATEFUL_TAGS = ("module", "optimizer", "object")
 
 
@@ -78,7 +85,9 @@ class Resized(NamedTuple):
 class StateMatch:
     """One rank's saved nodes, paired with the values of its running state.
 
-    Check `problems`, fill the tensors of `destinations`, and then call `apply`.
+    Check `problems`, fill the tensors of `destinations`, and then call `apply`. Matching adds
+    what the state gained in mid-run, such as a parameter group. It appends a function to `undo`
+    for each addition, to be called if the restore fails.
     """
 
     def __init__(
@@ -88,7 +97,10 @@ class StateMatch:
         record: RankRecord,
         skip: Collection[str],
         resized: Resized | None,
+        undo: list[growth.Undo],
     ) -> None:
+        self.unlisted = UnlistedMatch(state, manifest, record, skip, resized=bool(resized))
+        undo += unlisted.make_room(state, self.unlisted.saved)
         self.destinations = Destinations(manifest.tensors)
         self.problems: list[str] = []
         self.left_alone: list[str] = []
@@ -97,8 +109,11 @@ class StateMatch:
         """Those of `left_alone` that hold parameters."""
         self.skipped = {name for name in skip if name == RNG or name in record.state}
         """The names in `skip` that turned out to name something."""
-        self.unused = [name for name in record.state if name not in (*state, *skip, RUN)]
+        self.unused = [name for name in record.state if name not in (*state, *skip, *_OPTIONAL)]
         """The saved parts that the state lacks."""
+        self.replaced_constants: list[str] = []
+        """After `apply`, the tables and the like that this launch had made otherwise."""
+        self._undo = undo
         self._state = state
         self._manifest = manifest
         self._record = record
@@ -110,16 +125,23 @@ class StateMatch:
         self._node_of_container: dict[int, Any] = {}
 
         saved = {name: node for name, node in record.state.items() if name in state}
-        current = {name: part for name, part in state.items() if name != RUN or name in saved}
+        current = {
+            name: part for name, part in state.items() if name not in _OPTIONAL or name in saved
+        }
         self._builders = self._children(saved, current, _MatchContext(()), strict=True)
+        self.problems += self.unlisted.add_to(self.destinations)
+        self.skipped |= self.unlisted.skipped
         self.problems += self.destinations.reuse_memory()
 
-    def apply(self) -> None:
+    def apply(self, modes: unlisted.Modes) -> None:
         """Put the restored values into the state. The tensors must have been read by now."""
         for name, build in self._builders.items():
             value = build()
             if value is not self._state[name]:
                 self._state[name] = value
+        self.replaced_constants = unlisted.restore(
+            self._state, self.unlisted.collect(), modes=modes
+        )
         # The generators come last, since a load_state_dict may draw random numbers.
         if RNG not in self._skip:
             self._restore_global_generators()
@@ -158,6 +180,8 @@ class StateMatch:
             return partial(_set_value, current, self._match(node, current.value, context))
         if tag == "tensor":
             return self._tensor(node, current, context)
+        if tag == "subclass":
+            return self._subclass(node, current, context)
         if tag == "generator":
             return self._generator(node, current, context)
         if is_stateful(current):
@@ -168,7 +192,7 @@ class StateMatch:
             if current is not None and not isinstance(current, Mapping):
                 raise _changed_kind(current, node)
             return self._match(node["value"], current, context)
-        if tag == "code":
+        if tag in ("code", "lazy"):
             return lambda: current
         if leaves.is_leaf_node(node):
             if _must_keep(current, context):
@@ -196,6 +220,8 @@ class StateMatch:
                 raise _changed_kind(current, node)
             current = None
         key = self._record.stored_key(node["key"])
+        if current is not None and nn.parameter.is_lazy(current):
+            self._undo.append(growth.materialize(current, self._manifest.tensors[key].shape))
         parameter = context.parameter
         if current is None:
             may_reuse = must_reuse = False
@@ -211,6 +237,27 @@ class StateMatch:
         destination = Destination(name, key, node, current, may_reuse, must_reuse, parameter)
         self.destinations.add(destination)
         return lambda: destination.tensor
+
+    def _subclass(self, node: Any, current: Any, context: _MatchContext) -> Builder:
+        """Match a tensor subclass by the plain tensors inside it."""
+        if self._resized and "placements" in node:
+            raise UnsupportedValue(
+                f"is a sharded {node['class']}, which only {self._manifest.world_size} ranks can "
+                "restore"
+            )
+        saved, contents = self._unpack(node, context)[1], subclasses.split(current)
+        if contents and subclasses.is_like(contents, node):
+            if not context.owned or "context" not in node:
+                inside = _MatchContext(context.path)
+                fills = self._children(saved, contents.by_key(), inside, strict=True)
+                return partial(_load_in_place, current, lambda: [fill() for fill in fills.values()])
+        elif _must_keep(current, context) and not (
+            contents and contents.header["shape"] == node["shape"]
+        ):
+            raise _changed_kind(current, node)
+        rebuilder = subclasses.Rebuilder(node, current, context.parameter)
+        builders = self._children(saved, {}, _MatchContext(context.path, owned=True), strict=False)
+        return lambda: rebuilder.build({name: build() for name, build in builders.items()})
 
     def _generator(self, node: dict[str, Any], current: Any, context: _MatchContext) -> Builder:
         if not rng.fits(current, node):
@@ -317,8 +364,9 @@ class StateMatch:
     def _protect(self, value: Any, path: KeyPath) -> None:
         """Keep a skipped value's memory from being filled through a tensor that is tied to it."""
         held = holders.tensors_of(value) if isinstance(value, nn.Module) else [value]
-        for tensor in filter(tensors.is_dense, held):
-            self.destinations.protected[tensors.identity(tensor)] = dotted(path)
+        for tensor in held:
+            if tensors.is_dense(tensor) and not nn.parameter.is_lazy(tensor):
+                self.destinations.protected[tensors.identity(tensor)] = dotted(path)
 
     def _stateful(self, node: Any, owner: Any, context: _MatchContext) -> Builder:
         """Return a function that loads a node into an object that has a state_dict."""

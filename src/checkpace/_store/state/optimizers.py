@@ -19,6 +19,11 @@ def parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def shape_of(parameter: Tensor) -> list[int] | None:
+    """Return a parameter's shape, or None for a lazy one, which has none yet."""
+    return None if torch.nn.parameter.is_lazy(parameter) else list(parameter.shape)
+
+
 def is_standard(owner: object, state: Any) -> bool:
     """Tell whether `owner` is an optimizer whose state_dict, `state`, has PyTorch's usual form.
 
@@ -66,7 +71,7 @@ def saved_labels(
     resized = [
         str(label)
         for label, parameter in zip(matched, parameters(optimizer), strict=True)
-        if list(parameter.shape) != shapes[label]
+        if None not in (shape_of(parameter), shapes[label]) and shape_of(parameter) != shapes[label]
     ]
     if resized:
         raise UnsupportedValue(f"was saved with other shapes for the parameters {listing(resized)}")

@@ -48,12 +48,13 @@ def encode(
         for number, item in enumerate(items)
     ]
     if keys is not None:
-        node["keys"] = [encode(name, key, _refuse_tensor, depth=depth + 1) for name in keys]
+        node["keys"] = [encode(name, key, refuse_tensor, depth=depth + 1) for name in keys]
     return node
 
 
-def _refuse_tensor(key: str, tensor: Tensor) -> None:
-    raise UnsupportedValue("has a tensor for a key")
+def refuse_tensor(key: str, tensor: Tensor) -> None:
+    """Stand in for `add` where a value may hold no tensors."""
+    raise UnsupportedValue("holds a tensor")
 
 
 def decode(

@@ -36,8 +36,8 @@ def check(tensor: Tensor) -> None:
     if shard.is_nested or (type(shard) not in _PLAIN and not _has_own_memory(shard)):
         kind = "nested tensor" if shard.is_nested else type(shard).__name__
         raise UnsupportedValue(
-            f"is a {kind}, whose bytes are not its values. Give its owner a state_dict of plain "
-            "tensors or DTensors"
+            f"is a {kind}, whose bytes are not its values, and which has no __tensor_flatten__. "
+            "Give its owner a state_dict of plain tensors or DTensors"
         )
     if shard.is_meta:
         raise UnsupportedValue("is on the meta device, and has no memory. Call to_empty() first")
