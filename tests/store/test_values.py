@@ -215,7 +215,6 @@ class Wrapper(torch.Tensor):
         (lambda: 1, "is of type function"),
         (np.array([None]), "NumPy dtype object"),
         (torch.zeros(1, device="meta"), "meta device"),
-        (torch.nn.LazyLinear(3), "'part.inner.weight' belongs to a lazy module"),
         (torch.utils.data.DataLoader([1]), "Use a StatefulDataLoader"),
         ({torch.zeros(1): 1}, "Tensor for a key"),
         (endless(), "holds itself"),

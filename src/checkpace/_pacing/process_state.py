@@ -8,7 +8,7 @@ import gc
 import random
 import sys
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from checkpace._core.digests import digest
@@ -54,17 +54,22 @@ class ProcessState:
             "optimizer": torch.optim.Optimizer,
             "scheduler": torch.optim.lr_scheduler.LRScheduler,
         }
-        objects = gc.get_objects()
-        # It goes by type, since isinstance would wake every lazy module and proxy.
-        classes = set(map(type, objects))
+        objects = instances_of(lambda kind: any(base in kind.__mro__ for base in bases.values()))
         for kind, base in bases.items():
-            wanted = {cls for cls in classes if base in getattr(cls, "__mro__", ())}
-            self._found[kind] = [weakref.ref(found) for found in objects if type(found) in wanted]
+            self._found[kind] = [weakref.ref(found) for found in objects if isinstance(found, base)]
         del objects
         if any(len(references) > 1 for references in self._found.values()):
             # One may have been discarded, as after a search for the learning rate.
             gc.collect()
         return self._found
+
+
+def instances_of(is_wanted: Callable[[type], bool]) -> list[Any]:
+    """List the objects of this process whose class is wanted, in no order."""
+    objects = gc.get_objects()
+    # It goes by type, since isinstance would wake every lazy module and proxy.
+    wanted = {kind for kind in set(map(type, objects)) if is_wanted(kind)}
+    return [found for found in objects if type(found) in wanted]
 
 
 def batch_digest(batch: Any) -> dict[str, str]:

@@ -32,14 +32,16 @@ from checkpace._pacing.workers import protect
 from checkpace._run.data.passes import restart_early_workers
 from checkpace._run.data.place import DataPlace
 from checkpace._run.data.random_states import get_rng_states, set_rng_states
+from checkpace._run.left_out import LeftOut
 from checkpace._run.mid_step import MidStepSave
 from checkpace._run.resumable_loader import ResumableLoader
+from checkpace._run.start_from import StartFrom
 from checkpace._store.names import RUN_FOLDER
 from checkpace._store.settings import data_settings
 from checkpace._store.state import tensors
 from checkpace._store.state.capture import Capture, check_state
 from checkpace._store.state.holders import held_by
-from checkpace._store.state.matching import RUN, read_skip
+from checkpace._store.state.matching import LEFT_OUT, RUN, read_skip
 from checkpace._store.store import Store
 
 _FORMAT = "checkpace 1"
@@ -65,6 +67,9 @@ class Run:
     `keep_every`, `local`, `retry_for`, `timeout` and `settings_from` are the Store's, and `skip` is
     its restore's. With no `keep`, it keeps the plan's, or else the last 2 and a few older ones.
     After a notice's save it exits with status 75, unless `exit_on_notice` is false.
+
+    While `location` has no checkpoint, it starts from `start_from`, a torch.save file or a DCP
+    folder. `start_step` gives that one's step, and `start_keys` the entry of each part, or None.
     """
 
     def __init__(
@@ -76,6 +81,9 @@ class Run:
         keep_every: str | timedelta | None = None,
         local: str | os.PathLike[str] | None = None,
         skip: str | Iterable[str] | None = (),
+        start_from: str | os.PathLike[str] | None = None,
+        start_step: int | None = None,
+        start_keys: Mapping[str, str | None] | None = None,
         exit_on_notice: bool = True,
         retry_for: units.Duration = "60s",
         timeout: units.Duration = "30m",
@@ -98,6 +106,7 @@ class Run:
         self._mid_step: MidStepSave | None = None
         self._location, self._accepts_changes = root, settings_from is not None
         self._seed = torch.initial_seed()
+        self._start_from = StartFrom(start_from, start_step, start_keys)
         retention = read_retention(settings, keep, keep_every)
         self._store = Store(
             f"{root}/{RUN_FOLDER}",
@@ -109,6 +118,7 @@ class Run:
             settings_from=settings_from,
         )
         self._store._retain(retention)
+        self._store._between_steps = True
         # The attempt begins before the restore, so that a notice during a long one is not fatal.
         self._attempt = Attempt(settings, _FORMAT, retried=True)
         self._store._log.also = self._attempt.log.also
@@ -225,17 +235,21 @@ class Run:
         skip = read_skip(skip)
         # The ChainMap keeps our part out of the user's mapping. Every value that the restore
         # replaces lands in its first map, and is moved over from there.
-        replaced: dict[str, Any] = {RUN: None}
+        replaced: dict[str, Any] = {RUN: None, LEFT_OUT: None}
         rng_at_launch = get_rng_states()
         step = self._store.restore(ChainMap(replaced, self._state), skip=skip)
         ours = replaced.pop(RUN) or {}
+        left_out = replaced.pop(LEFT_OUT)
         self._state.update(replaced)
+        self._resumed = step is not None
+        if step is None:
+            step = self._start_from.load(self._store, self._state)
+        self._left_out = LeftOut(self._state, left_out, skip)
         # In version 1, our part is the position alone.
         self._position: dict[str, Any] | None = ours.get("data", ours)
         self._owes_evaluation: bool = ours.get("owes_evaluation", False)
         self._step = self._saved_step = step or 0
         self._is_saved_as_it_is = True
-        self._resumed = step is not None
         # Whatever the script builds before its loop must draw the numbers that it drew at first.
         self._restored_rng = get_rng_states() if self._resumed and "rng" not in skip else {}
         set_rng_states(rng_at_launch)
@@ -259,6 +273,9 @@ class Run:
                 "or the total number of steps."
             )
         self._looping = True
+        self._store._begin_loop(self._state)
+        foreign, self._start_from.checkpoint = self._start_from.checkpoint, None
+        self._left_out.resume(self._store._ranks, self._store._continuity.lineage, foreign)
         set_rng_states(self._restored_rng)
         if self._signals:
             restart_early_workers()
@@ -399,7 +416,11 @@ class Run:
                 "owes_evaluation": owes_evaluation,
                 "mid_step": mid_step,
             }
-            save.durable_when(self._store.save(step, {**self._state, RUN: ours}))
+            state = {**self._state, RUN: ours}
+            if self._left_out.found:
+                state[LEFT_OUT] = self._left_out.state()
+            self._store._between_steps = not (mid_step or unused)
+            save.durable_when(self._store.save(step, state))
         self._has_saved = True
 
     def _stop(self) -> None:

@@ -47,8 +47,8 @@ class ScriptSettings:
         self._schedulers: dict[str, Any] = {}
         things = things_in(state)
         for path, thing in things:
-            if _is_scheduler(thing):
-                self._schedulers[path] = _unwrapped(thing)
+            if is_scheduler(thing):
+                self._schedulers[path] = unwrapped(thing)
         for path, thing in sorted(things, key=lambda pair: not isinstance(pair[1], Optimizer)):
             if path not in self._schedulers:
                 self._add_optimizers(path, thing)
@@ -71,16 +71,25 @@ class ScriptSettings:
         for path, optimizer in self._optimizers.items():
             for number, group in enumerate(optimizer.param_groups):
                 for key, value in _own(group).items():
-                    found[_group_setting(path, number, key)] = value
+                    found[group_setting(path, number, key)] = value
         for path, scheduler in self._schedulers.items():
             found |= _schedule_settings(path, scheduler)
         written = {name: setting(value) for name, value in found.items()}
         return {name: text for name, text in written.items() if text is not None}
 
+    def overruled(self) -> list[str]:
+        """Name the settings that a load has replaced. A plateau's count of bad epochs is none."""
+        counting = tuple(f"{n}." for n, s in self._schedulers.items() if not _can_be_replayed(s))
+        return [
+            name
+            for name, value in self.now().items()
+            if self.asked.get(name, value) != value and not name.startswith(counting)
+        ]
+
     def kinds(self) -> Settings:
         """Name the classes, for a trainer that would load any state into any of them."""
         return {
-            what: json.dumps(", ".join(type(_unwrapped(part)).__name__ for part in parts) or "none")
+            what: json.dumps(", ".join(type(unwrapped(part)).__name__ for part in parts) or "none")
             for what, parts in (
                 ("the kind of optimizer", self._optimizers.values()),
                 (_SCHEDULERS, self._schedulers.values()),
@@ -93,13 +102,13 @@ class ScriptSettings:
             driving = {
                 name: scheduler
                 for name, scheduler in self._schedulers.items()
-                if _unwrapped(scheduler.optimizer) is _unwrapped(optimizer)
+                if unwrapped(scheduler.optimizer) is unwrapped(optimizer)
             }
             groups = list(zip(optimizer.param_groups, self._groups[path], strict=False))
             moved = _SCHEDULERS in names
             for number, (group, asked) in enumerate(groups):
                 for key, value in asked.items():
-                    if _group_setting(path, number, key) in names:
+                    if group_setting(path, number, key) in names:
                         moved = True
                         _set(group, key, value)
             for name, scheduler in driving.items():
@@ -113,20 +122,20 @@ class ScriptSettings:
                 self._replay(replayed)
             elif _SCHEDULERS in names:
                 for group, asked in groups:
-                    _assign(group, "lr", asked["lr"])
+                    assign(group, "lr", asked["lr"])
 
     def _replay(self, schedulers: Mapping[str, LRScheduler]) -> None:
         """Take the script's schedules from their start to the restored step."""
         nested = {id(s) for outer in schedulers.values() for s in getattr(outer, "_schedulers", ())}
-        steps = {name: _steps(s) for name, s in schedulers.items() if id(s) not in nested}
+        steps = {name: steps_taken(s) for name, s in schedulers.items() if id(s) not in nested}
         for name in steps:
             schedulers[name].load_state_dict(copy.deepcopy(self._schedules[name]))
-            steps[name] -= _steps(schedulers[name])
+            steps[name] -= steps_taken(schedulers[name])
         for scheduler in schedulers.values():
             # The rate at a schedule's start need not be its base, as under a warm-up.
             first = scheduler.get_last_lr()
             for group, rate in zip(scheduler.optimizer.param_groups, first, strict=False):
-                _assign(group, "lr", rate)
+                assign(group, "lr", rate)
         with warnings.catch_warnings():
             # PyTorch warns of a scheduler that steps before its optimizer has.
             warnings.simplefilter("ignore")
@@ -137,8 +146,8 @@ class ScriptSettings:
 
     def _add_optimizers(self, path: str, thing: Any) -> None:
         for held in holders.held_by(thing):
-            known = (_unwrapped(optimizer) for optimizer in self._optimizers.values())
-            if isinstance(held, Optimizer) and all(_unwrapped(held) is not k for k in known):
+            known = (unwrapped(optimizer) for optimizer in self._optimizers.values())
+            if isinstance(held, Optimizer) and all(unwrapped(held) is not k for k in known):
                 name = f"{path}~{len(self._optimizers)}" if path in self._optimizers else path
                 self._optimizers[name] = held
                 if held is thing:
@@ -152,18 +161,19 @@ def _own(group: Mapping[str, Any]) -> dict[str, Any]:
     return own | {"lr": group["initial_lr"]} if "initial_lr" in group else own
 
 
-def _group_setting(path: str, number: int, key: str) -> str:
+def group_setting(path: str, number: int, key: str) -> str:
     return f"{path}[{number}].{key}" if number else f"{path}.{key}"
 
 
 def _set(group: dict[str, Any], key: str, value: Any) -> None:
     if key == "lr" and group.get("initial_lr"):
-        _assign(group, "lr", group["lr"] * value / group["initial_lr"])
+        assign(group, "lr", group["lr"] * value / group["initial_lr"])
         key = "initial_lr"
-    _assign(group, key, value)
+    assign(group, key, value)
 
 
-def _assign(group: dict[str, Any], key: str, value: Any) -> None:
+def assign(group: dict[str, Any], key: str, value: Any) -> None:
+    """Set an option of an optimizer's group."""
     if isinstance(group.get(key), Tensor):
         # A captured graph or a compiled step reads this very tensor.
         group[key].fill_(float(value))
@@ -171,9 +181,9 @@ def _assign(group: dict[str, Any], key: str, value: Any) -> None:
         group[key] = value
 
 
-def _is_scheduler(thing: Any) -> bool:
+def is_scheduler(thing: Any) -> bool:
     """Tell a scheduler, whichever library's, from an object that holds the whole state."""
-    thing = _unwrapped(thing)
+    thing = unwrapped(thing)
     if isinstance(thing, LRScheduler):
         return True
     if isinstance(thing, Optimizer) or not isinstance(getattr(thing, "optimizer", None), Optimizer):
@@ -182,11 +192,11 @@ def _is_scheduler(thing: Any) -> bool:
     return holders.is_stateful(thing) and hasattr(thing, "step") and not holds_a_model
 
 
-def _unwrapped(thing: Any) -> Any:
+def unwrapped(thing: Any) -> Any:
     """Give the optimizer or the scheduler inside a wrapper, such as Accelerate's."""
     inner = getattr(thing, "__dict__", {})
     if isinstance(thing, Optimizer) and isinstance(inner.get("optimizer"), Optimizer):
-        return _unwrapped(inner["optimizer"])
+        return unwrapped(inner["optimizer"])
     if isinstance(inner.get("scheduler"), LRScheduler) and "model" not in inner:
         return inner["scheduler"]
     return thing
@@ -207,10 +217,11 @@ def _can_be_replayed(scheduler: Any) -> bool:
     return isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
 
 
-def _steps(scheduler: Any) -> int:
+def steps_taken(scheduler: Any) -> int:
+    """Give the number of times that a scheduler has stepped."""
     # A ChainedScheduler leaves the counting to those inside it.
     return int(getattr(scheduler, "last_epoch", None) or 0) or max(
-        map(_steps, getattr(scheduler, "_schedulers", ())), default=0
+        map(steps_taken, getattr(scheduler, "_schedulers", ())), default=0
     )
 
 

@@ -97,7 +97,8 @@ class Store:
         self._continuity = Continuity(ranks, durable.location.url, choice, self._log)
         self._planner, self._stager = Planner(self._ranks), Stager()
         self._watch: Watch | None = None
-        self._modes: unlisted.Modes = "while_training"
+        self._between_steps = False
+        """Whether a Run vouches that no evaluation is under way, so that eval mode is state."""
         self._restored_unlisted: unlisted.Unlisted | None = None
         self._background = Background(needs_peers=ranks.size > 1)
         self._last: Save | None = None
@@ -174,7 +175,7 @@ class Store:
                 self._ranks, *tiers, self._log.add, state, skipped, continuity.check, self._modes
             )
             restored = restoring.restore(step)
-            if self._modes == "all":
+            if self._between_steps:
                 self._restored_unlisted = restoring.unlisted
             if self._generation:
                 continuity.after_restore(state, restored, by_name=step is not None)
@@ -218,6 +219,10 @@ class Store:
                 raise unseen
             error.add_note(str(unseen))
 
+    @property
+    def _modes(self) -> unlisted.Modes:
+        return "all" if self._between_steps else "while_training"
+
     def _enter_a_runs_folder(self) -> None:
         """Go to the store inside the location, if that is the folder which a Run was given."""
         place = self._durable.location
@@ -248,6 +253,7 @@ class Store:
         """
         restored, self._restored_unlisted = self._restored_unlisted, None
         unlisted.note_launch(state, again=True)
+        unlisted.watch_gradients(state)
         if restored:
             unlisted.restore(state, restored, modes=self._modes)
 

@@ -150,7 +150,7 @@ def _framework_attributes(kind: type) -> frozenset[str]:
 def _with_helpers(named: Mapping[str, Any], depth: int = 0) -> Iterator[tuple[str, Any]]:
     """Replace each helper object by its fields, so that one can be restored without the others."""
     for name, value in named.items():
-        if depth < _MAX_HELPER_DEPTH and _is_helper(type(value)) and hasattr(value, "__dict__"):
+        if depth < _MAX_HELPER_DEPTH and is_helper(type(value)) and hasattr(value, "__dict__"):
             for field, item in _with_helpers(vars(value), depth + 1):
                 yield f"{name}.{field}", item
         else:
@@ -158,7 +158,7 @@ def _with_helpers(named: Mapping[str, Any], depth: int = 0) -> Iterator[tuple[st
 
 
 @_once_for_each_class
-def _is_helper(kind: type) -> bool:
+def is_helper(kind: type) -> bool:
     """Tell whether a class is a namespace, or a plain one that the script's author wrote."""
     if kind in (SimpleNamespace, Namespace):
         return True

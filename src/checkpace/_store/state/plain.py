@@ -52,6 +52,16 @@ def encode(
     return node
 
 
+def adding_to(table: dict[str, Tensor]) -> Callable[[str, Tensor], str]:
+    """Make an `add` that puts each tensor in a table, under its key."""
+
+    def add(key: str, tensor: Tensor) -> str:
+        table[key] = tensor.detach()
+        return key
+
+    return add
+
+
 def refuse_tensor(key: str, tensor: Tensor) -> None:
     """Stand in for `add` where a value may hold no tensors."""
     raise UnsupportedValue("holds a tensor")

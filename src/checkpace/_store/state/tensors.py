@@ -43,6 +43,15 @@ def check(tensor: Tensor) -> None:
         raise UnsupportedValue("is on the meta device, and has no memory. Call to_empty() first")
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Tell whether a tensor is dense, and passes `check`."""
+    try:
+        check(tensor)
+    except UnsupportedValue:
+        return False
+    return is_dense(tensor)
+
+
 def _has_own_memory(tensor: Tensor) -> bool:
     dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return not dispatches and not hasattr(tensor, "local_shards")

@@ -20,7 +20,6 @@ import re
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal, TypedDict
 
 import torch
@@ -30,7 +29,15 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from checkpace._core.errors import InputError
-from checkpace._store.state import attributes, constants, growth, optimizers, plain, tensors
+from checkpace._store.state import (
+    attributes,
+    constants,
+    gradients,
+    growth,
+    optimizers,
+    plain,
+    tensors,
+)
 from checkpace._store.state.attributes import Mark, Owner, owners_in, storage_of
 from checkpace._store.state.growth import Undo
 from checkpace._store.state.leaves import UnsupportedValue
@@ -79,6 +86,13 @@ def note_launch(state: Mapping[str, Any], *, again: bool = False) -> None:
     _note(owners, _listed_storages(owners), again=again)
 
 
+def watch_gradients(state: Mapping[str, Any]) -> None:
+    """From now on, also capture the gradients that the state's optimizers have not used yet."""
+    for thing, _ in owners_in(state).values():
+        if isinstance(thing, Optimizer):
+            gradients.watch(thing)
+
+
 def _note(owners: Mapping[str, Owner], listed: set[Hashable], *, again: bool) -> None:
     for thing, root in owners.values():
         launch = _LAUNCHES.get(thing)
@@ -118,7 +132,7 @@ def capture(
             _LAUNCHES[thing].changed |= counters - growth.argument_names(type(thing))
     collector = _Collector(owners, listed, modes)
     for path, owner in owners.items():
-        collector.add_masters(path, owner.thing)
+        collector.add_optimizers_own(path, owner.thing)
     for path, owner in owners.items():
         collector.add_attributes(path, owner, saved_keys.get(id(owner.thing), ()))
     constants.keep(collector.constants, collector.saved["owners"], collector.saved["tensors"])
@@ -148,6 +162,17 @@ def _listed_storages(owners: Mapping[str, Owner]) -> set[Hashable]:
     return {storage_of(tensor) for tensor in listed if tensor is not None}
 
 
+def masters_in(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Give the parameters that only the state's optimizers hold."""
+    owners = owners_in(state)
+    listed = _listed_storages(owners)
+    found: dict[str, Tensor] = {}
+    for path, (thing, _) in owners.items():
+        found |= (masters := _masters(path, thing, listed))
+        listed.update(map(storage_of, masters.values()))
+    return found
+
+
 def _masters(path: str, thing: Any, listed: Collection[Hashable]) -> dict[str, Tensor]:
     """Give the parameters that only this optimizer holds, by the keys that they are kept under."""
     if not isinstance(thing, Optimizer) or attributes.is_wrapper(type(thing)):
@@ -155,15 +180,8 @@ def _masters(path: str, thing: Any, listed: Collection[Hashable]) -> dict[str, T
     return {
         f"{path}.parameter{number}": parameter
         for number, parameter in enumerate(optimizers.parameters(thing))
-        if storage_of(parameter) not in listed and _is_plain(parameter)
+        if storage_of(parameter) not in listed and tensors.is_plain(parameter)
     }
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    with suppress(UnsupportedValue):
-        tensors.check(tensor)
-        return tensors.is_dense(tensor)
-    return False
 
 
 class _Collector:
@@ -182,11 +200,14 @@ class _Collector:
     def _record(self, path: str) -> dict[str, Any]:
         return self.saved["owners"].setdefault(path, {})
 
-    def add_masters(self, path: str, thing: Any) -> None:
+    def add_optimizers_own(self, path: str, thing: Any) -> None:
         if masters := _masters(path, thing, self._listed):
             self._record(path)["masters"] = list(masters)
             self.saved["tensors"] |= masters
             self._listed.update(map(storage_of, masters.values()))
+        if isinstance(thing, Optimizer) and (unused := gradients.unused(path, thing)):
+            self._record(path)["gradients"] = list(unused)
+            self.saved["tensors"] |= unused
 
     def add_attributes(self, path: str, owner: Owner, listed_keys: Collection[str]) -> None:
         thing, launch = owner.thing, _LAUNCHES[owner.thing]
@@ -224,7 +245,7 @@ class _Collector:
     def _add(self, path: str, thing: Any, name: str, value: Any, in_place: bool) -> None:
         table: dict[str, Tensor] = {}
         try:
-            entry = {"value": plain.encode(value, f"{path}.{name}", partial(_put, table))}
+            entry = {"value": plain.encode(value, f"{path}.{name}", plain.adding_to(table))}
         except UnsupportedValue:
             return
         if in_place and isinstance(entry["value"], dict):
@@ -233,11 +254,6 @@ class _Collector:
             entry["buffer"] = True
         self._record(path).setdefault("changed", {})[name] = entry
         self.saved["tensors"] |= table
-
-
-def _put(table: dict[str, Tensor], key: str, tensor: Tensor) -> str:
-    table[key] = tensor.detach()
-    return key
 
 
 def _stands_alone(name: str, value: Any, in_place: bool) -> bool:
@@ -278,16 +294,16 @@ def running_tensors(
     state: Mapping[str, Any], saved: Unlisted
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Give the tensors that stand in the saved ones' places now, by key: masters, and others."""
-    masters: dict[str, Tensor] = {}
+    has_masters = any(record.get("masters") for record in saved["owners"].values())
     others: dict[str, Tensor] = {}
     for path, (thing, _), record in _recorded(state, saved):
-        if "masters" in record:
-            masters |= _masters(path, thing, _listed_storages(owners_in(state)))
+        if "gradients" in record:
+            others |= gradients.by_key(path, thing)
         for name in record.get("changed", ()):
             value = getattr(*attributes.holder_of(thing, name), None)
             with suppress(UnsupportedValue):
-                plain.encode(value, f"{path}.{name}", partial(_put, others))
-    return masters, others
+                plain.encode(value, f"{path}.{name}", plain.adding_to(others))
+    return masters_in(state) if has_masters else {}, others
 
 
 @torch.no_grad()
@@ -315,6 +331,8 @@ def restore(
         for key in masters.keys() & record.get("masters", ()):
             if _fitted(saved["tensors"][key], masters[key], in_place=True) is not masters[key]:
                 raise InputError(f"{key} has another shape or dtype than it was saved with.")
+        if "gradients" in record:
+            gradients.restore(path, thing, record["gradients"], saved["tensors"])
         for name, entry in record.get("changed", {}).items():
             if name != "training" or modes == "all" or is_training[id(root)]:
                 try:

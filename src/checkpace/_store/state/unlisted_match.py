@@ -93,6 +93,7 @@ class UnlistedMatch:
             if any(map(self._had_versions, names)):
                 problems.append(f"{path} trained other parameters on each of the ranks that saved")
             owner["masters"] = list(names)
+            names += owner.get("gradients", ())
             names += [entry["key"] for entry in owner.get("constants", {}).values()]
             for entry in owner.get("changed", {}).values():
                 names += [node["key"] for node in plain.nodes_in(entry["value"], "tensor")]
