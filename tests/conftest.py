@@ -1,4 +1,5 @@
 import itertools
+import signal
 import subprocess
 import textwrap
 from contextlib import contextmanager
@@ -69,3 +70,12 @@ def own_mounts():
     allowed = not subprocess.run([*command, "true"], capture_output=True).returncode
     require(allowed, "this machine allows no mount namespace")
     return command
+
+
+@pytest.fixture
+def own_handlers():
+    """Put the signal handlers back, since a job that exits after a notice leaves its own."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)

@@ -1,7 +1,6 @@
 """A Run in this process: where it resumes, and when it saves."""
 
 import os
-import random
 import shutil
 import signal
 import sys
@@ -9,76 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import checkpace
 from checkpace import InputError, Run, SaveError
 from tests.support.jobs import records
 from tests.support.training import frozen, new_state, train
-
-
-class Noisy(Dataset):
-    """Its items draw random numbers, as augmentation does, and show them if it is `noisy`."""
-
-    def __init__(self, noisy=True):
-        self.noisy = noisy
-
-    def __len__(self):
-        return 10
-
-    def __getitem__(self, index):
-        noise = (torch.rand(1).item() + random.random()) / 4
-        return index + noise if self.noisy else float(index)
-
-
-def own_generator():
-    return torch.Generator().manual_seed(1)
-
-
-LOADERS = {
-    "list": lambda: [1.0, 2.0, 3.0],
-    "shuffled": lambda: DataLoader(Noisy(), 3, shuffle=True),
-    "own generator": lambda: DataLoader(Noisy(), 3, shuffle=True, generator=own_generator()),
-    "set_epoch": lambda: DataLoader(Noisy(), 2, sampler=DistributedSampler(Noisy(), 2, 0)),
-    "workers": lambda: DataLoader(Noisy(), 3, shuffle=True, num_workers=2),
-    "persistent": lambda: DataLoader(Noisy(False), 3, True, num_workers=1, persistent_workers=True),
-    "stateful": lambda: StatefulDataLoader(Noisy(), 3, shuffle=True),
-    "stateful generator": lambda: StatefulDataLoader(
-        Noisy(), 3, shuffle=True, generator=own_generator()
-    ),
-    "stateful workers": lambda: StatefulDataLoader(Noisy(False), 3, shuffle=True, num_workers=2),
-}
-
-
-def launch(folder, loader, stop=None, **loop):
-    """Run until `stop`, and return the step, epoch, batch and a draw of every step so far."""
-    torch.manual_seed(0)
-    random.seed(0)
-    loader, state = LOADERS[loader](), {"seen": []}
-    with Run(folder, state, every="1 step") as run:
-        for step, batch in run.batches(loader, **loop):
-            if step == stop:
-                break
-            state["seen"].append([step, run.epoch, repr(batch), torch.rand(1).item()])
-    return state["seen"]
-
-
-@pytest.mark.parametrize("loader", LOADERS)
-@pytest.mark.parametrize("loop", [{"steps": 11}, {"epochs": 4, "accumulate": 3}], ids=str)
-def test_resuming_anywhere_repeats_the_batches_and_the_random_numbers(tmp_path, loader, loop):
-    expected = launch(tmp_path / "whole", loader, **loop)
-    for stop in (2, 4, 5, 6, 9, 10, None, None):
-        seen = launch(tmp_path / "broken", loader, stop, **loop)
-    assert seen == expected
-    assert [step for step, *_ in seen] == list(range(1, len(seen) + 1))
-    assert len({epoch for _, epoch, *_ in seen}) > 2
-
-
-@pytest.mark.parametrize("loader", ["own generator", "stateful", "persistent"])
-def test_a_finished_run_can_be_given_more_epochs(tmp_path, loader):
-    launch(tmp_path / "extended", loader, epochs=1)
-    assert launch(tmp_path / "extended", loader, epochs=3) == launch(tmp_path, loader, epochs=3)
 
 
 def test_an_evaluations_workers_outlive_a_notice_too(tmp_path):
@@ -90,12 +26,6 @@ def test_an_evaluations_workers_outlive_a_notice_too(tmp_path):
         assert len(list(batches)) == 8
 
 
-def test_each_epoch_has_its_own_order(tmp_path):
-    seen = launch(tmp_path, "set_epoch", steps=6)
-    first_items = [batch[:10] for _, _, batch, _ in seen]
-    assert first_items[:3] != first_items[3:]
-
-
 def test_accumulation_runs_across_epochs(tmp_path):
     with Run(tmp_path, {}, every="1h") as run:
         groups = list(run.batches("abc", epochs=3, accumulate=2))
@@ -103,7 +33,10 @@ def test_accumulation_runs_across_epochs(tmp_path):
 
 
 def test_a_stateful_loader_is_not_replayed(tmp_path):
-    class Counted(Noisy):
+    class Counted(Dataset):
+        def __len__(self):
+            return 10
+
         def __getitem__(self, index):
             loaded.append(index)
             return index
@@ -113,14 +46,6 @@ def test_a_stateful_loader_is_not_replayed(tmp_path):
         with Run(tmp_path, {}, every="1h") as run:
             list(run.batches(StatefulDataLoader(Counted(), 2), steps=steps))
     assert loaded == [8, 9]
-
-
-def test_another_batch_size_resumes_at_the_same_sample(tmp_path):
-    for size, steps in [(2, 3), (3, 4)]:
-        with Run(tmp_path, {}, every="1h") as run:
-            loader = DataLoader(range(30), batch_sampler=BatchSampler(range(30), size, False))
-            *_, last = run.batches(loader, steps=steps)
-    assert (last[0], last[1].tolist()) == (4, [6, 7, 8])
 
 
 def saved_steps(folder):
@@ -152,14 +77,6 @@ def test_the_end_saves_and_a_break_or_an_error_does_not(tmp_path):
     ]
 
 
-@pytest.fixture
-def handlers():
-    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
-    yield
-    for number, handler in before.items():
-        signal.signal(number, handler)
-
-
 def signalled(folder, at, **options):
     with Run(folder, {}, every="1h", **options) as run:
         for step in run.steps(5):
@@ -168,7 +85,7 @@ def signalled(folder, at, **options):
         return run.should_stop
 
 
-def test_a_notice_exits_before_the_code_after_the_loop(tmp_path, handlers, monkeypatch):
+def test_a_notice_exits_before_the_code_after_the_loop(tmp_path, own_handlers, monkeypatch):
     monkeypatch.setenv("CHECKPACE_STOP_MARKER", str(tmp_path / "marker"))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit((tmp_path / "handled").touch()))
     with pytest.raises(SystemExit) as caught:

@@ -19,6 +19,7 @@ class ResumableLoader:
         self._loader, self._place, self._epochs = loader, place, epochs
         self._batches: Iterator[Any] | None = None
         self._is_resumed_epoch = False
+        self._final_position: Mapping[str, Any] | None = None
 
     @property
     def taken(self) -> int:
@@ -43,16 +44,18 @@ class ResumableLoader:
 
     def position(self, unused: int = 0) -> dict[str, Any]:
         """Describe the place in the data, as it was before the last `unused` batches."""
-        position = self._place.position(unused)
+        position = dict(self._final_position or self._place.position(unused))
         return position | {"epoch": self.epoch, "states": PerRank(position.get("states"))}
 
     def resume(self, position: Mapping[str, Any]) -> None:
         """Go to a saved position. Every rank calls this together."""
         self.epoch = position["epoch"]
+        if not self._has_epochs_left():
+            self._final_position = position
+            return
         self._place.resume(position)
-        if self._has_epochs_left():
-            self._open_epoch()
-            self._is_resumed_epoch = True
+        self._open_epoch()
+        self._is_resumed_epoch = True
 
     def skip(self, count: int) -> None:
         """Pass over the first `count` batches, for a checkpoint that holds no position."""

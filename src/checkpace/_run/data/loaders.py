@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from checkpace._pacing.workers import unwrap
+from checkpace._store.state import rng
 from checkpace._store.state.holders import is_stateful
 
 _SAMPLER_LIBRARIES = (
@@ -134,6 +135,36 @@ class _Rest:
 
     def __len__(self) -> int:
         return max(len(self.sampler) - self._skipped, 0)
+
+
+def shuffler(loader: Any) -> dict[str, Any] | None:
+    """Describe the generator that the sampler of indices shuffles with, if it can have one."""
+    sampler = getattr(batcher(loader), "sampler", None)
+    if not hasattr(sampler, "generator"):
+        return None
+    generator = getattr(sampler, "generator", None)
+    return {"generator": rng.encode(generator) if rng.is_generator(generator) else None}
+
+
+@contextmanager
+def shuffling_with(loader: Any, saved: dict[str, Any] | None) -> Iterator[None]:
+    """Make a pass that begins in this block shuffle as `shuffler` described.
+
+    Accelerate gives a sampler a generator of its own only when there are several ranks.
+    """
+    sampler: Any = getattr(batcher(loader), "sampler", None)
+    if saved is None or not hasattr(sampler, "generator"):
+        yield
+        return
+    own, node = sampler.generator, saved["generator"]
+    if node is None:
+        sampler.generator = None
+    else:
+        sampler.generator = rng.restore(own if rng.fits(own, node) else rng.new(node), node, None)
+    try:
+        yield
+    finally:
+        sampler.generator = own
 
 
 @contextmanager

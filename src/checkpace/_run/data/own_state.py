@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct, field
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch import Generator, Tensor, nn
+from torch.utils.data import DataLoader, get_worker_info
 
 from checkpace._store.state import rng
 
@@ -35,6 +35,7 @@ _LOADER_PARTS = (
     "iteration",
 )
 """The rest of a DataLoader's attributes are its settings, and its own bookkeeping."""
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, Generator)
 _DATA_METHODS = ("__iter__", "__next__", "__getitem__", "__call__")
 _NOT_DATA = ("logging", "threading", "multiprocessing", "torch.utils.data.dataloader", "checkpace")
 _COUNTER = re.compile(r"epoch|seed|iter|pass|cycle", re.IGNORECASE)
@@ -70,6 +71,7 @@ class Attributes:
         self._root = root
         self._found = dict(_walk(root, "", 0, set()))
         self._at_launch = {path: _copy(found.value) for path, found in self._found.items()}
+        self._outlines = {path: _outline(found.value) for path, found in self._found.items()}
 
     @property
     def order_bytes(self) -> int:
@@ -86,6 +88,7 @@ class Attributes:
         """Read the generators, and the numbers and orders that have changed since the launch."""
         self._found = dict(_walk(self._root, "", 0, set()))
         state = self.generators()
+        with_caches = set()
         for path, found in self._found.items():
             value, at_launch = found.value, self._at_launch.get(path)
             if type(value) in (int, float):
@@ -93,14 +96,16 @@ class Attributes:
                     state.numbers[path] = value
             elif (order := _changed_order(value, at_launch)) is not None:
                 state.orders[path] = base64.b64encode(order.astype("<i8").tobytes()).decode()
+            elif path not in state.generators and _outline(value) != self._outlines.get(path):
+                with_caches.add(path.rpartition(".")[0])
+        # A number may say which shard is in a cache, and would be false without that cache.
+        for path in list(state.numbers):
+            if path.rpartition(".")[0] in with_caches and not _is_counter(path):
+                del state.numbers[path]
         return state
 
     def write(self, state: OwnState, *, all_numbers: bool = False) -> None:
-        """Put a state back.
-
-        Without `all_numbers`, the only numbers set are those named like an epoch's counter. Another
-        might say which shard is in a cache, and would be false without that cache.
-        """
+        """Put a state back. Without `all_numbers`, it sets only those that surely count epochs."""
         # Lists come first, as the paths of their items depend on their order.
         for path, text in state.orders.items():
             if found := self._found.get(path):
@@ -131,12 +136,20 @@ class Attributes:
 
 
 def _is_counter(path: str) -> bool:
-    return bool(_COUNTER.search(path.rpartition(".")[2]))
+    owner, _, name = path.rpartition(".")
+    return owner.endswith("sampler") or bool(_COUNTER.search(name))
+
+
+def _outline(value: Any) -> tuple[int, int] | None:
+    """Note enough of a value to tell that it was replaced, or that a container has grown."""
+    if value is None or type(value) in (bool, int, float, str):
+        return None
+    return id(value), len(value) if isinstance(value, dict | list | set) else 0
 
 
 def _owns(value: Any) -> bool:
     """Tell whether a value is a generator, other than one of the process's or the system's."""
-    if not rng.is_generator(value) or isinstance(value, random.SystemRandom):
+    if not isinstance(value, _GENERATORS) or isinstance(value, random.SystemRandom):
         return False
     return all(value is not shared for shared in rng.of_the_process().values())
 
@@ -199,7 +212,10 @@ def _generators_named_by(functions: list[Any]) -> tuple[dict[str, Any], list[str
 def _as_indices(value: Any) -> np.ndarray | None:
     """View an array or a tensor of whole numbers, which could be an order, as a flat array."""
     if type(value) is Tensor and value.is_cpu and not value.is_floating_point():
-        value = value.numpy() if not value.is_sparse and not value.is_quantized else None
+        # What a worker shares with the main process, such as an epoch, is that one's to set.
+        if value.is_sparse or value.is_quantized or (get_worker_info() and value.is_shared()):
+            return None
+        value = value.numpy()
     # A subclass may be a file that is mapped into memory, and far too large to copy.
     if type(value) is not np.ndarray or value.dtype.kind not in "iu" or value.ndim > 1:
         return None

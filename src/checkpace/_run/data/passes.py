@@ -13,7 +13,7 @@ from checkpace._pacing import workers
 from checkpace._run.data import loaders
 from checkpace._run.data.own_state import Attributes
 from checkpace._run.data.position import Bookmark
-from checkpace._run.data.random_states import leaving_rng_alone, set_rng_states
+from checkpace._run.data.random_states import get_rng_states, set_rng_states
 from checkpace._run.data.worker_states import WorkerState, WorkerStates
 from checkpace._store.state.holders import is_stateful
 
@@ -32,11 +32,16 @@ class Passes:
         self._workers: WorkerStates | None = None
         self._jumps = loaders.has_state(loader) and loaders.worker_count(loader) > 0
         self._state_to_undo: tuple[Any, Any] | None = None
+        self.early_start: Bookmark | None = None
+        """The point from which persistent workers were started, if that was before any epoch."""
         if self._jumps or self.has_persistent_workers:
             dataset = workers.unwrap(loader).dataset
             order_bytes = 0 if loaders.is_indexed(loader) else Attributes(dataset).order_bytes
             self._workers = WorkerStates.install(loader, order_bytes, every_batch=self._jumps)
-            restart_workers(loader)
+            self.early_start = restart_workers(loader)
+        # Accelerate has torchdata make the first epoch's iterator as the loader is built.
+        inner = workers.unwrap(loader)
+        self._made_in_advance = inner.state_dict() if _has_unused_iterator(inner) else None
 
     def open(self, skipped_samples: int = 0) -> Iterator[Any]:
         """Begin a pass from the present state."""
@@ -60,7 +65,8 @@ class Passes:
         """Begin an epoch again. `first_epoch` is given unless this is the first."""
         self.prepare(start, first_epoch, all_numbers=all_numbers)
         set_rng_states(start.process)
-        return self.open(skipped_samples)
+        with loaders.shuffling_with(self.loader, start.shuffler if skipped_samples else None):
+            return self.open(skipped_samples)
 
     def prepare(
         self, start: Bookmark, first_epoch: Bookmark | None, *, all_numbers: bool = False
@@ -76,6 +82,10 @@ class Passes:
             with workers.starting(self.loader):
                 iter(workers.unwrap(self.loader))
             self.attributes.reset()
+        elif self._made_in_advance and not first_epoch:
+            inner = workers.unwrap(self.loader)
+            inner.load_state_dict(copy.deepcopy(self._made_in_advance))
+            inner.state_dict()
         self.attributes.write(start.own, all_numbers=all_numbers)
 
     def open_at(self, bookmark: Bookmark, state: Any, start: Bookmark | None) -> Iterator[Any]:
@@ -122,21 +132,31 @@ class Passes:
             holder.load_state_dict(copy.deepcopy(state))
 
 
-def restart_workers(loader: Any) -> None:
-    """Replace workers that are already running, so that the new ones are shielded and followed."""
+def restart_workers(loader: Any) -> Bookmark | None:
+    """Replace workers that are already running, so that the new ones are shielded and followed.
+
+    If the new ones have been started, return the point that they started from.
+    """
     inner = workers.unwrap(loader)
     if getattr(inner, "_iterator", None) is None:
-        return
-    was_used = not getattr(inner, "_initial_iter_for_state_dict", False)
+        return None
+    was_used = not _has_unused_iterator(inner)
     loaders.drop_iterator(inner)
-    if loaders.has_persistent_workers(inner) and was_used:
-        # Starting them draws a seed, which the next epoch would not have drawn.
-        attributes = Attributes(inner)
-        before = attributes.read()
-        with leaving_rng_alone(), workers.starting(inner):
-            iter(inner)
-        attributes.reset()
-        attributes.write(before)
+    if not (loaders.has_persistent_workers(inner) and was_used):
+        return None
+    # Starting them draws a seed, which the next epoch would not have drawn.
+    attributes = Attributes(loader)
+    start = Bookmark(0, get_rng_states(), attributes.read())
+    with workers.starting(inner):
+        iter(inner)
+    set_rng_states(start.process)
+    attributes.reset()
+    attributes.write(start.own)
+    return start
+
+
+def _has_unused_iterator(loader: Any) -> bool:
+    return getattr(loader, "_initial_iter_for_state_dict", False)
 
 
 def restart_early_workers() -> None:

@@ -12,6 +12,7 @@ from checkpace._core.errors import InputError
 from checkpace._core.findings import FindingLog
 from checkpace._distributed.ranks import Ranks
 from checkpace._run.data import loaders, position
+from checkpace._run.data.own_state import OwnState
 from checkpace._run.data.passes import END, Passes
 from checkpace._run.data.position import Bookmark, Position
 from checkpace._run.data.random_states import Encoded, RandomStates, leaving_rng_alone
@@ -67,7 +68,7 @@ class DataPlace:
         self._keeps_state = loaders.has_state(loader)
         self._state_was_checked = False
         self._to_resume: Mapping[str, Any] | None = None
-        self._first_epoch: Bookmark | None = None
+        self._first_epoch = self._passes.early_start
         self._start: Bookmark | None = None
         self._is_first_epoch = True
         self._begin_notes()
@@ -79,6 +80,16 @@ class DataPlace:
         two epochs, the next `open_epoch` begins a new one.
         """
         self._to_resume = saved
+        place, _, _ = position.decode(saved)
+        if place.in_epoch or place.world_size not in (None, self._ranks.size):
+            return
+        # A sampler's set_epoch may build on its state, so that is put back now. If the caller has
+        # already set the epoch, that stands.
+        already_set = OwnState(numbers=self._passes.attributes.read().numbers)
+        self._first_epoch = place.first_epoch
+        with leaving_rng_alone():
+            self._passes.prepare(place.now, place.first_epoch or Bookmark(), all_numbers=True)
+        self._passes.attributes.write(already_set)
 
     def open_epoch(self) -> Iterator[Any]:
         """Begin a pass over the loader, in place of `iter(loader)`. Call `set_epoch` before it.
@@ -91,8 +102,9 @@ class DataPlace:
         saved, self._to_resume = self._to_resume, None
         if saved is not None and (batches := self._go_back_to(saved)):
             return batches
-        self._is_first_epoch = self._first_epoch is None
+        self._is_first_epoch = self._first_epoch is None and saved is None
         self._start = Bookmark(0, RandomStates().encode(), self._passes.attributes.read())
+        self._start.shuffler = loaders.shuffler(self._loader)
         self._first_epoch = self._first_epoch or self._start
         return self._pass_on(self._passes.open(), [])
 
@@ -148,12 +160,11 @@ class DataPlace:
     def _go_back_to(self, saved: Mapping[str, Any]) -> Iterator[Any] | None:
         """Return the rest of the saved epoch, or None if a new one is to begin."""
         place, anchor_state, state = position.decode(saved)
+        if not place.in_epoch:
+            return None
         search = Search(self._passes, self._ranks, self._log, place, anchor_state, state)
         self._first_epoch, self._is_first_epoch = place.first_epoch, place.is_first_epoch
         with leaving_rng_alone():
-            if not place.in_epoch:
-                search.prepare_next_epoch()
-                return None
             found = search.find(seed=self._seed, accept_changes=self._accept_changes)
             self._after_last_draw = found.after_last_draw
         self._start = search.start

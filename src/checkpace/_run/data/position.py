@@ -27,6 +27,8 @@ class Bookmark(Struct):
     process: Encoded = field(default_factory=dict)
     own: OwnState = field(default_factory=OwnState)
     workers: list[WorkerState] = field(default_factory=list)
+    shuffler: dict[str, Any] | None = None
+    """The sampler's generator once more, as its path in `own` changes with the world size."""
 
 
 class Position(Struct):

@@ -1,6 +1,7 @@
 """Read and set the process's random generators, quickly enough to do it at every batch."""
 
 import copy
+import ctypes
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,33 @@ from checkpace._store.state import rng
 
 Encoded = dict[str, Any]
 """The states of some generators by name, as JSON."""
+_MT19937_BYTES = 625 * 4
+
+
+class _NumpyReader:
+    """Reads NumPy's global state, which is slow, only when the generator's memory has changed."""
+
+    def __init__(self) -> None:
+        self._memory = b""
+        self._state: dict[str, Any] = {}
+
+    def read(self) -> dict[str, Any]:
+        bits = np.random.get_bit_generator()
+        memory = b""
+        if type(bits) is np.random.MT19937:
+            memory = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+        # A normal deviate that is held in reserve is given out without a change to that memory.
+        if not memory or memory != self._memory or self._state["has_gauss"]:
+            self._memory = memory
+            self._state = dict(np.random.get_state(legacy=False))  # noqa: NPY002
+        return self._state
+
+    def write(self, state: dict[str, Any]) -> None:
+        self._memory = b""
+        np.random.set_state(state)  # noqa: NPY002
+
+
+_NUMPY = _NumpyReader()
 
 
 class RandomStates:
@@ -23,7 +51,7 @@ class RandomStates:
     def __init__(self) -> None:
         self._torch = torch.get_rng_state()
         self._python = random.getstate()
-        self._numpy: Any = np.random.get_state(legacy=False)  # noqa: NPY002
+        self._numpy: Any = _NUMPY.read()
 
     def differences(self, other: "RandomStates") -> list[str]:
         """Name the generators whose states differ."""
@@ -32,7 +60,8 @@ class RandomStates:
             names.append("torch")
         if self._python != other._python:
             names.append("python")
-        if _numpy_place(self._numpy) != _numpy_place(other._numpy):
+        is_same_read = self._numpy is other._numpy
+        if not is_same_read and _numpy_place(self._numpy) != _numpy_place(other._numpy):
             names.append("numpy")
         return names
 
@@ -43,7 +72,7 @@ class RandomStates:
         if names is None or "python" in names:
             random.setstate(self._python)
         if names is None or "numpy" in names:
-            np.random.set_state(self._numpy)  # noqa: NPY002
+            _NUMPY.write(self._numpy)
 
     def updated(self, later: "RandomStates", names: list[str]) -> "RandomStates":
         """Return a copy in which the named generators have their later states."""

@@ -63,11 +63,6 @@ class Search:
             # The saved one is rank 0's, and only Accelerate gives every rank the same order.
             self.start = Bookmark(0, RandomStates().encode(), passes.attributes.read())
 
-    def prepare_next_epoch(self) -> None:
-        """Put the loader as it was when the saved epoch had ended."""
-        if not self._is_resized:
-            self._passes.prepare(self._place.now, self._place.first_epoch)
-
     def find(self, *, seed: int | None, accept_changes: bool) -> Found:
         """Return the rest of the saved epoch, or raise `RestoreError`."""
         place = self._place
@@ -203,7 +198,7 @@ class Search:
         place = self._place
         return self._passes.open_at_start(
             self.start,
-            None if place.is_first_epoch else place.first_epoch,
+            None if place.is_first_epoch else place.first_epoch or Bookmark(),
             skipped_samples=skipped_samples,
             all_numbers=all_numbers,
         )

@@ -42,7 +42,6 @@ class WorkerStates:
     def __init__(self, loader: Any, order_bytes: int, *, every_batch: bool) -> None:
         self.wrapped: Callable[[int], object] | None = loader.worker_init_fn
         self._workers: int = loader.num_workers
-        self._every_batch = every_batch
         # A worker runs ahead of the loop by its prefetched batches.
         self._ring = loader.prefetch_factor + 4 if every_batch else 1
         self._slot_bytes = _SLOT_BYTES + order_bytes
@@ -132,6 +131,7 @@ class WorkerStates:
         create_fetcher = kinds.create_fetcher
         self._attributes: Attributes | None = None
         self._passes_begun = 0
+        self._waiting: WorkerState | None = None
 
         def create_followed_fetcher(kind: Any, dataset: Any, batched: Any, *rest: Any) -> Any:
             if self._attributes is None:
@@ -144,33 +144,27 @@ class WorkerStates:
         """Make an epoch's fetcher, which posts this worker's state as it goes."""
         attributes, in_pass = self._attributes, self._pass.value
         assert attributes
-        given = self._given[worker] if self._given else None
-        if self._passes_begun != self._given_after:
-            given = None
+        # If the resumed epoch had no batch left for this worker, its state is still waiting.
+        self._take_waiting()
+        count = 0
+        if self._given and self._passes_begun == self._given_after:
+            self._waiting, count = self._given[worker], self._share(worker, self._given_taken)
+            if not self._given_taken:
+                self._take_waiting()
         self._passes_begun += 1
-        count = self._share(worker, self._given_taken) if given else 0
-        is_mid_epoch = bool(given and self._given_taken)
-
-        def take_given() -> None:
-            if given:
-                set_rng_states(given.process)
-                attributes.write(given.own)
 
         def post(count: int, own: OwnState) -> None:
-            self._post(worker, in_pass, count, WorkerState(get_rng_states(), own))
+            self._post(worker, in_pass, count, self._waiting or WorkerState(get_rng_states(), own))
 
-        if not is_mid_epoch:
-            take_given()
         post(_AT_START, attributes.read())
         fetcher = create_fetcher()
         fetch = fetcher.fetch
+        post(count, attributes.generators())
 
         def followed_fetch(indices: Any) -> Any:
-            nonlocal count, is_mid_epoch
-            if is_mid_epoch:
-                # This comes after the dataset has loaded its own state, which may draw numbers.
-                take_given()
-                is_mid_epoch = False
+            nonlocal count
+            # In mid-epoch the dataset first loads its own state, which may draw numbers.
+            self._take_waiting()
             count += 1
             try:
                 batch = fetch(indices)
@@ -180,14 +174,16 @@ class WorkerStates:
             post(count, attributes.generators())
             return batch
 
-        if self._every_batch:
-            is_given_later = given is not None and is_mid_epoch
-            state = given if is_given_later else WorkerState(get_rng_states(), OwnState())
-            self._post(worker, in_pass, count, state)
         fetcher.fetch = followed_fetch
         return fetcher
 
-    def _post(self, worker: int, in_pass: int, count: int, state: WorkerState | None) -> None:
+    def _take_waiting(self) -> None:
+        if self._waiting and self._attributes:
+            set_rng_states(self._waiting.process)
+            self._attributes.write(self._waiting.own, all_numbers=True)
+        self._waiting = None
+
+    def _post(self, worker: int, in_pass: int, count: int, state: WorkerState) -> None:
         post = json.dumps(msgspec.to_builtins(state)).encode()
         offset = self._offset(worker, count)
         _HEADER.pack_into(self._memory, offset, 0, 0, 0)
