@@ -76,14 +76,14 @@ def test_moments():
 
 @given(st.floats(0.01, 1e9))
 def test_a_suggested_duration_can_be_typed_back_and_is_enough(seconds):
-    assert seconds * (1 - 1e-8) <= units.duration(wording.flag_span(seconds), "") <= seconds * 1.11
+    assert seconds * (1 - 1e-8) <= units.duration(wording.format_duration_for_flag(seconds), "") <= seconds * 1.11
 
 
 @given(st.floats(1e3, 1e18))
 def test_a_suggested_size_can_be_typed_back_and_is_enough(size):
-    assert size * (1 - 1e-8) <= units.size(wording.volume(size, up=True), "") <= size * 1.011
+    assert size * (1 - 1e-8) <= units.size(wording.format_bytes(size, up=True), "") <= size * 1.011
 
 
 @given(st.integers(60, 170_000))
 def test_an_exact_span_loses_no_second(seconds):
-    assert units.duration(wording.exact_span(seconds), "") == seconds
+    assert units.duration(wording.format_exact_duration(seconds), "") == seconds

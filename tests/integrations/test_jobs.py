@@ -70,12 +70,13 @@ def test_a_kill_in_mid_save_and_then_an_empty_disk(tmp_path, s3, name):
     if name == "with_lightning.py":
         unsaved = ["--every=1h", "--workers=0", f"--steps={last + 12}"]
         assert resumed == weights(name, tmp_path / "whole", *unsaved)
-    assert marked(folder, "complete") == committed() == [last + 10, last + 12]
-    assert len(list(folder.glob("checkpoint-*"))) == 2
+    # Step 5 is the history: the first save of this hour of training.
+    assert marked(folder, "complete") == committed() == [5, last + 10, last + 12]
+    assert len(list(folder.glob("checkpoint-*"))) == 3
     shutil.rmtree(folder)
     weights(name, folder, *flags, f"--steps={last + 20}")
     assert ledger("restore")[-2:] == [last, last + 12]
-    assert committed() == [last + 15, last + 20]
+    assert committed() == [5, last + 15, last + 20]
 
 
 @pytest.mark.parametrize("name", TRAINERS)
