@@ -76,7 +76,11 @@ def test_moments():
 
 @given(st.floats(0.01, 1e9))
 def test_a_suggested_duration_can_be_typed_back_and_is_enough(seconds):
-    assert seconds * (1 - 1e-8) <= units.duration(wording.format_duration_for_flag(seconds), "") <= seconds * 1.11
+    assert (
+        seconds * (1 - 1e-8)
+        <= units.duration(wording.format_duration_for_flag(seconds), "")
+        <= seconds * 1.11
+    )
 
 
 @given(st.floats(1e3, 1e18))

@@ -38,7 +38,8 @@ def test_what_a_run_leaves(clock, tmp_path, monkeypatch):
         run()
     found = {record["type"]: record for record in records(tmp_path)}
     assert list(found) == [
-        *("ledger", "launch", "restore", "heartbeat", "saving", "saved", "cost", "failure", "end")
+        *("ledger", "launch", "restore", "trace", "heartbeat", "resumed"),
+        *("saving", "saved", "cost", "failure", "end"),
     ]
     launch = found["launch"]
     assert (launch["job_id"], launch["world_size"], launch["pacing"]["interval_s"]) == ("42", 1, 10)

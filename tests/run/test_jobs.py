@@ -53,6 +53,8 @@ def run_example_until_killed(pause_s, name, folder, *flags):
         ("plain_loop.py", None, 400),
         pytest.param("plain_loop.py", 2, 200, marks=pytest.mark.long),
         ("fsdp2.py", 2, 90),
+        pytest.param("with_accelerate.py", None, 400, marks=pytest.mark.long),
+        ("with_accelerate.py", 2, 200),
     ],
 )
 def test_killed_at_random_it_ends_with_the_same_weights(tmp_path, name, ranks, steps):

@@ -61,6 +61,13 @@ def test_the_receipt_of_a_resume(tmp_path, crash, fault, verdict, detail):
     assert detail in receipt["detail"]
     warned = [finding.code for finding in run.findings] == ["resume_differs"]
     assert warned == (verdict in ("differs", "implausible"))
+    review = checkpace.review(tmp_path)
+    assert [attempt.resume and attempt.resume.verdict for attempt in review.attempts] == [
+        None,
+        verdict,
+    ]
+    assert ("resume_in_doubt" in [finding.code for finding in review.findings]) == warned
+    assert "Of 1 resume, 1 " in checkpace.report(review)
 
 
 def test_a_second_resume_is_compared_with_the_first(tmp_path):

@@ -128,9 +128,11 @@ def test_a_drill_gets_losses_and_digests(tmp_path, monkeypatch):
     assert losses == [0.5, 1, 1.5]
     saved, restored, batch, later = records(tmp_path / "ledger", "digests")
     assert (saved["at"], restored["at"], saved["parts"]) == ("save", "restore", restored["parts"])
-    assert len(saved["parts"]) == 5
+    # An optimizer that another test has left in this process is found too, and never changes.
+    given = {text for part, text in saved["parts"].items() if "found" not in part}
+    assert len(given) == 5
     assert (batch["step"], list(batch["parts"])) == (2, ["checkpace.found.batch"])
-    assert not set(saved["parts"].values()) & set(later["parts"].values())
+    assert not given & set(later["parts"].values())
 
 
 def test_a_store_and_a_run_read_each_others_checkpoints(tmp_path):

@@ -10,6 +10,7 @@ from msgspec import Struct, field
 
 from checkpace._core.errors import InputError
 from checkpace._core.locations.base import Location
+from checkpace._core.vocabulary import ResumeVerdict
 
 VERSION = 1
 FILE = re.compile(r"([0-9]{8}T[0-9]{12}-[0-9a-f]{8}-r([0-9]+))-[0-9]{6,}\.jsonl")
@@ -20,7 +21,6 @@ HEARTBEAT_S = 30
 _LARGEST_BYTES = 64 * 2**20
 
 Reason = Literal["interval", "measure", "notice", "asked"]
-Verdict = Literal["same", "close", "differs", "plausible", "implausible", "unchecked"]
 Metrics = dict[str, float | str]
 
 
@@ -156,7 +156,7 @@ class Resumed(_Record, frozen=True):
     """A resume from `step` has checked itself against the last attempt."""
 
     step: int
-    verdict: Verdict
+    verdict: ResumeVerdict
     repeated_steps: int
     detail: str
 

@@ -18,6 +18,7 @@ CheckpointStatus = Literal[
     "verified", "complete", "incomplete", "damaged", "newer", "diverged", "rolled_back"
 ]
 
+ResumeVerdict = Literal["same", "close", "differs", "plausible", "implausible", "unchecked"]
 RunSource = Literal["ledger", "megatron", "log", "events"]
 
 Progress = Callable[[str, int, int | None], None]

@@ -14,6 +14,7 @@ from typing import Any
 from checkpace._core import ledger
 from checkpace._core.digests import digest, field_digests
 from checkpace._core.findings import Finding, FindingLog
+from checkpace._core.vocabulary import ResumeVerdict
 from checkpace._core.wording import counted, listing
 from checkpace._pacing.ledger import EarlierSave, LedgerWriter
 
@@ -82,7 +83,8 @@ class ResumeCheck:
             loss=loss if loss is None or math.isfinite(loss) else repr(loss),
         )
         self._batches, self._rates, self._loss = [], None, None
-        self._writer.add(trace)
+        if trace.batch or trace.rates or trace.loss is not None:
+            self._writer.add(trace)
         if self._resumed_step is not None:
             self._traces.append(trace)
             if len(self._traces) == _TRACED_STEPS:
@@ -113,7 +115,7 @@ def _compare(
     """Compare the steps that both attempts took. Return None if they have nothing to compare."""
     compared: dict[str, None] = {}
     repeated = [trace for trace in traces if trace.step in earlier]
-    verdict: ledger.Verdict = "same"
+    verdict: ResumeVerdict = "same"
     for now in repeated:
         then = earlier[now.step]
         for name, before, after in (

@@ -12,6 +12,7 @@ from checkpace._core.documents.measured import NoticeShare
 from checkpace._core.documents.review import (
     AtRisk,
     PlanCheck,
+    ResumeReceipt,
     Review,
     ReviewedAttempt,
     ReviewInputs,
@@ -87,6 +88,7 @@ def review_run(inputs: ReviewInputs, progress: Progress | None) -> ReviewResult:
         *timeline.findings,
         *missing_finding(timeline.attempts),
         *accounting_findings,
+        *_resume_findings(timeline),
         *plan.findings,
         *costs.doubts(timeline),
         *advice.shortfall_findings(accounts, measured, plan),
@@ -238,6 +240,11 @@ def _as_record(account: TimeAccount, gpus: int, timeline: Timeline) -> ReviewedA
     def step(value: float | None) -> int | None:
         return int(value) if value is not None and timeline.has_steps else None
 
+    receipt = None
+    if resumed := attempt.resumed:
+        receipt = ResumeReceipt(
+            verdict=resumed.verdict, repeated_steps=resumed.repeated_steps, detail=resumed.detail
+        )
     return ReviewedAttempt(
         start_s=account.start_s,
         end_s=attempt.raw_end_s + attempt.held_s,
@@ -252,4 +259,21 @@ def _as_record(account: TimeAccount, gpus: int, timeline: Timeline) -> ReviewedA
         productive_s=account.productive_s,
         losses_s=account.losses_s,
         queue_s=account.queue_s,
+        resume=receipt,
     )
+
+
+def _resume_findings(timeline: Timeline) -> list[Finding]:
+    """Report the resumes that failed their own check."""
+    receipts = [attempt.resumed for attempt in timeline.attempts if attempt.resumed]
+    failed = [receipt for receipt in receipts if receipt.verdict in ("differs", "implausible")]
+    if not failed:
+        return []
+    return [
+        Finding(
+            code="resume_in_doubt",
+            message=f"{counted(len(failed), 'resume')} did not go on as the run had, the last "
+            f"from step {failed[-1].step}. {failed[-1].detail} Unless the script was changed on "
+            "purpose, `checkpace drill` can show what is not restored.",
+        )
+    ]

@@ -112,6 +112,9 @@ class LeftOut:
             if isinstance(thing, torch.amp.GradScaler):
                 if thing.is_enabled():
                     kinds["GradScaler"].append(thing)
+            elif _is_accelerator(type(thing)):
+                if thing.gradient_accumulation_steps > 1 and self._is_prepared_by(thing):
+                    kinds["Accelerator"].append(_AccumulationCount(thing))
             elif path := self._optimizer_of(thing):
                 kinds[f"{path}.{type(thing).__name__}"].append(thing)
         schedulers = [thing for things in kinds.values() for thing in things]
@@ -123,6 +126,11 @@ class LeftOut:
             for kind, things in sorted(kinds.items())
         }
         return {kind: things for kind, things in left.items() if things}
+
+    def _is_prepared_by(self, accelerator: Any) -> bool:
+        ours = {id(settings.unwrapped(optimizer)) for optimizer in self._optimizers.values()}
+        prepared = getattr(accelerator, "_optimizers", ())
+        return any(id(settings.unwrapped(optimizer)) in ours for optimizer in prepared)
 
     def _optimizer_of(self, thing: Any) -> str | None:
         """Give the path of the optimizer that a scheduler drives, or None if it is no scheduler."""
@@ -217,13 +225,32 @@ class LeftOut:
         return state
 
 
+class _AccumulationCount:
+    """Gives a state_dict to the count by which `accelerator.accumulate` knows when to update."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def state_dict(self) -> dict[str, int]:
+        return {"step": self._accelerator.step}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._accelerator.step = state["step"]
+
+
+def _is_accelerator(kind: type) -> bool:
+    return any(base.__module__ == "accelerate.accelerator" for base in kind.__mro__) and hasattr(
+        kind, "accumulate"
+    )
+
+
 def _options(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if isinstance(value, float | tuple | Tensor)}
 
 
 def _may_be_left_out(kind: type) -> bool:
     """Tell whether a class is a scaler, or may be a scheduler: PyTorch's, timm's or the user's."""
-    if issubclass(kind, LRScheduler | torch.amp.GradScaler):
+    if issubclass(kind, LRScheduler | torch.amp.GradScaler) or _is_accelerator(kind):
         return True
     if not any("step" in vars(base) for base in kind.__mro__):
         return False

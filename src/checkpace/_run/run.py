@@ -347,7 +347,8 @@ class Run:
         # or has nothing to do, harms none.
         self._store._claim()
         if self._store._ranks.size == 1:
-            self._mid_step = MidStepSave(self._attempt, self._state, self._save_mid_step)
+            state = {**self._state, **self._left_out.found}
+            self._mid_step = MidStepSave(self._attempt, state, self._save_mid_step)
         return True
 
     def _end_step(self, steps_taken: int) -> None:
@@ -403,6 +404,8 @@ class Run:
             step = self._step + 1
             owed = self._evaluation is not None and step % self._evaluation.every == 0
             self._save_as(step, owes_evaluation=owed, mid_step=True)
+        elif self._loader and self._loader.taken < self._batches_in_step:
+            return  # The step's first batches were of the last epoch, which has been left.
         elif not self._is_saved_as_it_is:
             self._save_as(self._step, unused=self._batches_in_step)
 

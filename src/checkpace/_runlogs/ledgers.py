@@ -87,6 +87,7 @@ class _LaunchRecords:
         self._saves: list[RunSave] = []
         self._saves_by_step: dict[int, RunSave] = {}
         self._restores: dict[int, ledger.Restore] = {}
+        self._receipts: dict[int, ledger.Resumed] = {}
         self._holes: list[int] = []
         self._notice: ledger.Notice | None = None
         self._failure: ledger.Failure | None = None
@@ -139,6 +140,8 @@ class _LaunchRecords:
             self.record = record
         elif isinstance(record, ledger.Restore):
             self._restores[mark] = record
+        elif isinstance(record, ledger.Resumed):
+            self._receipts[record.step] = record
         elif isinstance(record, ledger.Notice):
             self._notice = record
         elif isinstance(record, ledger.Failure) and not record.in_save:
@@ -171,6 +174,7 @@ class _LaunchRecords:
                 save = next(saves, None)
             if restore := self._restores.get(first):
                 part.restored, part.ready_s = restore.step, restore.time_s
+                part.resumed = self._receipts.get(restore.step or 0)
             if first:
                 part.start_s = float(times[first - 1])
             if last < len(steps):

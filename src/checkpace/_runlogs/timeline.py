@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from checkpace._core.endings import CAUSE_OF_END, END_OF_ENDING, Ending
 from checkpace._core.findings import Finding
-from checkpace._core.ledger import Pacing
+from checkpace._core.ledger import Pacing, Resumed
 from checkpace._core.vocabulary import Cause, RunSource
 
 Floats = NDArray[np.float64]
@@ -76,6 +76,8 @@ class RunAttempt:
     job_id: str | None = None
     restart_count: int | None = None
     pacing: Pacing | None = None
+    resumed: Resumed | None = None
+    """What its resume found when it checked itself."""
     holes: list[int] = field(default_factory=list)
     """The marks that follow a part of the record that is missing."""
     after_missing: bool = False

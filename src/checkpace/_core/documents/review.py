@@ -14,7 +14,7 @@ from checkpace._core.documents.shared_options import PROGRESS, SAVED
 from checkpace._core.endings import Ending
 from checkpace._core.errors import InputError
 from checkpace._core.options import Group, Option
-from checkpace._core.vocabulary import Cause, RunSource, Treatment
+from checkpace._core.vocabulary import Cause, ResumeVerdict, RunSource, Treatment
 
 Loss = Literal["save_blocked", "save_slowdown", "rework", "restore", "downtime", "unaccounted"]
 Verdict = Literal["holds", "too_early", "replan", "no_plan"]
@@ -120,6 +120,14 @@ class ReviewOptions(ReviewInputs):
     ] = None
 
 
+class ResumeReceipt(Record):
+    """Says how an attempt's first steps compared with those of the attempt before it."""
+
+    verdict: ResumeVerdict
+    repeated_steps: int
+    detail: str
+
+
 class ReviewedAttempt(Record):
     """Describes one attempt. Its productive time and its losses include the wait before it."""
 
@@ -136,6 +144,8 @@ class ReviewedAttempt(Record):
     productive_s: float
     losses_s: dict[Loss, float]
     queue_s: float
+    resume: ResumeReceipt | None = None
+    """Only a ledger has this, for an attempt that resumed and took a step."""
 
 
 class MedianTime(Record):

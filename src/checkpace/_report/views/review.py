@@ -1,5 +1,6 @@
 """Shows a review: where a run's time went, and whether its plan still holds."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from checkpace._core.documents.review import (
@@ -60,6 +61,14 @@ _REASONS_TO_REPLAN = {
 }
 _VERDICTS = {"holds": "Holds.", "too_early": "Too early.", "replan": "Plan again."}
 _TONES: dict[Verdict, Tone] = {"holds": "good", "too_early": "unsure", "replan": "bad"}
+_RESUME_PHRASES = {
+    "same": "repeated the last attempt's steps exactly",
+    "close": "repeated the last attempt's steps closely",
+    "differs": "differed from the last attempt",
+    "plausible": "began at a plausible loss",
+    "implausible": "began at an implausible loss",
+    "unchecked": "could not be checked",
+}
 _LATEST_ATTEMPTS = 30
 
 
@@ -209,7 +218,7 @@ def _latest_attempts(review: Review) -> DataTable:
     return DataTable(
         "The latest attempts",
         rows,
-        left=["Job", "Ended"],
+        left=["Job", "Ended", "Resume"],
         left_out=len(review.attempts) - len(rows),
         page_only=True,
     )
@@ -225,6 +234,7 @@ def _attempt_row(attempt: ReviewedAttempt) -> Row:
         "To step": format_count(attempt.last_step),
         "Saves": format_count(attempt.saves),
         "Rework": format_duration(attempt.losses_s["rework"]),
+        "Resume": attempt.resume.verdict if attempt.resume else "",
     }
 
 
@@ -232,9 +242,19 @@ def _notes(review: Review) -> Iterator[Note]:
     for check in review.checks:
         yield _CHECK_LABELS[check.name], _about_check(check, review)
     yield "At risk", _at_risk(review)
+    if any(attempt.resume for attempt in review.attempts):
+        yield "Resumes", _resumes(review)
     yield "Goodput", _goodput(review)
     yield "Costs", _costs(review)
     yield "Run", _run(review)
+
+
+def _resumes(review: Review) -> Iterator[str]:
+    receipts = [attempt.resume for attempt in review.attempts if attempt.resume]
+    counts = Counter(_RESUME_PHRASES[receipt.verdict] for receipt in receipts)
+    phrases = listing(f"{count:,} {phrase}" for phrase, count in counts.items())
+    yield f"Of {counted(len(receipts), 'resume')}, {phrases}."
+    yield f"The last: {receipts[-1].detail}"
 
 
 def _about_check(check: PlanCheck, review: Review) -> Iterator[str]:
