@@ -20,9 +20,9 @@ def run(results):
         limit = f"-max_total_time={SLOW_S.get(group, EACH_S)}"
         for name, tally in campaign.launch(folder, campaign.names(group), limit).items():
             counts = (tally.tried, tally.read, tally.refused, tally.failed)
-            print(f"  {name:<24}" + "".join(f"{each:>10,}" for each in counts), flush=True)
+            print(f"  {name:<24}" + "".join(f"{count:>10,}" for count in counts), flush=True)
             tallies[name] = tally
-    failed = sum(each.failed for each in tallies.values())
+    failed = sum(tally.failed for tally in tallies.values())
     caps = "{timeout} s or {rss_limit_mb} MiB".format(**campaign.CAPS)
     results.add(f"inputs that crashed, or took over {caps}", failed, at_most=0)
     if failed:

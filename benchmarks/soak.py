@@ -38,7 +38,7 @@ def new_state(mesh=None):
 def is_whole(state, step):
     sharded = state["sharded"]
     tensors = [sharded.to_local() if isinstance(sharded, DTensor) else sharded, *state["whole"]]
-    return state["step"] == step and all((each == step).all() for each in tensors)
+    return state["step"] == step and all((tensor == step).all() for tensor in tensors)
 
 
 def note(folder, text):
@@ -64,8 +64,8 @@ def trainer(folder, launch, rank, ranks, started):
             note(folder, "torn")
         while True:
             state["step"] = step = step + 1
-            for each in (state["sharded"], *state["whole"]):
-                each.fill_(step)
+            for tensor in (state["sharded"], *state["whole"]):
+                tensor.fill_(step)
             save = store.save(step, state)
             state["sharded"].fill_(-1)
             save.wait()
@@ -88,7 +88,7 @@ def kill_once(folder, launch, ranks, dice, after_a_save):
             assert time.monotonic() < deadline, (folder / "log").read_text()
             time.sleep(0.005)
         time.sleep(dice.uniform(0, 0.15 * ranks))
-        assert all(each.is_alive() for each in processes), (folder / "log").read_text()
+        assert all(process.is_alive() for process in processes), (folder / "log").read_text()
     finally:
         for process in dice.sample(processes, ranks):
             process.kill()
@@ -109,8 +109,8 @@ def soak(folder, ranks, kills, seed=0, late=0):
     for launch in range(kills):
         kill_once(folder, launch, ranks, dice, after_a_save=launch < late)
         notes = (folder / "notes").read_text().split()
-        acknowledged = max(int(each) for each in notes if each != "torn")
-        listed = Counter(each.status for each in checkpace.checkpoints(location).checkpoints)
+        acknowledged = max(int(note) for note in notes if note != "torn")
+        listed = Counter(entry.status for entry in checkpace.checkpoints(location).checkpoints)
         with checkpace.Store(location, read_only=True) as store:
             step = store.restore(state := new_state(), skip="rng") or 0
         counts["torn"] += not is_whole(state, step)
@@ -131,5 +131,5 @@ def run(results):
             counts = soak(Path(folder), ranks, KILLS)
         for name, count in counts.items():
             bound = {"at_most": 0} if name in ("torn", "lost", "damaged") else {}
-            results.add(f"{KILLS:,} kills, {ranks} rank{'s' * (ranks > 1)}: {name}", count, **bound)
+            results.add(f"{KILLS:,} kills, {ranks}-rank job: {name}", count, **bound)
     power_cuts.run(results)

@@ -37,8 +37,8 @@ def in_turns(results, commands, runs):
         for name, command in commands.items():
             samples[name].append(once(command))
     seconds, memory = {}, {}
-    for name, each in samples.items():
-        times, peaks = zip(*each, strict=True)
+    for name, runs in samples.items():
+        times, peaks = zip(*runs, strict=True)
         seconds[name], memory[name] = statistics.median(times), max(peaks)
         results.add(f"{name}, s ({min(times):.2f} to {max(times):.2f})", seconds[name])
     return seconds, memory
@@ -99,7 +99,7 @@ def large_logs(results):
 
 def replay(results, interruptions=1_000_000):
     lives = np.random.default_rng(0).exponential(8 * 3600, interruptions)
-    schedules = [(each,) for each in np.geomspace(60, 8 * 3600, 200)]
+    schedules = [(interval_s,) for interval_s in np.geomspace(60, 8 * 3600, 200)]
     constraints = Constraints(Limits(), Costs(save_s=30, restore_s=60))
     times = []
     for _ in range(5):
@@ -111,10 +111,10 @@ def replay(results, interruptions=1_000_000):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "lives.csv")
         np.savetxt(path, lives, "%d,1,preempted", header="duration,nodes,state", comments="")
-        candidates = ",".join(f"{each:.0f}s" for (each,) in schedules)
+        candidates = ",".join(f"{interval_s:.0f}s" for (interval_s,) in schedules)
         command = [*CHECKPACE, "replay", path, "--save", "30s", "--candidates", candidates]
         seconds, _ = in_turns(results, {"The same as a command, from a file": command}, 5)
-    results.add("That command / 2 s", *(each / 2 for each in seconds.values()), at_most=1)
+    results.add("That command / 2 s", *(took_s / 2 for took_s in seconds.values()), at_most=1)
 
 
 def run(results: Results):

@@ -39,7 +39,7 @@ def measure(location, saves, env, rank=0, ranks=1):
         meeting = f"file://{location}-meeting"
         dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=ranks)
     state = gpt2()
-    share = 3 * sum(each.nbytes for each in state["model"].parameters()) / ranks
+    share = 3 * sum(weight.nbytes for weight in state["model"].parameters()) / ranks
     held = []
     with checkpace.Store(location, keep=1) as store:
         # Heap that is free but resident would hide part of what the store adds.

@@ -33,7 +33,7 @@ with checkpace.Run(
         if rank == 0 and step % 50 == 0:
             print(f"step {step} loss {loss.item():.4f}", flush=True)
 
-weights = [each.detach().full_tensor().numpy() for each in model.parameters()]
+weights = [weight.detach().full_tensor().numpy() for weight in model.parameters()]
 if rank == 0:
     print("weights", tiny.digest(weights))
 dist.barrier()

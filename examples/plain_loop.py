@@ -29,6 +29,6 @@ with checkpace.Run(flags.folder, state, every=flags.every) as run:
             print(f"step {step} loss {loss.item():.4f}", flush=True)
 
 if rank == 0:
-    print("weights", tiny.digest(each.detach().numpy() for each in model.parameters()))
+    print("weights", tiny.digest(weight.detach().numpy() for weight in model.parameters()))
 if dist.is_initialized():
     dist.destroy_process_group()

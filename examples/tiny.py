@@ -22,4 +22,4 @@ def sentences(count=400):
 
 
 def digest(arrays):
-    return hashlib.sha256(b"".join(each.tobytes() for each in arrays)).hexdigest()[:16]
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]

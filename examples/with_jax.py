@@ -11,7 +11,9 @@ from checkpace.integrations.orbax import SavePolicy
 flags = tiny.flags("runs/jax")
 data = jnp.array(tiny.sentences())
 shapes = {"embed": (tiny.VOCABULARY, tiny.WIDTH), "head": (2 * tiny.WIDTH, tiny.VOCABULARY)}
-weights = {name: 0.1 * jax.random.normal(jax.random.key(0), each) for name, each in shapes.items()}
+weights = {
+    name: 0.1 * jax.random.normal(jax.random.key(0), shape) for name, shape in shapes.items()
+}
 
 
 def loss_of(weights, tokens):

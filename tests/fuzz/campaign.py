@@ -66,11 +66,13 @@ def any_reads(*readers):
 
 def names(group):
     found = vars(import_module(f"tests.fuzz.targets.{group}")).items()
-    return [f"{group}.{name}" for name, each in found if "fuzzed" in getattr(each, "__dict__", ())]
+    return [
+        f"{group}.{name}" for name, member in found if "fuzzed" in getattr(member, "__dict__", ())
+    ]
 
 
 def groups():
-    return [each.name for each in pkgutil.iter_modules([str(ROOT / "tests/fuzz/targets")])]
+    return [module.name for module in pkgutil.iter_modules([str(ROOT / "tests/fuzz/targets")])]
 
 
 def launch(folder, chosen, *flags):
@@ -86,7 +88,7 @@ def launch(folder, chosen, *flags):
 
 def _tally(folder):
     marks = (folder / "outcomes").read_text()
-    faults = [f"{each}\n{each.read_text()}" for each in sorted(folder.glob("fault-*.txt"))]
+    faults = [f"{path}\n{path.read_text()}" for path in sorted(folder.glob("fault-*.txt"))]
     # An input that ended the process has no outcome.
     if cut_short := not (folder / "done").exists():
         faults.append((folder / "log").read_text(errors="replace")[-4000:])
@@ -102,7 +104,7 @@ def _function(name):
 def _keep(folder, data, error):
     """The first input that fails at each place."""
     frames = traceback.extract_tb(error.__traceback__)
-    ours = [(each.filename, each.lineno) for each in frames if "checkpace" in each.filename]
+    ours = [(frame.filename, frame.lineno) for frame in frames if "checkpace" in frame.filename]
     kept = folder / f"fault-{zlib.crc32(repr((type(error), ours[-2:])).encode()):08x}"
     if not kept.exists():
         kept.write_bytes(data)
@@ -121,7 +123,7 @@ def _fuzz(read, folder, flags, outcomes):
         (corpus / f"seed{number}").write_bytes(seed)
         path.write_bytes(seed)
         read(path)
-    options = CAPS | dict(each[1:].split("=", 1) for each in flags)
+    options = CAPS | dict(flag[1:].split("=", 1) for flag in flags)
     known = set(map(Path.read_bytes, corpus.glob("seed*")))
 
     @atheris.instrument_func
@@ -154,8 +156,8 @@ def _fuzz(read, folder, flags, outcomes):
 def main(folder, *words):
     import atheris
 
-    chosen = [each for each in words if not each.startswith("-")]
-    flags = [each for each in words if each.startswith("-") and each != UNGUIDED]
+    chosen = [word for word in words if not word.startswith("-")]
+    flags = [word for word in words if word.startswith("-") and word != UNGUIDED]
     guide = atheris.instrument_imports(include=["checkpace"], enable_loader_override=False)
     with nullcontext() if UNGUIDED in words else guide:
         for name, read in {name: _function(name) for name in chosen}.items():

@@ -46,8 +46,8 @@ def _of_json(text, dice):
         value = dice.choice(OTHERS) if dice.random() < 0.15 else _alike(node[key], dice)
         # A field that is odd in every row is another case than one that is odd in one.
         everywhere = isinstance(key, str) and dice.random() < 0.3
-        for each in [other for other, at in found if at == key] if everywhere else [node]:
-            each[key] = copy.deepcopy(value)
+        for holder in [other for other, at in found if at == key] if everywhere else [node]:
+            holder[key] = copy.deepcopy(value)
     return json.dumps(root[0], separators=(",", ":")).encode()
 
 

@@ -20,7 +20,8 @@ def hang(path):
 
 @planted
 def allocation(path):
-    return len(b"x" * (300 * 2**20 * (path.read_bytes() != SEED)))
+    size = 0 if path.read_bytes() == SEED else 300 * 2**20
+    return len(b"x" * size)
 
 
 @planted

@@ -13,16 +13,16 @@ def test_each_input_is_read_or_refused(group, tmp_path):
     # Each report takes Matplotlib about a second.
     flags = [campaign.UNGUIDED, "-seed=1", f"-runs={25 if group == 'reports' else 150}"]
     tallies = campaign.launch(tmp_path, campaign.names(group), *flags)
-    faults = [each for tally in tallies.values() for each in tally.faults]
+    faults = [fault for tally in tallies.values() for fault in tally.faults]
     assert not faults, "\n".join(faults)
     # Checksums refuse nearly every change to some targets' seeds.
-    assert all(each.tried for each in tallies.values()), tallies
-    assert any(each.read for each in tallies.values()), tallies
+    assert all(tally.tried for tally in tallies.values()), tallies
+    assert any(tally.read for tally in tallies.values()), tallies
 
 
 @pytest.mark.slow
 def test_planted_faults_are_caught(tmp_path):
-    chosen = [f"tests.fuzz.planted.{each}" for each in ("crash", "hang", "allocation", "refusal")]
+    chosen = [f"tests.fuzz.planted.{name}" for name in ("crash", "hang", "allocation", "refusal")]
     caps = ["-timeout=3", "-rss_limit_mb=250"]
     crash, hang, allocation, refusal = campaign.launch(tmp_path, chosen, "-runs=9", *caps).values()
     assert crash.failed == crash.tried > 1

@@ -18,7 +18,7 @@ from tests.support.training import flip
 
 
 def held(folder):
-    return sorted(each.name[11:] for each in folder.glob("checkpoint-*"))
+    return sorted(path.name[11:] for path in folder.glob("checkpoint-*"))
 
 
 def test_damage_is_passed_over_and_not_counted(tmp_path):
@@ -83,7 +83,7 @@ def test_only_what_was_saved_through_it_is_deleted(tmp_path):
         {}[(saving.folder / "half").touch()]
     session.attempt.close()
     save(chosen, 5, 6, resumed=1)
-    left = {str(each.relative_to(tmp_path)) for each in tmp_path.glob("checkpoint-[015]/*")}
+    left = {str(path.relative_to(tmp_path)) for path in tmp_path.glob("checkpoint-[015]/*")}
     assert left == {"checkpoint-0/mine", "checkpoint-1/notes", "checkpoint-5/mine"}
 
 
@@ -113,7 +113,7 @@ def test_a_marker_whose_files_cannot_be_removed(tmp_path):
 def test_a_mirrors_checksums(tmp_path):
     save(chosen := options(tmp_path / "run", tmp_path / "mirror"), 1, 2, 3)
     assert held(tmp_path / "mirror") == ["2", "3"]
-    assert all(each["lag_s"] > 0 for each in records(tmp_path / "mirror/ledger", "cost"))
+    assert all(cost["lag_s"] > 0 for cost in records(tmp_path / "mirror/ledger", "cost"))
     shutil.rmtree(tmp_path / "run")
     flip(tmp_path / "mirror/checkpoint-3/inner/weights")
     assert latest(chosen) == ("step 2", ["fell_back"])
@@ -154,7 +154,7 @@ def test_bad_arguments(tmp_path):
 def test_the_checkpoints_command_lists_and_verifies_them(tmp_path, which):
     def statuses(**options):
         found = checkpace.checkpoints(tmp_path / which, **options)
-        return {each.step: each.status for each in found.checkpoints}
+        return {entry.step: entry.status for entry in found.checkpoints}
 
     save(options(tmp_path / "local", tmp_path / "mirror", keep=3), 1, 2, 10)
     flip(tmp_path / which / "checkpoint-10/inner/weights")

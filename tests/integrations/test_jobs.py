@@ -5,25 +5,17 @@ import signal
 
 import pytest
 
-from tests.support.jobs import EXAMPLES, example, records, weights
+from tests.support.jobs import (
+    EXAMPLES,
+    example,
+    marked,
+    records,
+    weights,
+)
 from tests.support.object_stores import BUCKET
 
 pytestmark = pytest.mark.slow
 TRAINERS = ["with_transformers.py", "with_lightning.py"]
-
-
-def marked(folder, how):
-    found = folder.glob(f"checkpoint-*/checkpace-{how}.json")
-    return sorted(int(path.parent.name.partition("-")[2]) for path in found)
-
-
-def assert_the_state_came_back(ledger, step):
-    """By a drill's digests."""
-    found = [each for each in records(ledger, "digests") if each["step"] == step]
-    saved, restored = ([e["parts"] for e in found if e["at"] == at] for at in ("save", "restore"))
-    assert restored == saved[:1]
-    names = {name.rpartition(".")[2] for name in restored[0]}
-    assert names >= {"model", "optimizer", "python", "numpy", "torch"}
 
 
 def kill_in_mid_save(job, folder, ready):
@@ -56,13 +48,13 @@ def test_a_kill_in_mid_save_and_then_an_empty_disk(tmp_path, s3, name):
     flags = ["--every=5 steps", "--workers=0", f"--mirror=s3://{BUCKET}/{name}"]
 
     def committed():
-        names = (each["path"] for each in mirrored.list().collect())
+        names = (item["path"] for item in mirrored.list().collect())
         return sorted(int(n.split("/")[0][11:]) for n in names if n.endswith("-complete.json"))
 
     def ledger(kind):
-        for each in mirrored.list("ledger").collect():
-            (tmp_path / each["path"][7:]).write_bytes(mirrored.get(each["path"]).bytes())
-        return [each["step"] for each in records(tmp_path, kind)]
+        for item in mirrored.list("ledger").collect():
+            (tmp_path / item["path"][7:]).write_bytes(mirrored.get(item["path"]).bytes())
+        return [record["step"] for record in records(tmp_path, kind)]
 
     with example(name, folder, *flags, "--steps=100000") as job:
         last = kill_in_mid_save(job, folder, lambda: len(marked(folder, "complete")) > 1)

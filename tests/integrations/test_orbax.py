@@ -545,7 +545,7 @@ def test_jax_stops_on_a_notice_and_resumes_to_the_same_weights(tmp_path):
         job.end(75)
     expected = weights("with_jax.py", tmp_path / "whole", *flags)
     assert weights("with_jax.py", tmp_path / "stopped", *flags) == expected
-    found = {each["type"]: each for each in records(tmp_path / "stopped/ledger")}
+    found = {record["type"]: record for record in records(tmp_path / "stopped/ledger")}
     assert found["restore"]["step"] == found["notice"]["step"]
     assert found["saved"]["durable_s"] > found["saved"]["blocked_s"] > 0
     # The last two, and the first as history.

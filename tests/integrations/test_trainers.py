@@ -19,8 +19,7 @@ from checkpace import InputError
 from checkpace.integrations import lightning as for_lightning
 from checkpace.integrations import transformers as for_transformers
 from checkpace.integrations.transformers import CheckpaceCallback
-from tests.integrations.test_jobs import assert_the_state_came_back, marked
-from tests.support.jobs import records
+from tests.support.jobs import assert_the_state_came_back, marked, records
 from tests.support.training import frozen
 
 
@@ -90,7 +89,7 @@ def test_the_trainers_digests_match_across_a_resume(tmp_path, relaunch, step):
 def test_the_trainers_own_saves_are_marked_too(tmp_path, arguments, kept):
     train(tmp_path, {"every": "5 steps", "keep": 9}, **arguments)
     assert marked(tmp_path, "complete") == kept
-    assert [each["step"] for each in records(tmp_path / "ledger", "saved")] == kept
+    assert [record["step"] for record in records(tmp_path / "ledger", "saved")] == kept
 
 
 @pytest.mark.parametrize("strategy", ["epoch", "best"])
@@ -153,7 +152,10 @@ def test_lightning_saves_only_between_updates(tmp_path, plugins):
 
     assert (fit(Signalled()), fit(BoringModel())) == (7, 10)
     assert marked(tmp_path, "complete") == [4, 7, 8, 10]
-    assert [each["how"] for each in records(tmp_path / "ledger", "end")] == ["notice", "finished"]
+    assert [record["how"] for record in records(tmp_path / "ledger", "end")] == [
+        "notice",
+        "finished",
+    ]
 
 
 def test_lightning_loses_no_epoch_to_a_notice_on_its_last_batch(tmp_path):

@@ -37,7 +37,9 @@ def test_without_repairs_or_a_period(write):
 
 def test_segments_share_the_fleet(write):
     fit = checkpace.fit(write(LOG), fleet=5, by="kind", **PERIOD)
-    rates = {each.labels["kind"]: each.causes["hardware"].per_node for each in fit.segments}
+    rates = {
+        segment.labels["kind"]: segment.causes["hardware"].per_node for segment in fit.segments
+    }
     assert {kind: (r.events, r.exposure_s / DAY) for kind, r in rates.items()} == {
         "GPU": (2, 46),
         "NIC": (1, 46),

@@ -19,7 +19,7 @@ def test_each_release(write, record, indent):
 def test_a_requeued_job_and_a_warning_above_it(write):
     document = json.dumps({"jobs": [job("COMPLETED", 1767229200), job()]}, indent=1)
     path = write(f"sacct: warning: something\n{document}")
-    assert [each[0] for each in attempts(path)] == ["completed", "hardware"]
+    assert [row[0] for row in attempts(path)] == ["completed", "hardware"]
 
 
 def test_the_recorded_command_gives_findings_and_clips_nothing(write):

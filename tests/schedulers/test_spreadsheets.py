@@ -53,7 +53,7 @@ def test_rounded_epoch_times(saved):
 def test_dates_without_times(saved):
     with pytest.raises(checkpace.InputError, match="has no time of day"):
         summary(saved(*times("%F"), drop="ElapsedRaw"))
-    assert "dates_only" in [each.code for each in checkpace.fit(saved(*times("%F"))).findings]
+    assert "dates_only" in [finding.code for finding in checkpace.fit(saved(*times("%F"))).findings]
 
 
 def test_a_copy_without_seconds_is_not_counted_twice(saved):

@@ -93,7 +93,7 @@ def test_column_and_treat(write):
     with pytest.raises(InputError, match=r"'zapped' \(1 row\) and 'fine'"):
         read(path, column=column)
     treat = ["ZAPPED=hardware", "fine=censored", "zaped=crash"]
-    assert [each[0] for each in attempts(path, column=column, treat=treat)] == [
+    assert [row[0] for row in attempts(path, column=column, treat=treat)] == [
         "censored",
         "hardware",
     ]
@@ -109,7 +109,7 @@ def test_where(write):
     path = write("state,duration,gpus,team\nok,1,1,a\nok,2,1,B\nok,3,2,b\nok,4,1,c\n")
 
     def durations(*where):
-        return [each[1] for each in attempts(path, where=where)]
+        return [row[1] for row in attempts(path, where=where)]
 
     assert durations("team=b") == [2, 3]
     assert durations("team=a", "team=c") == [1, 4]

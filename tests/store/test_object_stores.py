@@ -30,12 +30,12 @@ class Bucket:
         self.url = f"{scheme}://{BUCKET}/{prefix}"
         if scheme == "s3":
             client = service.client(prefix)
-            self.names = lambda: [each["path"] for each in client.list().collect()]
+            self.names = lambda: [item["path"] for item in client.list().collect()]
             self.get = lambda name: bytes(client.get(name).bytes())
             self.put, self.delete = client.put, client.delete
         else:
             root = f"{BUCKET}/{prefix}/"
-            self.names = lambda: [each.removeprefix(root) for each in service.find(root)]
+            self.names = lambda: [path.removeprefix(root) for path in service.find(root)]
             self.get = lambda name: service.cat_file(root + name)
             self.put = lambda name, data: service.pipe_file(root + name, data)
             self.delete = lambda name: service.rm_file(root + name)
@@ -51,7 +51,7 @@ def bucket(request):
 
 def listed(url):
     return [
-        (each.step, each.status) for each in checkpace.checkpoints(url, verify=True).checkpoints
+        (entry.step, entry.status) for entry in checkpace.checkpoints(url, verify=True).checkpoints
     ]
 
 
@@ -189,4 +189,4 @@ def test_a_run_and_its_ledger(bucket):
     assert listed(bucket.url) == [(2, "verified"), (4, "verified"), (5, "verified")]
     files = sorted(name for name in bucket.names() if name.startswith("ledger/"))
     found = [json.loads(line) for name in files for line in bucket.get(name).splitlines()]
-    assert [each["step"] for each in found if each["type"] == "saved"] == [2, 3, 4, 5]
+    assert [record["step"] for record in found if record["type"] == "saved"] == [2, 3, 4, 5]

@@ -104,3 +104,17 @@ def weights(name, *flags, **options):
     with example(name, *flags, **options) as job:
         (digest,) = (line for line in job.end().splitlines() if line.startswith("weights "))
     return digest
+
+
+def marked(folder, how):
+    found = folder.glob(f"checkpoint-*/checkpace-{how}.json")
+    return sorted(int(path.parent.name.partition("-")[2]) for path in found)
+
+
+def assert_the_state_came_back(ledger, step):
+    """Compare a drill's digests of the state at a save and at its restore."""
+    found = [record for record in records(ledger, "digests") if record["step"] == step]
+    saved, restored = ([e["parts"] for e in found if e["at"] == at] for at in ("save", "restore"))
+    assert restored == saved[:1]
+    names = {name.rpartition(".")[2] for name in restored[0]}
+    assert names >= {"model", "optimizer", "python", "numpy", "torch"}

@@ -84,7 +84,8 @@ def _attempt(job, life, clock, step, spent):
             clock, writing = clock + blocked, (step, clock + blocked + job.lag)
             spent["save_blocked"] += blocked
     if life.end in ("notice", "finished"):
-        events += [(clock, "notice", step, 0)] * (life.end == "notice")
+        if life.end == "notice":
+            events.append((clock, "notice", step, 0))
         events += [(clock, "saving", step, 0), (clock + blocked, "staged", step, blocked)]
         if writing:
             # A Run lets the write in flight finish before it leaves.
@@ -162,7 +163,7 @@ def plain(played, durable=True):
     lines = {
         "launch": "INFO starting up",
         "step": "INFO update={} ppl=7.31",
-        "staged": "INFO async checkpoint of update {} started" * bool(played.job.lag),
+        "staged": "INFO async checkpoint of update {} started" if played.job.lag else "",
         "saved": "INFO checkpoint of update {} complete" * durable,
     }
     return "".join(
@@ -197,10 +198,11 @@ def _megatron_lines(job, life, events, dated, stride, durable):
             yield loaded if step else "    will not load any checkpoints and will start from random"
             yield f"[before the start of training step] datetime: {stamp(time)} "
         elif what == "step" and step % stride == 0:
-            each, timer = (time - timer[0]) / (step - timer[1]), (time, step)
+            step_s, timer = (time - timer[0]) / (step - timer[1]), (time, step)
             yield (
-                f" [{stamp(time)}]" * dated + f" iteration {step:8d}/  500000 | consumed samples: "
-                f"{8 * step:12d} | elapsed time per iteration (ms): {1000 * each:.1f} | "
+                (f" [{stamp(time)}]" if dated else "")
+                + f" iteration {step:8d}/  500000 | consumed samples: "
+                f"{8 * step:12d} | elapsed time per iteration (ms): {1000 * step_s:.1f} | "
                 "lm loss: 2.718282E+00 |"
             )
         elif what == "saving":
@@ -223,6 +225,6 @@ def sacct(played, states, before=15, after=45, zone=0):
     rows = ["JobID|State|Start|End|AllocTRES"]
     for state, life, events in zip(states, played.lives, played.attempts, strict=True):
         ends = (events[0][0] - before + zone, events[-1][0] + after + zone)
-        times = "|".join(stamp(each, "%Y-%m-%dT%H:%M:%S") for each in ends)
+        times = "|".join(stamp(end, "%Y-%m-%dT%H:%M:%S") for end in ends)
         rows.append(f"77|{state}|{times}|gres/gpu={life.ranks},node=1")
     return "\n".join(rows) + "\n"

@@ -9,7 +9,7 @@ import typer
 from checkpace._cli import progress
 from checkpace._core.errors import InputError
 from checkpace._core.files import check_output
-from checkpace._core.stopping import Interrupted
+from checkpace._core.stopping import StoppedEarly
 from checkpace._core.vocabulary import SACCT_COMMAND, Progress
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def answer(
         try:
             with show_progress() as on_progress:
                 document = function(*files, on_progress=on_progress, **flags.options)
-        except Interrupted as stop:
+        except StoppedEarly as stop:
             document, was_interrupted = cast(D, stop.document), True
     try:
         if flags.output:

@@ -42,5 +42,5 @@ class FindingLog:
                 self.also(finding)
 
     def once(self, finding: Finding) -> None:
-        if all(each.code != finding.code for each in self.all):
+        if all(earlier.code != finding.code for earlier in self.all):
             self.add(finding)

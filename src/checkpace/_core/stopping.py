@@ -9,7 +9,7 @@ from types import FrameType
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class Interrupted(KeyboardInterrupt):
+class StoppedEarly(KeyboardInterrupt):
     """A Ctrl-C that carries the document of the results so far."""
 
     def __init__(self, document: object) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from checkpace._drill.reference import Reference
 from checkpace._drill.watching.folder import FolderWatcher, WatchedFile, large_files
-from checkpace._drill.watching.trace import Trace
+from checkpace._drill.watching.trace import LaunchTrace
 
 _POSITIONS = (0.3, 0.5, 0.7)
 """These shares of a file's length miss its header and its index, whose damage is easy to see."""
@@ -14,7 +14,7 @@ _BYTES_AT_EACH = 16
 
 
 def corrupt_newest_checkpoint(
-    folder: FolderWatcher, trace: Trace, reference: Reference
+    folder: FolderWatcher, trace: LaunchTrace, reference: Reference
 ) -> tuple[list[str], int]:
     """Damage the checkpoint's large files, and return their names and the step that they hold."""
     files = _own_files(folder, trace.steps.last)

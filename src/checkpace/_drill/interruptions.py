@@ -17,7 +17,7 @@ from checkpace._drill.judging.resume import judge_resume, was_killed_in_save
 from checkpace._drill.launch import DIR, Launcher, WatchedLaunch
 from checkpace._drill.reference import Reference
 from checkpace._drill.trial import DrillTrial
-from checkpace._drill.watching.trace import Trace
+from checkpace._drill.watching.trace import LaunchTrace
 
 _MAX_TRIES = 4
 # These are shares of the run. A kill comes in its third quarter, so that there are saves before it
@@ -183,7 +183,7 @@ class _TrialRunner:
         trial.relaunch = self._relaunch(workspace, reference.forced_interval)
         return trial
 
-    def _is_ready_for_damage(self, trace: Trace) -> bool:
+    def _is_ready_for_damage(self, trace: LaunchTrace) -> bool:
         """Tell whether the job has a checkpoint to damage, an older one, and no save under way."""
         reference, step = self._reference, trace.steps.last
         if step < reference.step_at(_HALFWAY) or not self._has_saved(trace, 2):
@@ -261,7 +261,7 @@ class _TrialRunner:
             launch.wait_until(lambda: trace.steps.last > chosen, within_s=wait_s)
         return trace.status is None
 
-    def _is_idle_after_save(self, trace: Trace, notified_step: int) -> bool:
+    def _is_idle_after_save(self, trace: LaunchTrace, notified_step: int) -> bool:
         """Tell whether a job has saved and stopped, though its exit is slow or cannot be seen."""
         if not trace.saves:
             return False
@@ -272,7 +272,7 @@ class _TrialRunner:
 
     # What the trials share
 
-    def _has_saved(self, trace: Trace, count: int) -> bool:
+    def _has_saved(self, trace: LaunchTrace, count: int) -> bool:
         """Tell whether the job has at least `count` checkpoints."""
         reference = self._reference
         if reference.sees_saves:
@@ -281,14 +281,14 @@ class _TrialRunner:
         # Kills come in the run's second half, which is taken to have one save behind it.
         return count == 1 or len(reference.write_steps(trace)) >= count
 
-    def _note_kill(self, trial: DrillTrial, trace: Trace, *, in_time: bool) -> bool:
+    def _note_kill(self, trial: DrillTrial, trace: LaunchTrace, *, in_time: bool) -> bool:
         """Add the killed launch to its trial, and tell whether steps are left for a relaunch."""
         trial.interrupted, trial.at_step = trace, trace.steps.last
         if not in_time:
             _check_ended_well(trace)
         return in_time and trace.steps.last < self._reference.last_step
 
-    def _relaunch(self, workspace: Path, save_every: int | None) -> Trace:
+    def _relaunch(self, workspace: Path, save_every: int | None) -> LaunchTrace:
         # A real relaunch is on another machine, or long after, so it finds nothing in the cache.
         evict_from_page_cache(workspace / DIR)
         slowest_s = max(run.ended - run.began for run in self._reference.runs)
@@ -303,7 +303,7 @@ def _wait_for_start(launch: WatchedLaunch) -> None:
         launch.job.processes()
 
 
-def _check_ended_well(trace: Trace) -> None:
+def _check_ended_well(trace: LaunchTrace) -> None:
     """Refuse a command that failed by itself, before the drill could interrupt it."""
     if trace.status or trace.hung:
         how = describe_exit(trace.status) if trace.status else "ran out of time"

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import pairwise
 from statistics import median
 
-from checkpace._drill.watching.trace import SeenSave, SeenWrite, Trace
+from checkpace._drill.watching.trace import LaunchTrace, SeenSave, SeenWrite
 
 _ENOUGH_SAVES = 4
 _FORCED_SAVES = 8
@@ -17,7 +17,7 @@ _BUFFERED_GAP_S = 0.025
 class Reference:
     """The uninterrupted runs. Every field after `runs` was taken from the first."""
 
-    runs: list[Trace]
+    runs: list[LaunchTrace]
     steps: list[int]
     """The steps that the script shows, in order, up to --steps."""
     commands: list[list[str]]
@@ -122,7 +122,7 @@ class Reference:
             return save.step - 1
         return save.step
 
-    def last_saved_range(self, trace: Trace) -> tuple[int, int] | None:
+    def last_saved_range(self, trace: LaunchTrace) -> tuple[int, int] | None:
         """Give the lowest and the highest step that a launch's last finished save can hold."""
         saves = sorted({save.step: save for save in trace.saves}.values())
         if not saves:
@@ -136,7 +136,7 @@ class Reference:
             return last.step, highest
         return (saves[-2].step + 1 if len(saves) > 1 else 0), highest
 
-    def save_writes(self, trace: Trace) -> list[SeenWrite]:
+    def save_writes(self, trace: LaunchTrace) -> list[SeenWrite]:
         """List the files that a launch began for its saves."""
         return [
             write
@@ -144,7 +144,7 @@ class Reference:
             if write.shown >= 0 and write.name not in self.status_files
         ]
 
-    def write_steps(self, trace: Trace) -> set[int]:
+    def write_steps(self, trace: LaunchTrace) -> set[int]:
         """Give the steps at which a launch began a file for a save."""
         return {write.shown for write in self.save_writes(trace)}
 

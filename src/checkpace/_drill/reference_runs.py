@@ -15,7 +15,7 @@ from checkpace._drill.judging.losses import measure_noise
 from checkpace._drill.launch import Launcher, WatchedLaunch
 from checkpace._drill.reference import Reference
 from checkpace._drill.watching.folder import large_files
-from checkpace._drill.watching.trace import Trace
+from checkpace._drill.watching.trace import LaunchTrace
 from checkpace._drill.watching.watcher import fill_in_dir
 
 USUAL_RUNS = 2
@@ -103,7 +103,7 @@ def _count_ranks(run: WatchedLaunch, world_size: int | None) -> int | None:
     return int(tasks) if tasks.isdigit() else None
 
 
-def _shown_steps(inputs: DrillInputs, trace: Trace) -> list[int]:
+def _shown_steps(inputs: DrillInputs, trace: LaunchTrace) -> list[int]:
     steps = sorted(step for step in trace.steps.seen if not inputs.steps or step <= inputs.steps)
     if len(steps) < _MIN_STEPS:
         raise InputError(
@@ -139,7 +139,7 @@ def _last_checkpoint_bytes(run: WatchedLaunch) -> int | None:
     return sum(file.size for file in files if times[-2] < file.begun_at <= times[-1]) or None
 
 
-def _check_ending(inputs: DrillInputs, trace: Trace, *, is_first: bool) -> None:
+def _check_ending(inputs: DrillInputs, trace: LaunchTrace, *, is_first: bool) -> None:
     if trace.hung:
         reached = f"It was at step {trace.steps.last:,}. " if trace.steps.seen else ""
         raise InputError(
@@ -154,7 +154,7 @@ def _check_ending(inputs: DrillInputs, trace: Trace, *, is_first: bool) -> None:
         )
 
 
-def _check_output(inputs: DrillInputs, trace: Trace) -> None:
+def _check_output(inputs: DrillInputs, trace: LaunchTrace) -> None:
     where = f"its output or {inputs.log}" if inputs.log else "its output"
     if not trace.steps.seen:
         tried = f"--progress {quote(inputs.progress, 200)}" if inputs.progress else "Every preset"
@@ -193,7 +193,7 @@ def _check_folder(inputs: DrillInputs, run: WatchedLaunch) -> None:
         )
 
 
-def _check_fresh_start(trace: Trace, reference: Reference) -> None:
+def _check_fresh_start(trace: LaunchTrace, reference: Reference) -> None:
     first = trace.steps.first
     if first is None or first > reference.step_at(0.25):
         began = "showed no step" if first is None else f"began at step {first:,}"

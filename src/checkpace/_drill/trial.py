@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from checkpace._core.documents.drill import Kind
-from checkpace._drill.watching.trace import Trace
+from checkpace._drill.watching.trace import LaunchTrace
 
 
 @dataclass
@@ -11,8 +11,8 @@ class DrillTrial:
     """What the drill did to a launch, and what it saw."""
 
     kind: Kind
-    interrupted: Trace = field(default_factory=Trace)
-    relaunch: Trace | None = None
+    interrupted: LaunchTrace = field(default_factory=LaunchTrace)
+    relaunch: LaunchTrace | None = None
     """It is None if the run ended before it could be interrupted."""
     at_step: int = -1
     """The last step that had been shown at the kill or the notice."""

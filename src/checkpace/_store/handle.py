@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Saved:
+class SaveResult:
     """A checkpoint that is durable."""
 
     step: int
@@ -21,7 +21,7 @@ class Saved:
     """Those of them at which an object store asked it to slow down."""
 
 
-class Save(Future[Saved]):
+class Save(Future[SaveResult]):
     """A future that is done when the checkpoint is durable. It cannot be cancelled."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Save(Future[Saved]):
         self._seen = False
         self.set_running_or_notify_cancel()
 
-    def wait(self, *, timeout: float | None = None) -> Saved:
+    def wait(self, *, timeout: float | None = None) -> SaveResult:
         """Return once the checkpoint is durable.
 
         A failed save raises `SaveError` on every rank. `TimeoutError` is raised after `timeout`
@@ -38,7 +38,7 @@ class Save(Future[Saved]):
         """
         return self.result(timeout)
 
-    def result(self, timeout: float | None = None) -> Saved:
+    def result(self, timeout: float | None = None) -> SaveResult:
         self.exception(timeout)
         return super().result()
 

@@ -22,7 +22,7 @@ from checkpace._store.snapshot import RankReport, Snapshot, summarize
 
 
 @dataclass
-class Saving:
+class BackgroundSave:
     ranks: Ranks
     durable: Tier
     local: Tier | None

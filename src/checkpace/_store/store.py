@@ -26,12 +26,12 @@ from checkpace._distributed.ranks import Ranks
 from checkpace._store import names, opening
 from checkpace._store.catalog import Catalog, find_store, is_checkpoint
 from checkpace._store.continuity import Continuity, remember_restore
-from checkpace._store.handle import Save, Saved
+from checkpace._store.handle import Save, SaveResult
 from checkpace._store.memory import uncollected
 from checkpace._store.opening import Tier
 from checkpace._store.planning import Planner
 from checkpace._store.restoring import Restoring
-from checkpace._store.saving import Saving, not_saved
+from checkpace._store.saving import BackgroundSave, not_saved
 from checkpace._store.snapshot import Snapshot
 from checkpace._store.staging import Stager
 from checkpace._store.state import unlisted
@@ -130,7 +130,7 @@ class Store:
             name = names.name_for(Order(self._generation, self._saves), step)
             settings = self._continuity.settings_now(state)
             self._continuity.before_save(name, state)
-            saving = Saving(
+            saving = BackgroundSave(
                 self._ranks,
                 self._durable,
                 self._local,
@@ -323,7 +323,7 @@ class Store:
             self._ranks.run_on_all(stage)
         return step, made[1]
 
-    def _finish(self, saving: Saving, save: Save, began: float, blocked_s: float) -> None:
+    def _finish(self, saving: BackgroundSave, save: Save, began: float, blocked_s: float) -> None:
         location = self._durable.location
         retries, throttled = location.retries, location.throttled
         try:
@@ -338,7 +338,7 @@ class Store:
             save.set_exception(failure)
         else:
             repeated = (location.retries - retries, location.throttled - throttled)
-            save.set_result(Saved(saving.name.step, size, blocked_s, lag_s, *repeated))
+            save.set_result(SaveResult(saving.name.step, size, blocked_s, lag_s, *repeated))
         saving.sweep()
 
 

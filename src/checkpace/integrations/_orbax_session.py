@@ -35,7 +35,7 @@ class Orbax(Protocol):
     def open_orbax(self) -> None: ...
 
 
-class Session:
+class OrbaxSession:
     """Until the script offers a step to save, it disturbs no job that is running in its folder."""
 
     def __init__(

@@ -21,7 +21,7 @@ from checkpace._core import drilling
 from checkpace._core.locations import location_text, open_location
 from checkpace._pacing.settings import PacerOptions, Where, read_retention, read_settings
 from checkpace.integrations._orbax_options import FolderNames, ManagerOptions
-from checkpace.integrations._orbax_session import Session
+from checkpace.integrations._orbax_session import OrbaxSession
 from checkpace.integrations._orbax_trees import Weights
 
 __all__ = ["SavePolicy"]
@@ -56,7 +56,9 @@ class SavePolicy:
         if theirs.given.preservation_policy and keep is None:
             # The user's policy says what is kept, apart from the newest good checkpoint.
             retention = replace(retention, keep=1, history=0)
-        self._session = Session(place, theirs, pacing, retention, read_settings_from(settings_from))
+        self._session = OrbaxSession(
+            place, theirs, pacing, retention, read_settings_from(settings_from)
+        )
         self.manager = _Manager(self._session, theirs, exit_on_notice=exit_on_notice)
         self.manager.exit_if_noticed()
 
@@ -101,7 +103,9 @@ class SavePolicy:
 class _Manager(ocp.CheckpointManager):  # type: ignore[misc]
     """Orbax's manager, whose public methods see only good checkpoints, and commit each save."""
 
-    def __init__(self, session: Session, options: ManagerOptions, *, exit_on_notice: bool) -> None:
+    def __init__(
+        self, session: OrbaxSession, options: ManagerOptions, *, exit_on_notice: bool
+    ) -> None:
         self._session, self._theirs, self._exit_on_notice = session, options, exit_on_notice
         self._restoring: Name | None = None
         self._is_inside_orbax = False

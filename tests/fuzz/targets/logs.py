@@ -81,7 +81,7 @@ PLAYED = runs.play(
 
 
 def encoded(*texts):
-    return [each.encode() for each in texts]
+    return [text.encode() for text in texts]
 
 
 def many(header, row):
@@ -100,7 +100,7 @@ def listings():
     jobs = [job(), job(["PENDING", "REQUEUED"], int(START) + 99, wrapped)]
     early = [pod("a", 0, 60, 137, "PreemptionByScheduler"), pod("b", 0, None)]
     late = [pod("c", 90, 99, restartCount=3, lastState=period(70, 80, 137, "OOMKilled"))]
-    appended = "".join(json.dumps({"items": each}) + "\n" for each in (early, late))
+    appended = "".join(json.dumps({"items": pods}) + "\n" for pods in (early, late))
     return encoded(json.dumps({"meta": meta, "jobs": jobs}), appended, json.dumps(late[0]))
 
 
@@ -108,7 +108,7 @@ def ledgers():
     with tempfile.TemporaryDirectory() as folder:
         files = [*runs.ledger(PLAYED, Path(folder)).iterdir()]
         files += (ROOT / "tests/samples/ledger-v1").iterdir()
-        return [each.read_bytes() for each in sorted(files)]
+        return [file.read_bytes() for file in sorted(files)]
 
 
 def records_of_runs():

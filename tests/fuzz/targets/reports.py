@@ -5,7 +5,7 @@ from tests.fuzz.campaign import target
 from tests.report.documents import DOCUMENTS
 
 
-@target(lambda: [each.read_bytes() for each in DOCUMENTS.values()], name="saved.json")
+@target(lambda: [path.read_bytes() for path in DOCUMENTS.values()], name="saved.json")
 def page(path):
     checkpace.report(path, output=(written := path.with_name("report.html")))
     assert written.stat().st_size < 3e6

@@ -56,8 +56,8 @@ def typed(path):
         assert math.isfinite(read(text, "--flag"))
 
     return any_reads(
-        *(partial(finite, each) for each in readers),
-        *(partial(read_settings, each) for each in settings),
+        *(partial(finite, reader) for reader in readers),
+        *(partial(read_settings, given) for given in settings),
         partial(patterns.of_progress, text, ()),
     )
 
@@ -97,8 +97,8 @@ def original():
     """The files of a checkpoint with a node of nearly every kind."""
     torch.manual_seed(0)
     state = new_state(1) | {"plain": plain()}
-    for each in state["model"].parameters():
-        each.grad = torch.zeros_like(each)
+    for weight in state["model"].parameters():
+        weight.grad = torch.zeros_like(weight)
     state["optimizer"].step()
     with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
         store.save(1, state).wait()
@@ -121,9 +121,9 @@ def sealed(body):
 def listing(files):
     """A manifest's body in which these files' sizes and checksums are right."""
     body = json.loads(files[MANIFEST])["checkpoint"]
-    for each in body["files"]:
-        data = files[each["name"]]
-        each.update(bytes=len(data), xxh3=[xxh3_64_hexdigest(data)] * bool(data))
+    for entry in body["files"]:
+        data = files[entry["name"]]
+        entry.update(bytes=len(data), xxh3=[xxh3_64_hexdigest(data)] if data else [])
     return body
 
 
@@ -146,8 +146,12 @@ def use(files, scratch):
     else:
         # A generator's place is an index into its memory.
         held = state["plain"] if isinstance(state["plain"], list) else []
-        for each in (random, np.random, *(e for e in held if isinstance(e, np.random.Generator))):
-            each.random()
+        for generator in (
+            random,
+            np.random,
+            *(e for e in held if isinstance(e, np.random.Generator)),
+        ):
+            generator.random()
         return state
     assert refusal.state_modified or not state["model"].weight.any()
     return None
@@ -205,9 +209,9 @@ def forged(path):
     """Valid JSON with right checksums. Each six bytes delete, copy or replace one value in it."""
     data = path.read_bytes()[:24]
     edits = [data[at : at + 6] for at in range(0, len(data) - 5, 6)]
-    record = edited(json.loads(original()[RECORD]), [each for each in edits if each[0] % 4])
+    record = edited(json.loads(original()[RECORD]), [edit for edit in edits if edit[0] % 4])
     files = original() | {RECORD: record}
-    files[MANIFEST] = sealed(edited(listing(files), [each for each in edits if not each[0] % 4]))
+    files[MANIFEST] = sealed(edited(listing(files), [edit for edit in edits if not edit[0] % 4]))
     assert (restored := use(files, path.parent)) or edits
     return bool(restored)
 
@@ -249,4 +253,4 @@ NOTICES = [
 @target(lambda: NOTICES)
 def notice(path):
     readers = (clouds.read_aws, clouds.read_gcp, clouds.read_azure)
-    return any_reads(*(partial(each, path.read_bytes()) for each in readers))
+    return any_reads(*(partial(reader, path.read_bytes()) for reader in readers))

@@ -18,12 +18,12 @@ from checkpace._bench.serving.systems import System, read_system
 from checkpace._core import host
 from checkpace._core.documents.serve import BenchServe, ServeInputs
 from checkpace._core.errors import InputError
-from checkpace._core.stopping import Interrupted, stoppable
+from checkpace._core.stopping import StoppedEarly, stoppable
 from checkpace._core.vocabulary import Progress
 
 
 def measure(inputs: ServeInputs, progress: Progress | None) -> BenchServe:
-    """Run the benchmark. On Ctrl-C, raise `Interrupted` with a document of the runs so far."""
+    """Run the benchmark. On Ctrl-C, raise `StoppedEarly` with a document of the runs so far."""
     started_at = datetime.now(UTC).replace(microsecond=0)
     body = read_request(inputs.request) if inputs.request else None
     client = Client(inputs.ready, inputs.request_url, body, inputs.timeout_s)
@@ -34,7 +34,7 @@ def measure(inputs: ServeInputs, progress: Progress | None) -> BenchServe:
         except KeyboardInterrupt:
             if not rounds.baseline:
                 raise
-            raise Interrupted(_document(rounds, started_at, interrupted=True)) from None
+            raise StoppedEarly(_document(rounds, started_at, interrupted=True)) from None
         return _document(rounds, started_at, interrupted=False)
 
 

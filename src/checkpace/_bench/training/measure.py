@@ -22,12 +22,12 @@ from checkpace._bench.training.rounds import TrainingRounds
 from checkpace._bench.training.shapes import SHAPES
 from checkpace._core import host
 from checkpace._core.documents.bench import MACHINE, Bench, BenchInputs, Workload
-from checkpace._core.stopping import Interrupted, stoppable
+from checkpace._core.stopping import StoppedEarly, stoppable
 from checkpace._core.vocabulary import Progress
 
 
 def measure(inputs: BenchInputs, progress: Progress | None) -> Bench:
-    """Run the benchmark. On Ctrl-C, raise `Interrupted` with a document of the runs so far."""
+    """Run the benchmark. On Ctrl-C, raise `StoppedEarly` with a document of the runs so far."""
     started_at = datetime.now(UTC).replace(microsecond=0)
     rounds = TrainingRounds(inputs, WorkerLauncher(inputs.timeout_s), progress)
     with stoppable():
@@ -36,7 +36,7 @@ def measure(inputs: BenchInputs, progress: Progress | None) -> Bench:
         except KeyboardInterrupt:
             if not rounds.facts:
                 raise
-            raise Interrupted(_document(rounds, started_at, interrupted=True)) from None
+            raise StoppedEarly(_document(rounds, started_at, interrupted=True)) from None
         return _document(rounds, started_at, interrupted=False)
 
 

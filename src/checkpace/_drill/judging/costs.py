@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from checkpace._core import ledger, samples
 from checkpace._core.documents.drill import SaveCosts
 from checkpace._drill.reference import Reference
-from checkpace._drill.watching.trace import Trace
+from checkpace._drill.watching.trace import LaunchTrace
 
 
-def save_costs(traces: Sequence[Trace], reference: Reference) -> SaveCosts | None:
+def save_costs(traces: Sequence[LaunchTrace], reference: Reference) -> SaveCosts | None:
     """Summarise the saves of every launch. With no ledger, only the reference's are timed."""
     if costs := [cost for trace in traces for cost in trace.records_of(ledger.Cost)]:
         sizes = [cost.bytes for cost in costs if cost.bytes]
@@ -23,14 +23,14 @@ def save_costs(traces: Sequence[Trace], reference: Reference) -> SaveCosts | Non
     return None
 
 
-def median_load_s(traces: Sequence[Trace]) -> float | None:
+def median_load_s(traces: Sequence[LaunchTrace]) -> float | None:
     """Give the median time to read a checkpoint, which only a ledger tells."""
     restores = [restore for trace in traces for restore in trace.records_of(ledger.Restore)]
     loads_s = [restore.load_s for restore in restores if restore.step and restore.load_s]
     return samples.summary(loads_s).median if loads_s else None
 
 
-def slowest_save_s(traces: Sequence[Trace], reference: Reference) -> float | None:
+def slowest_save_s(traces: Sequence[LaunchTrace], reference: Reference) -> float | None:
     """Give the longest time that a save took from its beginning until it was durable."""
     if saves := [saved for trace in traces for saved in trace.records_of(ledger.Saved)]:
         return max(saved.durable_s for saved in saves)

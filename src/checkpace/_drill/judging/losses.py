@@ -7,7 +7,7 @@ from statistics import fmean
 
 from checkpace._drill.judging.judgement import PASSED, Judgement
 from checkpace._drill.reference import Reference
-from checkpace._drill.watching.trace import LEDGER, Trace
+from checkpace._drill.watching.trace import LEDGER, LaunchTrace
 
 Losses = Mapping[int, Sequence[float]]
 """Each step has the loss of every rank that shows one."""
@@ -19,7 +19,7 @@ _EARLY_STEPS = 10
 
 
 def judge_losses(
-    relaunch: Trace, resumed_step: int | None, reference: Reference, noise: float | None
+    relaunch: LaunchTrace, resumed_step: int | None, reference: Reference, noise: float | None
 ) -> Judgement:
     """Demand equal losses of a script whose `noise` is 0, and close ones of any other."""
     losses, expected = relaunch.steps.losses, reference.runs[0].steps.losses
@@ -48,7 +48,7 @@ def judge_losses(
     return judgement
 
 
-def measure_noise(runs: Sequence[Trace], steps: Sequence[int]) -> float | None:
+def measure_noise(runs: Sequence[LaunchTrace], steps: Sequence[int]) -> float | None:
     """Give the largest distance between the losses of two launches that started afresh."""
     distances = [
         _distance(one.steps.losses, other.steps.losses, steps)
@@ -76,7 +76,9 @@ def _squared_difference(one: float, other: float) -> float:
     return (one - other) * (one - other)
 
 
-def _comparable_steps(relaunch: Trace, resumed_step: int | None, reference: Reference) -> list[int]:
+def _comparable_steps(
+    relaunch: LaunchTrace, resumed_step: int | None, reference: Reference
+) -> list[int]:
     """List the steps for which the relaunch and the reference should show the same loss."""
     expected = reference.runs[0].steps.losses
     steps = sorted(

@@ -18,7 +18,7 @@ from checkpace._drill.judging.checks import TrialJudge
 from checkpace._drill.judging.judgement import worst_verdict
 from checkpace._drill.reference import Reference
 from checkpace._drill.trial import DrillTrial
-from checkpace._drill.watching.trace import Trace
+from checkpace._drill.watching.trace import LaunchTrace
 
 _MAX_CURVE_POINTS = 2000
 
@@ -83,7 +83,7 @@ def write_receipt(
     )
 
 
-def _all_traces(reference: Reference, trials: Sequence[DrillTrial]) -> list[Trace]:
+def _all_traces(reference: Reference, trials: Sequence[DrillTrial]) -> list[LaunchTrace]:
     traces = list(reference.runs)
     for trial in trials:
         traces.append(trial.interrupted)
@@ -103,7 +103,7 @@ def _cut_offs_s(
             yield had_s
 
 
-def _recovery(trial: DrillTrial, relaunch: Trace, reference: Reference) -> Recovery:
+def _recovery(trial: DrillTrial, relaunch: LaunchTrace, reference: Reference) -> Recovery:
     lost_steps = resume.lost_steps(trial, reference)
     return Recovery(
         kind=trial.kind,
@@ -136,7 +136,7 @@ def _baseline(reference: Reference, noise: float | None) -> Baseline:
     )
 
 
-def _loss_curve(trace: Trace) -> Curve:
+def _loss_curve(trace: LaunchTrace) -> Curve:
     """Average each step's losses over the ranks, and keep few enough points to plot."""
     points = []
     for step, losses in sorted(trace.steps.losses.items()):

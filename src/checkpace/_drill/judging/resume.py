@@ -6,7 +6,7 @@ from checkpace._core.exits import describe_exit
 from checkpace._drill.judging.judgement import PASSED, Judgement
 from checkpace._drill.reference import Reference
 from checkpace._drill.trial import DrillTrial
-from checkpace._drill.watching.trace import LEDGER, Trace
+from checkpace._drill.watching.trace import LEDGER, LaunchTrace
 
 NOT_INTERRUPTED = Judgement(
     "inconclusive",
@@ -32,7 +32,7 @@ def judge_resume(trial: DrillTrial, reference: Reference) -> Judgement:
     return failure._replace(detail=f"{opening} {failure.detail} {advice}".strip())
 
 
-def find_relaunch_failure(relaunch: Trace, reference: Reference) -> Judgement | None:
+def find_relaunch_failure(relaunch: LaunchTrace, reference: Reference) -> Judgement | None:
     """Say why a relaunch did not resume and train to the end. The detail ends a sentence."""
     first, last, output = relaunch.steps.first, relaunch.steps.last, relaunch.last_lines
     when = "before its first step" if first is None else f"after step {last:,}"
@@ -134,7 +134,7 @@ def was_killed_in_save(trial: DrillTrial, reference: Reference) -> bool:
     return trial.killed_on_write and not trace.records
 
 
-def _advise_on_resuming(relaunch: Trace, reference: Reference, *, in_save: bool) -> str:
+def _advise_on_resuming(relaunch: LaunchTrace, reference: Reference, *, in_save: bool) -> str:
     """Guess why a relaunch did not resume at all."""
     if in_save and reference.overwritten_file:
         return (
@@ -152,7 +152,9 @@ def _advise_on_resuming(relaunch: Trace, reference: Reference, *, in_save: bool)
     return ""
 
 
-def _explain_wrong_step(trial: DrillTrial, relaunch: Trace, reference: Reference) -> str | None:
+def _explain_wrong_step(
+    trial: DrillTrial, relaunch: LaunchTrace, reference: Reference
+) -> str | None:
     """Say how a relaunch that resumed began at the wrong step, or return None if it did not."""
     first = relaunch.steps.first or 0
     restores = relaunch.records_of(ledger.Restore)

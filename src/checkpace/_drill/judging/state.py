@@ -12,7 +12,7 @@ from checkpace._core.ledger import FOUND
 from checkpace._drill.judging.judgement import PASSED, Judgement
 from checkpace._drill.reference import Reference
 from checkpace._drill.trial import DrillTrial
-from checkpace._drill.watching.trace import Trace
+from checkpace._drill.watching.trace import LaunchTrace
 
 _FOUND_RNG = f"{FOUND}rng."
 _PART_OF_KEY = {"checkpace.rng": "rng", "checkpace.data": "data_position", "batch": "data_position"}
@@ -72,7 +72,7 @@ def _compare_digests(
                 yield step, rank, key, restored[key] == saved[key]
 
 
-def _merge_digests(trace: Trace) -> dict[tuple[str, int, int], dict[str, str]]:
+def _merge_digests(trace: LaunchTrace) -> dict[tuple[str, int, int], dict[str, str]]:
     """Join the records of each moment ("save" or "restore"), step and rank."""
     merged: dict[tuple[str, int, int], dict[str, str]] = defaultdict(dict)
     for rank, _, record in trace.digests:
@@ -80,7 +80,7 @@ def _merge_digests(trace: Trace) -> dict[tuple[str, int, int], dict[str, str]]:
     return merged
 
 
-def _changing_keys(trace: Trace) -> set[str]:
+def _changing_keys(trace: LaunchTrace) -> set[str]:
     """Find the keys whose digest changed during a launch, on any rank."""
     values: dict[tuple[str, int], set[str]] = defaultdict(set)
     for (_, _, rank), digests in _merge_digests(trace).items():
@@ -89,7 +89,7 @@ def _changing_keys(trace: Trace) -> set[str]:
     return {key for (key, _), digests in values.items() if len(digests) > 1}
 
 
-def _advise(key: str, trace: Trace) -> str:
+def _advise(key: str, trace: LaunchTrace) -> str:
     if key.removeprefix(FOUND) == "batch":
         return (
             "The next batch was another one. Draw the order from a seeded generator, or use a "

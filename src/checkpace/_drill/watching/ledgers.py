@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from checkpace._core import ledger
-from checkpace._drill.watching.trace import SeenDigests, SeenSave, ShownSteps, Trace
+from checkpace._drill.watching.trace import LaunchTrace, SeenDigests, SeenSave, ShownSteps
 
 
 class LedgerWatcher:
     """Copies new records into a trace. Files that are there already are an earlier launch's."""
 
-    def __init__(self, folder: Path, trace: Trace) -> None:
+    def __init__(self, folder: Path, trace: LaunchTrace) -> None:
         self.steps = ShownSteps()
         self._folder, self._trace = folder, trace
         self._earlier_files = self._list_files()

@@ -83,7 +83,7 @@ class SeenDigests(NamedTuple):
 
 
 @dataclass
-class Trace:
+class LaunchTrace:
     """All that a drill knows about one launch."""
 
     source: str = ""

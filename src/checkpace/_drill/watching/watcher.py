@@ -14,7 +14,7 @@ from checkpace._drill.watching.folder import FolderWatcher
 from checkpace._drill.watching.ledgers import LedgerWatcher
 from checkpace._drill.watching.readers import Epochs, StepReader
 from checkpace._drill.watching.tail import Tail
-from checkpace._drill.watching.trace import LEDGER, PATTERN, SeenSave, SeenWrite, Trace
+from checkpace._drill.watching.trace import LEDGER, PATTERN, LaunchTrace, SeenSave, SeenWrite
 
 _LINES_KEPT = 8
 _TORCHRUN_REPORT = re.compile(r"multiprocessing/api\.py:[0-9]+\] (Sending process|failed)")
@@ -39,7 +39,7 @@ class Watcher:
     def __init__(
         self, inputs: DrillInputs, folder: Path, log: Path, source: str | None, epochs: Epochs
     ) -> None:
-        self.trace = Trace()
+        self.trace = LaunchTrace()
         self.folder = FolderWatcher(folder)
         self._inputs, self._log, self._source = inputs, log, source
         self._ledger = LedgerWatcher(folder.with_name(drilling.LEDGER), self.trace)

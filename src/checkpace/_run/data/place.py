@@ -16,7 +16,7 @@ from checkpace._run.data.own_state import OwnState
 from checkpace._run.data.passes import END, Passes
 from checkpace._run.data.position import Bookmark, Position
 from checkpace._run.data.random_states import Encoded, RandomStates, leaving_rng_alone
-from checkpace._run.data.search import Search
+from checkpace._run.data.search import PlaceSearch
 from checkpace._store.state.capture import Capture
 
 _SAMPLE_BATCHES = 4
@@ -162,7 +162,7 @@ class DataPlace:
         place, anchor_state, state = position.decode(saved)
         if not place.in_epoch:
             return None
-        search = Search(self._passes, self._ranks, self._log, place, anchor_state, state)
+        search = PlaceSearch(self._passes, self._ranks, self._log, place, anchor_state, state)
         self._first_epoch, self._is_first_epoch = place.first_epoch, place.is_first_epoch
         with leaving_rng_alone():
             found = search.find(seed=self._seed, accept_changes=self._accept_changes)

@@ -42,7 +42,7 @@ class Found:
     after_last_draw: RandomStates | None = None
 
 
-class Search:
+class PlaceSearch:
     """One rank's search. A loader may talk to the other ranks, so all try the same ways."""
 
     def __init__(

@@ -21,7 +21,7 @@ from checkpace._store.state.leaves import dtype_name, dtype_named
 Undo = Callable[[], object]
 
 
-class Layout(NamedTuple):
+class Structure(NamedTuple):
     """What a module or an optimizer was made with."""
 
     entries: dict[str, torch.Size | None]
@@ -31,11 +31,11 @@ class Layout(NamedTuple):
     hooks: int
 
 
-def layout_of(thing: Any) -> Layout:
+def layout_of(thing: Any) -> Structure:
     if isinstance(thing, Optimizer):
-        return Layout({}, [len(group["params"]) for group in thing.param_groups], 0)
+        return Structure({}, [len(group["params"]) for group in thing.param_groups], 0)
     entries = {name: _watched_shape(tensor) for name, tensor in _entries(thing).items()}
-    return Layout(entries, [], hook_count(thing))
+    return Structure(entries, [], hook_count(thing))
 
 
 def hook_count(thing: Any) -> int:
@@ -65,7 +65,7 @@ def _watched_shape(tensor: Tensor) -> torch.Size | None:
     return tensor.shape
 
 
-def since(launch: Layout, thing: Any, owners: Mapping[str, Owner]) -> dict[str, Any]:
+def since(launch: Structure, thing: Any, owners: Mapping[str, Owner]) -> dict[str, Any]:
     """Describe what a module or an optimizer has gained since its launch, as JSON."""
     if isinstance(thing, Optimizer):
         return _new_groups(launch, thing, owners)
@@ -85,7 +85,7 @@ def since(launch: Layout, thing: Any, owners: Mapping[str, Owner]) -> dict[str, 
 
 
 def _new_groups(
-    launch: Layout, optimizer: Optimizer, owners: Mapping[str, Owner]
+    launch: Structure, optimizer: Optimizer, owners: Mapping[str, Owner]
 ) -> dict[str, Any]:
     groups = optimizer.param_groups
     if attributes.is_wrapper(type(optimizer)) or layout_of(optimizer).groups == launch.groups:

@@ -65,7 +65,7 @@ class _Launch:
     """An object as the script made it, before training or a restore changed it."""
 
     marks: dict[str, Mark]
-    layout: growth.Layout
+    layout: growth.Structure
     origin: str | None
     """It is equal on two launches that drew the same initial weights."""
     changed: set[str] = field(default_factory=set)
