@@ -102,7 +102,8 @@ def test_records_of_a_later_release_are_passed_over(ledger):
 @pytest.mark.parametrize(
     ("text", "options", "said"),
     [
-        ("", {}, "is not a ledger"),
+        ("", {}, "is empty"),
+        ("a\n", {}, "is not a ledger"),
         ("JobID|State|Elapsed\n1|FAILED|01:00:00\n", {}, "--scheduler-log"),
         ("time,event\n2026-01-01 00:00,lunch\n", {}, "line 2: the event 'lunch' is not known"),
         ("time,event\n2026-01-01 00:00,launch\n,end\n", {}, "line 3"),

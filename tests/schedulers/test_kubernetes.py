@@ -4,7 +4,7 @@ import pytest
 
 import checkpace
 from checkpace import InputError
-from tests.schedulers.listed import period, pod
+from tests.support.listings import period, pod
 from tests.support.logs import attempts, codes, read
 
 

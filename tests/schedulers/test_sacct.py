@@ -178,3 +178,10 @@ def test_a_dot_in_an_id_is_not_always_a_step(write):
         "JobID,State,Duration,GPUs\nllama-3.1,ok,5,1\n101.pbs,ok,5,1\ninfer.batch,ok,5,1\n"
     )
     assert len(attempts(path)) == 3
+
+
+@pytest.mark.parametrize("column", ["AllocTRES", "ReqGRES"])
+def test_lists_of_resources_may_all_be_empty(write, column):
+    path = write(f"JobID|State|ElapsedRaw|NNodes|{column}\n1|NODE_FAIL|60|2|\n2|CD|90|1|\n")
+    ends_and_nodes = [(end, nodes) for end, _, _, nodes in attempts(path)]
+    assert ends_and_nodes == [("completed", 1), ("hardware", 2)]

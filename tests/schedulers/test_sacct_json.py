@@ -3,7 +3,7 @@ import json
 import pytest
 
 from checkpace import InputError
-from tests.schedulers.listed import job, wrapped
+from tests.support.listings import job, wrapped
 from tests.support.logs import attempts, codes, read
 
 

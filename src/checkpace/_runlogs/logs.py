@@ -28,10 +28,16 @@ _JOB_ID_IN_NAME = re.compile(r"slurm-([0-9]+)\.|[-_.]([0-9]{4,10})\.(?:out|log|e
 def read_logs(paths: Sequence[str], inputs: RunInputs, progress: Progress | None) -> Timeline:
     """Read the files, which must all be logs or all be tables, as one run."""
     run = _RunFiles(inputs)
+    has_content = False
     for path in paths:
         with open_stream(path, progress) as stream:
             if stream.head.strip():
+                has_content = True
                 run.read(stream, path)
+    if not has_content:
+        raise InputError(
+            f"{listing(paths, 3)}: is empty. Try again once the job has written to it."
+        )
     if run.logs and run.tables:
         raise InputError(f"{listing(paths, 3)}: are both logs and tables of events. Give one kind.")
     name = "stdin" if paths[0] == "-" else paths[0]

@@ -88,7 +88,7 @@ class TimeParser:
         else:
             text = text.str.replace(r"(\d)T(\d)", "${1} ${2}").str.replace(r" ?(Z|UTC|GMT)$", "+00")
             text = text.str.replace_all(", ", " ", literal=True).str.replace(" ([+-])", "${1}")
-            results = text.cast(pl.Float64, strict=False).fill_nan(None)
+            results = _without_grouping(text).cast(pl.Float64, strict=False).fill_nan(None)
             results = _first_match(text, _PLAIN_DATES, self._from_numbers(cells, results))
             if results.has_nulls():
                 results = self._day_and_month(cells, written, text, results)
@@ -166,6 +166,16 @@ def _refuse_rounded(cells: Cells) -> None:
                 "is a time that a spreadsheet has rounded to its first digits. Give the export "
                 "as it was before it was opened.",
             )
+
+
+def _without_grouping(text: pl.Series) -> pl.Series:
+    """Undo a spreadsheet's grouping of an epoch time's digits, as in 1,767,225,600."""
+    is_grouped = text.str.contains(r"^\d{1,3}([,. ']\d{3}){3,}$")
+    # In 1,767,225,600.250 the last mark is a decimal point, and not one like the others.
+    is_grouped &= ~(text.str.contains(r"[, '].*\.") | text.str.contains(r"[. '].*,"))
+    if not is_grouped.any():
+        return text
+    return text.str.replace_all(r"\D", "").zip_with(is_grouped, text)
 
 
 def _first_match(text: pl.Series, dates: tuple[str, ...], results: pl.Series) -> pl.Series:

@@ -13,8 +13,8 @@ from checkpace._api.review import review
 from checkpace._report.terminal import render
 from checkpace._schedulers.hostlist import LONGEST_LIST, expand
 from tests.fuzz.campaign import ROOT, target
-from tests.schedulers.listed import job, period, pod, wrapped
 from tests.support import runs
+from tests.support.listings import job, period, pod, wrapped
 from tests.support.runs import START, Job, Life
 
 SACCT = [

@@ -65,6 +65,17 @@ def test_date_spellings(write, spell):
     assert read(path).attempts.select("start", "duration").row(0) == (start.timestamp(), 7200)
 
 
+@pytest.mark.parametrize("mark", [",", ".", "\xa0"])
+def test_epoch_times_with_grouped_digits(write, mark):
+    rows = "state;start;end;gpus\nok;1_767_225_600;1_767_229_200;1\n".replace("_", mark)
+    assert read(write(rows)).attempts.select("start", "duration").row(0) == (1767225600, 3600)
+
+
+def test_a_fraction_is_not_taken_for_a_group_of_digits(write):
+    with pytest.raises(InputError, match="line 2: start"):
+        read(write("state;start;duration;gpus\nok;1,767,225,600.250;60;1\n"))
+
+
 def test_an_ambiguous_date_needs_its_format(write):
     path = write("state,start,end,gpus\nok,01/02/2026,02/02/2026,1\n")
     with pytest.raises(InputError, match=r"line 2.*day or the month first.*--date-format"):
