@@ -342,6 +342,60 @@ def test_what_training_did_not_change_stays_the_scripts(location):
     assert (edited.drop.p, edited.progress, edited.count) == (0.3, Progress(0.9, 1), 1)
 
 
+def test_what_describes_the_process_is_not_restored(location):
+    def launch():
+        model = nn.Linear(1, 1)
+        model.stop_requested, model.start_time, model.stop_gradient = False, 1.0, False
+        return model
+
+    def train_it(model):
+        model.stop_requested, model.start_time, model.stop_gradient = True, 2.0, True
+        model._is_accelerate_prepared = True
+
+    trained_and_restored(location, launch(), train_it, into := launch())
+    assert (into.stop_requested, into.start_time, into.stop_gradient) == (False, 1.0, True)
+    assert not hasattr(into, "_is_accelerate_prepared")
+
+
+def test_what_a_script_freezes_after_a_stores_restore_is_its_own(location):
+    def launch():
+        model = network()
+        return {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+
+    state, relaunched = launch(), launch()
+    with checkpace.Store(location) as store:
+        store.restore(state)
+        state["model"][0].requires_grad_(False)
+        update(*state.values())
+        state["model"][1].requires_grad_(False)
+        store.save(1, state)
+        store.restore(relaunched)
+    assert [relaunched["model"][n].weight.requires_grad for n in (0, 1)] == [True, False]
+
+
+UNUSUAL_MODULES = {
+    "scripted": lambda: torch.jit.script(network()),
+    "traced by fx": lambda: torch.fx.symbolic_trace(network()),
+    "compiled": lambda: torch.compile(network(), backend="eager"),
+    "spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+    "parametrized": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+    "attention": lambda: nn.TransformerEncoderLayer(4, 2, 8),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", UNUSUAL_MODULES)
+def test_unusual_modules_resume_as_before(tmp_path, name):
+    def script():
+        model = UNUSUAL_MODULES[name]()
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        yield {"model": model, "optimizer": optimizer}
+        yield lambda step: update(model, optimizer)
+
+    assert_resumes_exactly(tmp_path, script)
+
+
 def test_skip_covers_attributes(location):
     into = Remembering()
     trained_and_restored(location, Remembering(), lambda m: m(1), into, skip="model.count")

@@ -125,7 +125,7 @@ def _check_export_file(export: str) -> None:
     target = Path(export).resolve()
     if "://" in export or not target.parent.is_dir():
         raise InputError(f"--export {export} is not in a local folder that exists. Make it first.")
-    if target.exists() and not target.is_file():
+    if target.exists() and not (target.is_file() or target.is_dir()):
         raise InputError(f"--export {export} is not a file. Name one, like model.safetensors.")
     if names.OWN_FILE.fullmatch(target.name):
         raise InputError(f"--export {export} has a name that checkpoints use. Choose another.")
@@ -195,7 +195,7 @@ def _export(
             "step's folder with that framework, as in from_pretrained or load_from_checkpoint."
         )
     with needing("torch"):
-        from checkpace._store.export import export
+        from checkpace._store.export.models import export
 
     target = Path(str(inputs.export)).resolve()
     for index, entry in enumerate(entries):
@@ -244,11 +244,13 @@ def _findings(entries: list[Entry], exported: Exported | None) -> list[Finding]:
         if entry.status == "damaged"
     ]
     if exported and exported.left_out:
+        why = "safetensors holds only dense tensors, so the file lacks"
+        if Path(exported.file).is_dir():
+            why = "The folder holds only the Transformers or PEFT model, and so lacks"
         findings.append(
             Finding(
                 code="not_exported",
-                message=f"safetensors holds only dense tensors, so the file lacks "
-                f"{listing(exported.left_out)}. Restore the model to get all of it.",
+                message=f"{why} {listing(exported.left_out)}. Restore the model to get all of it.",
             )
         )
     return findings

@@ -13,11 +13,12 @@ from checkpace._checkpoints.lineage import Lineage, newest_provenance
 from checkpace._checkpoints.marks import Marks, Rollback
 from checkpace._checkpoints.order import NO_GENERATION, Generation, Name, Order
 from checkpace._checkpoints.retention import DEFAULT_KEEP, Retention, of_run
-from checkpace._core.errors import InputError, SaveError
+from checkpace._core.errors import InputError, SaveError, storage_trouble
 from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder
 from checkpace._core.threads import in_parallel
+from checkpace._distributed.ranks import explained
 
 _SMALL_BYTES = 32 * 2**20
 """A checkpoint under this size is deleted at once. A larger one waits for `sweep`."""
@@ -29,6 +30,19 @@ class Superseded(SaveError):
 
 def is_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def not_saved(step: int, error: BaseException) -> SaveError:
+    """Make the error that a user sees when a save has failed, keeping whether it may pass."""
+    message = (
+        f"Step {step} was not saved: {explained(error)}. Earlier checkpoints are as they were."
+    )
+    # A file that is short just after it was written is the storage's fault too.
+    failure = (
+        storage_trouble(message) if isinstance(error, OSError | Damaged) else SaveError(message)
+    )
+    failure.__cause__ = error
+    return failure
 
 
 def not_pruned(step: int, why: str) -> Finding:

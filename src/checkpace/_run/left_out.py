@@ -148,7 +148,7 @@ class LeftOut:
         self, things: Mapping[str, Any]
     ) -> tuple[settings.ScriptSettings, Settings]:
         """Give what the script asks of the schedulers, before a load replaces it."""
-        schedulers = {name: thing for name, thing in things.items() if settings.is_scheduler(thing)}
+        schedulers = {name: thing for name, thing in things.items() if _has_settings(thing)}
         driven = {path: self._optimizers[path] for path in self._driven_by(schedulers)}
         script = settings.ScriptSettings(driven | schedulers, may_reapply=True)
         prefixes = tuple(f"{name}." for name in schedulers)
@@ -213,7 +213,7 @@ class LeftOut:
         for name, thing in self.found.items():
             table: dict[str, Tensor] = {}
             values = _values(thing, table)
-            if not settings.is_scheduler(thing):
+            if not _has_settings(thing):
                 # Its settings are not compared with the run's, so they stay the script's.
                 then = self._at_launch[name]
                 values = {k: v for k, v in values.items() if then.get(k) != v or k in table}
@@ -248,20 +248,32 @@ def _options(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if isinstance(value, float | tuple | Tensor)}
 
 
+def _has_settings(thing: Any) -> bool:
+    """Tell a library's scheduler, whose settings are compared, from another object that steps."""
+    return settings.is_scheduler(thing) and _is_named_a_scheduler(type(thing))
+
+
+def _is_named_a_scheduler(kind: type) -> bool:
+    return any("Scheduler" in base.__name__ for base in kind.__mro__)
+
+
 def _may_be_left_out(kind: type) -> bool:
     """Tell whether a class is a scaler, or may be a scheduler: PyTorch's, timm's or the user's."""
     if issubclass(kind, LRScheduler | torch.amp.GradScaler) or _is_accelerator(kind):
         return True
     if not any("step" in vars(base) for base in kind.__mro__):
         return False
-    is_named_so = any("Scheduler" in base.__name__ for base in kind.__mro__)
-    return (is_named_so and not attributes.is_wrapper(kind)) or attributes.is_helper(kind)
+    if _is_named_a_scheduler(kind):
+        return not attributes.is_wrapper(kind)
+    return attributes.is_helper(kind)
 
 
 def _values(thing: Any, table: dict[str, Tensor]) -> dict[str, Any]:
     """Encode what can be kept of an object. The rest, such as functions, is the script's."""
     values = {}
     for key, value in _state_of(thing).items():
+        if attributes.is_of_this_process(key, value):
+            continue
         with suppress(UnsupportedValue):
             values[key] = plain.encode(value, str(key), plain.adding_to(table))
     return values

@@ -24,6 +24,7 @@ For each of them, `filling` takes these stages:
 3. `loading` copies the stored bytes into the state's tensors, however they were sharded.
 4. The match is applied: other values are put in place, and each load_state_dict is called.
 
-`export` uses the same reader and loader, with no running state, to write one model as one file.
+`export` uses the same reader and loader, with no running state, to write one model for other
+programs. `foreign` goes the other way, and reads what other programs wrote.
 The rules that all writers share, for fencing, retention and rollbacks, are in `_checkpoints`.
 """

@@ -9,15 +9,12 @@ from pathlib import Path
 from xxhash import xxh3_64_hexdigest
 
 from checkpace._checkpoints import marks
-from checkpace._checkpoints.layout import Layout
-from checkpace._checkpoints.order import Generation
-from checkpace._checkpoints.writer import Writer, check_shared, probe, take_generation
+from checkpace._checkpoints.writer import Writer
 from checkpace._core.errors import InputError
 from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder
-from checkpace._distributed.environment import leads_a_machine
 from checkpace._distributed.ranks import Ranks, explained
 from checkpace._store import names
 from checkpace._store.catalog import Catalog
@@ -34,32 +31,6 @@ class Tier:
     @property
     def location(self) -> Location:
         return self.catalog.location
-
-
-def open_for_writing(ranks: Ranks, shared: Layout, *more: Layout) -> Generation:
-    """Take a generation, and check that every machine can write to the location `shared`."""
-
-    def check(generation: Generation) -> None:
-        check_shared(shared.location, generation)
-        if leads_a_machine():
-            probe(shared.location)
-
-    taken: list[Generation] = []
-    try:
-        taken.append(ranks.run_on_rank_0(lambda: take_generation(shared, *more)))
-        ranks.run_on_all(lambda: check(taken[0]) if ranks.rank else None)
-    except Exception as error:
-        for layout in (shared, *more) if taken and ranks.rank == 0 else ():
-            with suppress(OSError):
-                layout.location.delete([marks.opened(taken[0])])
-        if not isinstance(error, OSError):
-            raise
-        raise InputError(
-            f"Cannot write checkpoints: {explained(error)}. A save has to write, rename and delete "
-            "files. Check the location and your access to it. For a bucket, give its s3:// or "
-            "gs:// address, and not a mount of it. A Store that only looks takes read_only=True."
-        ) from error
-    return taken[0]
 
 
 def local_folder(local: str | os.PathLike[str] | None) -> Path | None:

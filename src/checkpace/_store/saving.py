@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from checkpace._checkpoints import divergence
-from checkpace._checkpoints.layout import Damaged, Provenance, check_size
+from checkpace._checkpoints.layout import Provenance, check_size
 from checkpace._checkpoints.lineage import Settings
 from checkpace._checkpoints.order import Name
 from checkpace._checkpoints.writer import Superseded, is_full, not_pruned
-from checkpace._core.errors import SaveError, storage_trouble
 from checkpace._core.findings import Finding
 from checkpace._core.threads import in_parallel
 from checkpace._distributed.ranks import Lost, Ranks, explained
@@ -177,16 +176,3 @@ class BackgroundSave:
             shared = manifest.encode(self._manifest)
         seal = partial(tier.catalog.seal, self.name, shared)
         tier.writer.commit(self.name, self._provenance, seal)
-
-
-def not_saved(step: int, error: BaseException) -> SaveError:
-    """Make the error that a user sees when a save has failed, keeping whether it may pass."""
-    message = (
-        f"Step {step} was not saved: {explained(error)}. Earlier checkpoints are as they were."
-    )
-    # A file that is short just after it was written is the storage's fault too.
-    failure = (
-        storage_trouble(message) if isinstance(error, OSError | Damaged) else SaveError(message)
-    )
-    failure.__cause__ = error
-    return failure

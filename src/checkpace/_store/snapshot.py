@@ -45,7 +45,9 @@ class Snapshot:
     def of(
         cls, rank: int, capture: Capture, share: Share, shards: list[memoryview], watch: Watch
     ) -> "Snapshot":
-        record = RankRecord(capture.state, capture.rng, share.renamed, capture.unlisted)
+        record = RankRecord(
+            capture.state, capture.rng, share.renamed, capture.unlisted, capture.pretrained
+        )
         return cls(rank, shards, record, capture.generators, share.differed, watch)
 
     def files(self) -> dict[str, memoryview]:

@@ -13,9 +13,10 @@ from typing import Any, Self
 import torch
 
 from checkpace._checkpoints.lineage import SettingsFrom, read_settings_from
+from checkpace._checkpoints.opening import open_for_writing
 from checkpace._checkpoints.order import Generation, Order, read_step
 from checkpace._checkpoints.retention import Retention
-from checkpace._checkpoints.writer import Writer
+from checkpace._checkpoints.writer import Writer, not_saved
 from checkpace._core import drilling, units
 from checkpace._core.errors import DivergedError, InputError
 from checkpace._core.findings import LOG, Finding, FindingLog
@@ -31,7 +32,7 @@ from checkpace._store.memory import uncollected
 from checkpace._store.opening import Tier
 from checkpace._store.planning import Planner
 from checkpace._store.restoring import Restoring
-from checkpace._store.saving import BackgroundSave, not_saved
+from checkpace._store.saving import BackgroundSave
 from checkpace._store.snapshot import Snapshot
 from checkpace._store.staging import Stager
 from checkpace._store.state import unlisted
@@ -177,6 +178,8 @@ class Store:
             restored = restoring.restore(step)
             if self._between_steps:
                 self._restored_unlisted = restoring.unlisted
+            elif not restored:
+                unlisted.await_first_update(state)
             if self._generation:
                 continuity.after_restore(state, restored, by_name=step is not None)
             elif restored:
@@ -239,7 +242,7 @@ class Store:
 
     def _open_for_writing(self) -> Generation:
         self._ranks.run_on_rank_0(lambda: _refuse_one_checkpoint(self._durable.location))
-        return opening.open_for_writing(self._ranks, self._durable.catalog)
+        return open_for_writing(self._ranks, self._durable.catalog)
 
     def _retain(self, retention: Retention) -> None:
         """Take a Run's retention, which has a history that `keep` cannot ask for."""

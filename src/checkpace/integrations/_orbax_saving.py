@@ -19,10 +19,8 @@ from checkpace._checkpoints.layout import Damaged
 from checkpace._checkpoints.lineage import Lineage
 from checkpace._checkpoints.markers import Marker
 from checkpace._checkpoints.order import Name
-from checkpace._checkpoints.writer import Writer, is_full
-from checkpace._core.errors import storage_trouble
+from checkpace._checkpoints.writer import Writer, is_full, not_saved
 from checkpace._core.files import sync_tree
-from checkpace._core.locations.base import described
 from checkpace._core.locations.folder import Folder
 from checkpace.integrations._orbax_folders import OrbaxFolders
 from checkpace.integrations._orbax_processes import Processes
@@ -100,14 +98,7 @@ class OrbaxSave:
                 self.writer.check_newest()
 
         self.processes.run_on_leader(abandon)
-        if cause is None:
-            return error
-        failure = storage_trouble(
-            f"Step {self.name.step} was not saved: {described(cause)}. Earlier checkpoints are as "
-            "they were."
-        )
-        failure.__cause__ = cause
-        return failure
+        return error if cause is None else not_saved(self.name.step, cause)
 
     def make_room(self, failure: BaseException) -> bool:
         """Delete a checkpoint if the disk was full, and tell whether to try again."""

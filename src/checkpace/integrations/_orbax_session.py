@@ -7,14 +7,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
-from checkpace._checkpoints import divergence, marks
+from checkpace._checkpoints import divergence
 from checkpace._checkpoints.layout import Provenance
 from checkpace._checkpoints.lineage import Lineage, OtherRun, SettingsFrom, newest_provenance
 from checkpace._checkpoints.markers import Marker
+from checkpace._checkpoints.opening import opening
 from checkpace._checkpoints.order import NO_GENERATION, Generation, Name, Order
 from checkpace._checkpoints.retention import Retention
 from checkpace._checkpoints.writer import Writer, check_shared, not_pruned, probe, take_generation
-from checkpace._core.errors import InputError, RestoreError, SaveError, is_storage_trouble
+from checkpace._core.errors import RestoreError, SaveError, is_storage_trouble
 from checkpace._core.locations.base import Location, described
 from checkpace._core.locations.folder import Folder
 from checkpace._core.threads import Background
@@ -221,30 +222,22 @@ class OrbaxSession:
         return self._last_save.exception() if self._last_save else None
 
     def _open_for_writing(self) -> Generation:
-        location, taken = self.layout.location, None
+        location = self.layout.location
 
         def check(generation: Generation) -> None:
             if not self.processes.leads:
                 check_shared(location, generation)
                 probe(location)
 
-        try:
-            taken = self.processes.run_on_leader(lambda: take_generation(self.layout))
+        remedy = (
+            "For a bucket, give its gs:// address, and not a mount of it. A policy that only "
+            "restores takes manager_options={'read_only': True}."
+        )
+        with opening([self.layout], remedy, leads=self.processes.leads) as taken:
+            taken.append(self.processes.run_on_leader(lambda: take_generation(self.layout)))
             self.processes.run_on_leader(self.layout.probe_rename)
-            self.processes.gather_and_broadcast(partial(check, taken), lambda _: None)
-        except (OSError, InputError) as error:
-            if taken and self.processes.leads:
-                with suppress(OSError):
-                    location.delete([marks.opened(taken)])
-            if isinstance(error, InputError):
-                raise
-            raise InputError(
-                f"Cannot write checkpoints: {described(error)}. A save has to write, rename and "
-                "delete files. Check the location and your access to it. For a bucket, give its "
-                "gs:// address, and not a mount of it. A policy that only restores takes "
-                "manager_options={'read_only': True}."
-            ) from error
-        return taken
+            self.processes.gather_and_broadcast(partial(check, taken[0]), lambda _: None)
+        return taken[0]
 
     def _search(self) -> tuple[Name | RestoreError | None, dict[int, Name]]:
         self._listing = resuming.listing_of(self.layout)

@@ -20,13 +20,12 @@ from checkpace._checkpoints.layout import Damaged
 from checkpace._checkpoints.lineage import Lineage, Settings
 from checkpace._checkpoints.markers import Marker
 from checkpace._checkpoints.order import Name
-from checkpace._checkpoints.writer import Writer, is_full, not_pruned
+from checkpace._checkpoints.writer import Writer, is_full, not_pruned, not_saved
 from checkpace._core.errors import RestoreError, SaveError, is_storage_trouble, storage_trouble
 from checkpace._core.files import sync_tree
 from checkpace._core.findings import FindingLog
 from checkpace._distributed.environment import leads_a_machine
 from checkpace._distributed.ranks import Lost, Ranks, explained
-from checkpace._store.saving import not_saved
 from checkpace._store.watching import scan_live
 from checkpace.integrations._write_errors import storage_error_in
 

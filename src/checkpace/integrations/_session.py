@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from checkpace._checkpoints import divergence, mirror
 from checkpace._checkpoints.lineage import Lineage, OtherRun, Settings
+from checkpace._checkpoints.opening import open_for_writing
 from checkpace._checkpoints.order import Order
 from checkpace._checkpoints.writer import Writer
 from checkpace._core.threads import Background
@@ -16,7 +17,6 @@ from checkpace._distributed.ranks import Ranks
 from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.process_state import ProcessState, batch_digest
 from checkpace._pacing.settings import read_retention, read_settings
-from checkpace._store.opening import open_for_writing
 from checkpace._store.watching import scan_live
 from checkpace.integrations._options import Options
 from checkpace.integrations._resuming import Start, join_run

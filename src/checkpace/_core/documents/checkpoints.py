@@ -27,7 +27,7 @@ class CheckpointInputs(Record):
             "--export",
             values.PATH,
             Group.ACTIONS,
-            "Write the newest model as one safetensors file.",
+            "Write the newest model as a safetensors file, or as a folder for from_pretrained.",
         ),
     ] = None
     part: Annotated[
@@ -79,7 +79,7 @@ class Checkpoint(Record):
 
 
 class Exported(Record):
-    """Describes the safetensors file that was written."""
+    """Describes the safetensors file, or the folder, that was written."""
 
     file: str
     step: int
@@ -87,7 +87,7 @@ class Exported(Record):
     tensors: int
     bytes: int
     left_out: tuple[str, ...] = ()
-    """The entries of the state_dict that are not dense tensors, and so are not in the file."""
+    """The entries of the state_dict that are not dense tensors, or not of the exported model."""
 
 
 class Checkpoints(Document):

@@ -23,9 +23,8 @@ from checkpace._store.state.leaves import numpy_description
 
 _DCP_INDEX = ".metadata"
 _DCP_CLASSES = (
-    *(metadata.Metadata, metadata.MetadataIndex, metadata.StorageMeta, metadata.TensorProperties),
-    *(metadata.TensorStorageMetadata, metadata.BytesStorageMetadata, metadata.ChunkStorageMetadata),
-    *(metadata._MEM_FORMAT_ENCODING, filesystem._StorageInfo, torch.Size),
+    *(metadata.Metadata, metadata.MetadataIndex, metadata.ChunkStorageMetadata, torch.Size),
+    *(metadata.TensorStorageMetadata, metadata.BytesStorageMetadata, filesystem._StorageInfo),
 )
 
 
@@ -90,15 +89,30 @@ def read(path: Path) -> Any:
         )
     try:
         return _read_dcp(path) if path.is_dir() else _load(path)
+    except InputError:
+        raise
     except Exception as error:
+        # PyTorch's own message advises turning its safeguard off.
+        is_refused = str(error).startswith("Weights only")
+        why = "it is no torch.save file, or needs code to be run" if is_refused else error
         raise InputError(
-            f"start_from is {path}, which cannot be read as data ({error!s:.200}). If it is whole "
+            f"start_from is {path}, which cannot be read as data ({why!s:.200}). "
+            "If it is whole "
             "and you trust it, load it yourself, and torch.save only its state_dicts and its step."
         ) from error
 
 
+class _TensorProperties:
+    """Takes only the dtype of DCP's class, whose other fields are pickled as calls."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.dtype = state[0]
+
+
 class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if name == "TensorProperties":
+            return _TensorProperties
         for kind in _DCP_CLASSES:
             if (module, name) == (kind.__module__, kind.__name__):
                 return kind

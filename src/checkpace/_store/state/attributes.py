@@ -1,6 +1,7 @@
 """List the objects of a state and their attributes, and notice which of those have changed."""
 
 import functools
+import re
 import sys
 import sysconfig
 from argparse import Namespace
@@ -28,6 +29,12 @@ _WRAPPER_PACKAGES = (
 """Their classes' attributes describe this process, such as whether DDP has built its buckets."""
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _OF_EVERY_OPTIMIZER = frozenset({"state", "param_groups", "defaults"})
+_REQUEST_TO_LEAVE = re.compile(
+    r"stop(?!_?grad)|exit|quit|preempt|interrupt|sig(nal|term)|terminat|kill|shutdown|resum|restor"
+)
+_CLOCK_READING = re.compile(
+    r"(start|begin|began|last|prev)\w*_(time|ts)$|timestamp|^_?(t0|tic|deadline)$"
+)
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 T = TypeVar("T")
 
@@ -147,9 +154,21 @@ def _framework_attributes(kind: type) -> frozenset[str]:
     return _OF_EVERY_MODULE if issubclass(kind, nn.Module) else frozenset()
 
 
+def is_of_this_process(name: str, value: Any) -> bool:
+    """Tell a flag such as `stop_requested`, or a clock's reading, from the state of training.
+
+    Restored, the first would end every relaunch at once.
+    """
+    if type(value) is bool:
+        return bool(_REQUEST_TO_LEAVE.search(str(name).lower()))
+    return type(value) is float and bool(_CLOCK_READING.search(str(name).lower()))
+
+
 def _with_helpers(named: Mapping[str, Any], depth: int = 0) -> Iterator[tuple[str, Any]]:
     """Replace each helper object by its fields, so that one can be restored without the others."""
     for name, value in named.items():
+        if is_of_this_process(name, value):
+            continue
         if depth < _MAX_HELPER_DEPTH and is_helper(type(value)) and hasattr(value, "__dict__"):
             for field, item in _with_helpers(vars(value), depth + 1):
                 yield f"{name}.{field}", item
@@ -162,6 +181,8 @@ def is_helper(kind: type) -> bool:
     """Tell whether a class is a namespace, or a plain one that the script's author wrote."""
     if kind in (SimpleNamespace, Namespace):
         return True
+    if kind.__module__.startswith("checkpace."):
+        return False
     source = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     is_the_users = kind.__module__ == "__main__" or (
         bool(source) and not source.startswith(_LIBRARY_FOLDERS) and "-packages/" not in source

@@ -17,6 +17,7 @@ from checkpace._store.state import (
     leaves,
     modules,
     optimizers,
+    pretrained,
     rng,
     subclasses,
     tensors,
@@ -61,6 +62,8 @@ class Capture:
         """The keys of tensors that are kept for each rank."""
         self.generators: dict[str, Any] = {}
         """The node of every random generator, by its path."""
+        self.pretrained: dict[str, Any] = {}
+        """What an export needs to know of each Transformers or PEFT model, by its path."""
         self._key_by_identity: dict[Hashable, str] = {}
         self._parameter_names = modules.parameter_names(state)
         self._keys_by_owner: dict[int, list[str]] = {}
@@ -209,6 +212,7 @@ class Capture:
         if isinstance(owner, nn.Module):
             plain = modules.plain_names(owner)
             node = {"$": "module"}
+            self.pretrained |= pretrained.describe_all(dotted(path), owner)
             state = {plain(key): item for key, item in state.items()}
         elif optimizers.is_standard(owner, state):
             labels, parameters = (

@@ -19,10 +19,14 @@ _USED: Any = WeakIdKeyDictionary()
 """For each watched optimizer, one gradient that its last step used, and that one's version."""
 
 
+def has_hooks(thing: Any) -> bool:
+    """Tell an optimizer from anything else, and from a wrapper that never ran its __init__."""
+    return isinstance(thing, Optimizer) and "_optimizer_step_post_hooks" in vars(thing)
+
+
 def watch(optimizer: Optimizer) -> None:
     """Begin to note an optimizer's steps."""
-    # A wrapper that never ran Optimizer.__init__ has no hooks. What it wraps is watched instead.
-    if optimizer not in _USED and "_optimizer_step_post_hooks" in vars(optimizer):
+    if optimizer not in _USED:
         _USED[optimizer] = None
         optimizer.register_step_post_hook(_note_step)
 

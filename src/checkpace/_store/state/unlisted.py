@@ -17,6 +17,7 @@ engine saves master weights itself, as DeepSpeed does.
 """
 
 import re
+import weakref
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -86,10 +87,31 @@ def note_launch(state: Mapping[str, Any], *, again: bool = False) -> None:
     _note(owners, _listed_storages(owners), again=again)
 
 
+def await_first_update(state: Mapping[str, Any]) -> None:
+    """Take what is frozen or unfrozen until the first update for the script's own set-up.
+
+    A Store has no other sign that training has begun. Without this, a script that freezes a layer
+    after its restore would find it frozen even once that line is removed.
+    """
+    owners = owners_in(state).values()
+    waiting = [weakref.ref(thing) for thing, _ in owners if isinstance(thing, nn.Module)]
+
+    def note(*_: Any) -> None:
+        while not torch.compiler.is_compiling() and waiting:
+            if (module := waiting.pop()()) is not None:
+                for name, value in attributes.attributes_of(module).items():
+                    if name.endswith("requires_grad"):
+                        _LAUNCHES[module].marks[name] = attributes.mark(value, ())
+
+    for thing, _ in owners:
+        if gradients.has_hooks(thing):
+            thing.register_step_pre_hook(note)
+
+
 def watch_gradients(state: Mapping[str, Any]) -> None:
     """From now on, also capture the gradients that the state's optimizers have not used yet."""
     for thing, _ in owners_in(state).values():
-        if isinstance(thing, Optimizer):
+        if gradients.has_hooks(thing):
             gradients.watch(thing)
 
 
@@ -233,6 +255,9 @@ class _Collector:
                 # A method that a library has wrapped, such as an optimizer's step, is no state.
                 is_new = then is None or then.summary is not None
                 has_lost_something |= is_new and not hasattr(type(thing), name)
+            elif then is None and type(value) is bool and name.startswith("_"):
+                # A library has marked what it has set up, as with `_is_accelerate_prepared`.
+                continue
             elif then is None or now.summary != then.summary:
                 changed[name] = in_place
             elif tensors.is_dense(value) and isinstance(thing, nn.Module):

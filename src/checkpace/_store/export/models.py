@@ -1,7 +1,8 @@
-"""Write one model of a checkpoint as a single safetensors file, a batch of tensors at a time."""
+"""Choose one model of a checkpoint, and write it as a safetensors file or as a folder."""
 
+import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ from msgspec import Struct
 from checkpace._checkpoints.layout import Damaged
 from checkpace._core.documents.checkpoints import Exported
 from checkpace._core.errors import InputError, quote
-from checkpace._core.files import replacing
+from checkpace._core.files import replacing, sync_folder, sync_tree
 from checkpace._core.wording import counted, listing
 from checkpace._store import shards
+from checkpace._store.export import pretrained
 from checkpace._store.loading import TensorLoader
 from checkpace._store.manifest import Manifest, RankRecord
 from checkpace._store.memory import Buffer
@@ -30,6 +32,7 @@ from checkpace._store.state.modules import is_under
 from checkpace._store.state.tensors import bits_dtype
 
 _BATCH_BYTES = 256 * 2**20
+_FILE_SUFFIXES = (".safetensors", ".st", ".pt", ".pth", ".bin")
 
 Model = list[tuple[str, str | None]]
 """Each entry's name, and the key that it is stored under if it is a dense tensor."""
@@ -46,13 +49,118 @@ def export(
     models, inventory = _read_records(reader)
     part = _choose_part(models, part, manifest.step)
     _refuse_weights_that_differed(reader, inventory, part)
-    names = Counter([shards.METADATA, *(name for name, _ in models[part])])
+    model = models[part]
+    inner, description = _pretrained_in(reader, part, model, target)
+    is_adapter = "adapters" in description
+    if is_adapter and target.name == pretrained.ADAPTER_WEIGHTS:
+        target = target.parent
+    is_new_folder = not target.exists() and target.suffix not in _FILE_SUFFIXES
+    if description and (target.is_dir() or is_new_folder):
+        return _write_folder(reader, part, model, inner, description, target)
+    if target.is_dir():
+        raise InputError(
+            f"--export {target} is not a file, and step {manifest.step} has no Transformers or "
+            f"PEFT configuration for {part}. Name a file, like model.safetensors. If it is such a "
+            f"model, put its {pretrained.CONFIG} or {pretrained.ADAPTER_CONFIG} in the folder."
+        )
+    has_adapter = is_adapter or any(".lora_A." in name for name, _ in model)
+    if has_adapter and target.name == pretrained.WEIGHTS:
+        raise InputError(
+            f"{part} has a PEFT adapter, and from_pretrained would take none of its weights from "
+            f"{target.name}. Export a folder, or give the file of all its weights another name."
+        )
+    return _write_file(reader, part, model, target, progress)
+
+
+def _pretrained_in(
+    reader: CheckpointReader, part: str, model: Model, target: Path
+) -> tuple[str, dict[str, Any]]:
+    """Find the one Transformers or PEFT model in a part: its keys' prefix, and its description."""
+    described = reader.record(0).pretrained
+    inside = [path for path in described if is_under(path, part)]
+    if len(inside) == 1:
+        return f"{inside[0]}.".removeprefix(f"{part}."), described[inside[0]]
+    if inside and (target.is_dir() or not target.suffix):
+        raise InputError(f"{part} holds several models. Choose from {listing(inside)} with --part.")
+    # A bare state_dict has no configuration, nor has a checkpoint of version 1.
+    folder = target.parent if target.name == pretrained.ADAPTER_WEIGHTS else target
+    if (file := folder / pretrained.ADAPTER_CONFIG).is_file():
+        names = {name.partition(".lora_A.")[2].partition(".")[0] for name, _ in model} - {""}
+        if len(names) == 1:
+            return "", {"adapters": {names.pop(): file.read_text(encoding="utf-8")}}
+    if (file := target / pretrained.CONFIG).is_file():
+        return "", pretrained.described_by(file, [name for name, _ in model])
+    return "", {}
+
+
+def _write_folder(
+    reader: CheckpointReader,
+    part: str,
+    model: Model,
+    prefix: str,
+    description: dict[str, Any],
+    target: Path,
+) -> Exported:
+    """Write the entries that begin with `prefix` as a folder for from_pretrained."""
+    keys = {name.removeprefix(prefix): key for name, key in model if name.startswith(prefix)}
+    if "adapters" not in description and (target / pretrained.ADAPTER_CONFIG).exists():
+        raise InputError(
+            f"{target} holds an adapter, which would be loaded too. Name a new folder."
+        )
+    count = 0
+
+    def read(names: Collection[str]) -> dict[str, torch.Tensor]:
+        nonlocal count
+        wanted = {name: key for name in names if (key := keys[name]) is not None}
+        if len(wanted) < len(set(names)):
+            odd = listing([name for name in names if name not in wanted], 4)
+            raise InputError(f"{odd} is no plain tensor. Restore the model, and save it there.")
+        items = {key: _shard_entry(reader.manifest, name, key) for name, key in wanted.items()}
+        read = {
+            k: torch.empty(item.sizes, dtype=dtype_named(item.dtype)) for k, item in items.items()
+        }
+        TensorLoader(reader, list(read.items())).load(others_read=False)
+        count += len(read)
+        return {name: read[key] for name, key in wanted.items()}
+
+    # Nothing reaches the target until all of it has been read and written.
+    beside = target if target.is_dir() else target.parent
+    with tempfile.TemporaryDirectory(prefix=".checkpace-", dir=beside) as draft:
+        pretrained.PretrainedWriter(description, keys, read).write(Path(draft), target)
+        sync_tree(Path(draft))
+        files = [path for path in Path(draft).rglob("*") if path.is_file()]
+        size = sum(path.stat().st_size for path in files)
+        for path in files:
+            final = target / path.relative_to(draft)
+            final.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(final)
+            sync_folder(final.parent)
+    return Exported(
+        file=str(target),
+        step=reader.manifest.step,
+        part=part,
+        tensors=count,
+        bytes=size,
+        left_out=tuple(name for name, _ in model if not name.startswith(prefix)),
+    )
+
+
+def _write_file(
+    reader: CheckpointReader,
+    part: str,
+    model: Model,
+    target: Path,
+    progress: Callable[[int, int], None],
+) -> Exported:
+    """Write a model as one safetensors file, a batch of tensors at a time."""
+    manifest = reader.manifest
+    names = Counter([shards.METADATA, *(name for name, _ in model)])
     if taken := [name for name, times in names.items() if times > 1]:
         raise InputError(
             f"In safetensors, the name {quote(taken[0])} of {part} would stand for two things. "
             "Restore the model, and rename that."
         )
-    keys = {name: key for name, key in models[part] if key is not None}
+    keys = {name: key for name, key in model if key is not None}
     items = [_shard_entry(manifest, name, key) for name, key in keys.items()]
     if odd := [f"{item.key} ({item.dtype})" for item in items if not item.is_native]:
         raise InputError(
@@ -70,7 +178,7 @@ def export(
         part=part,
         tensors=len(items),
         bytes=shard.bytes,
-        left_out=tuple(name for name, key in models[part] if key is None),
+        left_out=tuple(name for name, key in model if key is None),
     )
 
 
@@ -90,7 +198,18 @@ def _read_records(reader: CheckpointReader) -> tuple[dict[str, Model], Inventory
     if manifest.differed or any(position.per_rank for position in inventory.tensors):
         for rank in range(1, manifest.world_size):
             inventory.merge(read(rank))
-    return models, inventory
+    return models | _pretrained_parts(reader, models), inventory
+
+
+def _pretrained_parts(reader: CheckpointReader, models: dict[str, Model]) -> dict[str, Model]:
+    """Find the Transformers and PEFT models that are inside other modules."""
+    parts = {}
+    for path in reader.record(0).pretrained.keys() - models.keys():
+        for outer in (name for name in models if is_under(path, name)):
+            prefix = f"{path}.".removeprefix(f"{outer}.")
+            entries = [(name, key) for name, key in models[outer] if name.startswith(prefix)]
+            parts[path] = [(name.removeprefix(prefix), key) for name, key in entries]
+    return parts
 
 
 def _refuse_weights_that_differed(
@@ -144,8 +263,9 @@ def _read_batch(reader: CheckpointReader, batch: list[tuple[str, ShardEntry]]) -
 
 
 def _choose_part(models: dict[str, Model], part: str | None, step: int) -> str:
-    if part is None and len(models) == 1:
-        return next(iter(models))
+    outermost = [name for name in models if not any(name.startswith(f"{n}.") for n in models)]
+    if part is None and len(outermost) == 1:
+        return outermost[0]
     if (wanted := part or "model") in models:
         return wanted
     if not models:
