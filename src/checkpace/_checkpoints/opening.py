@@ -32,7 +32,7 @@ def open_for_writing(ranks: Ranks, shared: Layout, *more: Layout) -> Generation:
 
 @contextmanager
 def opening(layouts: Sequence[Layout], remedy: str, *, leads: bool) -> Iterator[list[Generation]]:
-    """Give back the generation that the block has appended if it fails, and explain an I/O error."""
+    """If the block fails, give back the generation that it appended, and explain an I/O error."""
     taken: list[Generation] = []
     try:
         yield taken
