@@ -1,4 +1,4 @@
-"""python examples/with_lightning.py, or under torchrun. It needs torchdata too."""
+"""python examples/with_lightning.py, or under torchrun."""
 
 import os
 
@@ -6,8 +6,7 @@ import lightning
 import tiny
 import tiny_torch
 import torch
-from torchdata.stateful_dataloader import StatefulDataLoader
-from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+from torch.utils.data import DataLoader
 
 from checkpace.integrations.lightning import CheckpaceCallback
 
@@ -24,10 +23,8 @@ class Module(lightning.LightningModule):
         return loss
 
     def train_dataloader(self):
-        """Lightning keeps a loader's place only if it has state_dict and load_state_dict."""
         data = torch.tensor(tiny.sentences())
-        sampler = StatefulDistributedSampler(data, self.trainer.world_size, self.global_rank)
-        return StatefulDataLoader(data, 8, sampler=sampler, num_workers=flags.workers)
+        return DataLoader(data, 8, shuffle=True, num_workers=flags.workers)
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=0.01)
@@ -50,4 +47,4 @@ trainer = lightning.Trainer(
 trainer.fit(module, ckpt_path=callback.latest())
 
 if trainer.is_global_zero:
-    print("weights", tiny.digest(each.detach().numpy() for each in module.parameters()))
+    print("weights", tiny.digest(weight.detach().numpy() for weight in module.parameters()))

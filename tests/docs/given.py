@@ -57,7 +57,7 @@ def _lightning():
         def configure_optimizers(self):
             return loop["optimizer"]
 
-    return {"module": Module(), "loader": loop["loader"]}
+    return loop | {"module": Module()}
 
 
 def _orbax():

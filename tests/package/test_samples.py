@@ -15,7 +15,7 @@ from lightning.pytorch import Trainer
 
 from checkpace._audit.claim_schema import ClaimFile
 from checkpace._bench.serving.systems import read_system
-from checkpace.integrations import _lightning_resume as resume
+from checkpace.integrations._lightning import older
 from tests.support.samples import SAMPLES, holds
 from tests.support.sessions import latest, options, save
 
@@ -49,8 +49,8 @@ def test_a_trainers_unfinished_save_is_passed_over_and_cleared(tmp_path):
 
 def test_our_entry_in_a_lightning_checkpoint_restores_the_generators():
     """The sample was captured after each generator was seeded with 7."""
-    kept = json.loads((SAMPLES / "lightning-v1.json").read_text())[resume.KEY]
-    resume.put_back(Trainer(accelerator="cpu", logger=False), kept)
+    kept = json.loads((SAMPLES / "lightning-v1.json").read_text())["checkpace"]
+    older.put_back(Trainer(accelerator="cpu", logger=False), kept)
     assert random.random() == random.Random(7).random()
     assert np.random.rand() == np.random.RandomState(7).rand()  # noqa: NPY002
     assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(7))

@@ -92,15 +92,21 @@ class Decider:
                 )
         return self.should_stop
 
-    def agree_between_steps(self, *, is_busy: bool) -> bool:
-        """Vote while no step ends. Tell whether a notice has come or any rank is still busy."""
+    def agree_between_steps(self, *, is_busy: bool, is_saved: bool = True) -> bool:
+        """Vote while no step ends. Tell whether a notice has come or any rank is still busy.
+
+        Without `is_saved`, the caller answers a notice with a save of the last step.
+        """
         vote = self._vote(perf_counter(), steps_ahead=0)._replace(due=is_busy)
         agreed = self._voting.agree_now(vote) if self._voting else vote
         if agreed.notice and not self.should_stop:
             step = self._first_step if self.step is None else self.step
             source = self._accept_notice(step, agreed)
+            if not is_saved:
+                self._answer, self._reason = True, "notice"
             if self._rank == 0:
-                LOG.warning("checkpace: notice from %s: stopping, as all is saved.", source)
+                action = "stopping, as all is saved" if is_saved else f"saving step {step} to stop"
+                LOG.warning("checkpace: notice from %s: %s.", source, action)
         return bool(agreed.due or self.should_stop)
 
     def longest_on_any_rank(self, took_s: float) -> float:

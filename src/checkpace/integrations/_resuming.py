@@ -24,6 +24,8 @@ class Start(NamedTuple):
     asked: Settings
     may_be_the_highest: bool = False
     """Whether the script may have asked for the folder with the highest step, whatever it is."""
+    load_s: float | None = None
+    """How long the trainer took to read the checkpoint, if that is known."""
 
 
 class Resumed(NamedTuple):

@@ -56,7 +56,7 @@ class TrainerSave:
                     if not self._make_room(error):
                         raise
 
-        wanted = self.layout.name_for(self.name.order, self.name.step)
+        wanted = self.name
         with self._abandoned_on_error():
             self.name = self.ranks.run_on_rank_0(begin)
 

@@ -62,7 +62,9 @@ class Session:
         self._background = Background(needs_peers=ranks.size > 1)
         self._digests_owed: Literal["save", "restore"] | None = "restore" if start.step else None
         self._saves = 0
-        self.attempt.restored(start.step or None)
+        self.interval_steps = pacing.pacing.interval_steps
+        self.attempt.resume_check.expects_change = options.settings_from is not None
+        self.attempt.restored(start.step or None, start.load_s, start.folder or options.location)
 
     @property
     def overruled(self) -> list[str]:
@@ -105,10 +107,13 @@ class Session:
             self.attempt.note_digests(self.saved_step, at, parts)
 
     @contextmanager
-    def saving(self, step: int, spare: Collection[str] = ()) -> Iterator[TrainerSave]:
+    def saving(
+        self, step: int, spare: Collection[str] = (), *, is_provisional: bool = False
+    ) -> Iterator[TrainerSave]:
         """Begin a save, and commit it when the block has written it.
 
         A failure of storage raises nothing here. The pacing tries again, or raises it later.
+        A provisional save leaves the step's plain name to a later save of the same step.
         """
         ranks = self.ranks
         with self.attempt.saving(step) as timed:
@@ -116,6 +121,8 @@ class Session:
             self._background.wait()
             self._saves += 1
             name = self._local.name_for(Order(self._generation, self._saves), step)
+            if is_provisional:
+                name = name._replace(folder=f"{name.folder}-{name.order}")
             save = TrainerSave(ranks, self._local, self._writers, self._lineage, name, spare)
             save.begin()
             yield save

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from checkpace._pacing import workers
 from checkpace._run.data import loaders
-from checkpace._run.data.own_state import Attributes
+from checkpace._run.data.own_state import Attributes, OwnState
 from checkpace._run.data.position import Bookmark
 from checkpace._run.data.random_states import get_rng_states, set_rng_states
 from checkpace._run.data.worker_states import WorkerState, WorkerStates
@@ -43,13 +43,15 @@ class Passes:
         inner = workers.unwrap(loader)
         self._made_in_advance = inner.state_dict() if _has_unused_iterator(inner) else None
 
-    def open(self, skipped_samples: int = 0) -> Iterator[Any]:
-        """Begin a pass from the present state."""
+    def open(self, skipped_samples: int = 0, start: Bookmark | None = None) -> Iterator[Any]:
+        """Begin a pass from the present state. `start` is given if it has been begun before."""
         if self._workers:
             self._workers.begin_pass()
         with loaders.skipping(self.loader, skipped_samples, self._world_size):
             with workers.starting(self.loader):
                 batches = iter(self.loader)
+            if start and start.set_late:
+                self.attributes.write(OwnState(numbers=start.set_late), all_numbers=True)
             # Accelerate's loader opens its sampler only for the first batch.
             ahead = [next(batches, END)] if skipped_samples else []
         return _by_next_alone(ahead, batches)
@@ -66,7 +68,7 @@ class Passes:
         self.prepare(start, first_epoch, all_numbers=all_numbers)
         set_rng_states(start.process)
         with loaders.shuffling_with(self.loader, start.shuffler if skipped_samples else None):
-            return self.open(skipped_samples)
+            return self.open(skipped_samples, start)
 
     def prepare(
         self, start: Bookmark, first_epoch: Bookmark | None, *, all_numbers: bool = False
@@ -105,7 +107,7 @@ class Passes:
             jumps = loaders.is_indexed(inner) or is_stateful(holder)
             self._workers.start_from(bookmark.workers if jumps else [], taken=bookmark.taken)
         self.loader.load_state_dict(copy.deepcopy(state))
-        batches = self.open()
+        batches = self.open(start=start)
         self.attributes.write(bookmark.own)
         return batches
 

@@ -71,7 +71,17 @@ class DataPlace:
         self._first_epoch = self._passes.early_start
         self._start: Bookmark | None = None
         self._is_first_epoch = True
+        self._numbers_when_opened: dict[str, int | float] | None = None
         self._begin_notes()
+
+    @property
+    def batches_behind(self) -> int:
+        """How many of this epoch's batches are past, counted at the present batch size."""
+        if not self._skipped_samples:
+            return self.taken
+        with loaders.skipping(self._loader, self._skipped_samples, self._ranks.size):
+            left = len(self._loader)
+        return len(self._loader) - left + self.taken
 
     def resume(self, saved: Mapping[str, Any]) -> None:
         """Make the next `open_epoch` go on from what `position` gave.
@@ -106,7 +116,9 @@ class DataPlace:
         self._start = Bookmark(0, RandomStates().encode(), self._passes.attributes.read())
         self._start.shuffler = loaders.shuffler(self._loader)
         self._first_epoch = self._first_epoch or self._start
-        return self._pass_on(self._passes.open(), [])
+        batches = self._passes.open()
+        self._numbers_when_opened = self._passes.attributes.read().numbers
+        return self._pass_on(batches, [])
 
     def end_epoch(self) -> None:
         """Note that the rest of this pass will not be read, so that a resume begins the next."""
@@ -149,6 +161,7 @@ class DataPlace:
         return position.encode(place, sample.state, state)
 
     def _begin_notes(self) -> None:
+        self._numbers_when_opened = None
         self.taken = self._skipped_samples = 0
         self._samples: deque[_Sample] = deque([_Sample(0)], maxlen=3)
         self._before_batch: dict[int, Encoded] = {}
@@ -193,6 +206,11 @@ class DataPlace:
 
     def _fetch(self, batches: Iterator[Any]) -> Any:
         """Take the next batch, or END, and make the notes about it."""
+        if self._start and self._numbers_when_opened is not None:
+            # Lightning opens a new loader before it calls `set_epoch` and the epoch's first hooks.
+            numbers = self._passes.attributes.read().numbers
+            self._start.set_late = dict(numbers.items() - self._numbers_when_opened.items())
+            self._numbers_when_opened = None
         number, sample = self.taken, self._current_sample()
         if not self._may_draw:
             batch = next(batches, END)

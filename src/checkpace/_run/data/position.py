@@ -29,6 +29,8 @@ class Bookmark(Struct):
     workers: list[WorkerState] = field(default_factory=list)
     shuffler: dict[str, Any] | None = None
     """The sampler's generator once more, as its path in `own` changes with the world size."""
+    set_late: dict[str, int | float] = field(default_factory=dict)
+    """The loader's numbers that were set after it was opened, and before its first batch."""
 
 
 class Position(Struct):

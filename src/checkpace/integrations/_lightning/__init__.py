@@ -1,0 +1,23 @@
+"""The parts of the callback for Lightning. `fit.Fit` drives one `trainer.fit`, and uses the rest.
+
+Lightning calls a callback in the middle of a step: later callbacks, the module's own hooks and the
+logging are still to come. So `patches` wraps a few methods of its loops, and a save comes where
+they return:
+
+    for each epoch:
+        for each batch:
+            train on it, and run its hooks
+            "batch"       paced saves are here, and a notice in a validation goes back to here
+            validate if that is due, and update the plateau schedulers
+            "validated"   a run that ends in mid-epoch goes on from here if its limit is raised
+        run the hooks of the epoch's end
+        "epoch"           and one that ends with an epoch goes on from here
+    run on_train_end, and save the finished run
+
+A resume enters the loop at the stage that was saved, through `progress`. For that a checkpoint has
+an `entry` beside Lightning's own keys, with every rank's `snapshots`: its place in its `loaders`,
+their `origins`, and its running `metrics`. `tensors` keeps what is as large as the model in files
+of its own. `pauses` lets a notice end a validation, `writing` calls Lightning's own save,
+`histories` picks the attributes that are not worth keeping, and
+`older` resumes from a checkpoint that has no snapshots.
+"""
