@@ -32,6 +32,25 @@ def alone(folder):
             yield time.perf_counter() - began
 
 
+def in_a_run(folder):
+    """Give the seconds that a Run adds to a step, with its place in the data and its resume check.
+
+    It saves every 1,000 steps, so that the traced steps count too. The saves' own time does not.
+    """
+    model = torch.nn.Linear(8, 1)
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    batches, loss = list(torch.zeros(20_000, 8, 128).unbind()), torch.ones(())
+    gaps = []
+    with checkpace.Run(folder, state, every="1000 steps", quiet=True) as run:
+        last = time.thread_time()
+        for step, _ in run.batches(batches):
+            run.record(loss=loss)
+            if step % 1000 != 1:
+                gaps.append(time.thread_time() - last)
+            last = time.thread_time()
+    return statistics.mean(gaps)
+
+
 def together(folder):
     """Time blocks of steps with and without the Pacer in turn, on one of two ranks.
 
@@ -67,6 +86,8 @@ def together(folder):
 def run(results):
     with tempfile.TemporaryDirectory() as folder:
         results.add("microseconds a step, one process", statistics.median(alone(folder)), at_most=2)
+        share = 100 * in_a_run(f"{folder}/run") / STEP_S
+        results.add("a Run's own work, % of a 10 ms step", share, at_most=0.5)
         command = [*jobs.python(2), "-m", __name__, folder]
         done = subprocess.run(command, capture_output=True, check=True, env=os.environ | jobs.ENV)
     inside, paced, bare = json.loads(done.stdout)

@@ -9,7 +9,7 @@
 3. `judging` compares the trials with the reference, and writes the receipt.
 
 The first two stages go through `launch`, which starts a job from `jobs` while `watching` records
-what it does in a `LaunchTrace`. Judging reads those traces and touches no process, so a drill can be
+what it does in a trace. Judging reads those traces and touches no process, so a drill can be
 judged again from a recording.
 
 Beside that, `grace` works out how long a notice leaves for a save, from the command's shell

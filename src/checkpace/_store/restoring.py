@@ -123,7 +123,7 @@ class Restoring:
         )
 
     def _ask(self, question: Callable[[Catalog], T]) -> tuple[T | None, T | None]:
-        """Of each tier that this rank leads. A broken local one holds nothing."""
+        """Ask each tier that this rank leads. A broken local one holds nothing."""
         locally = None
         if self.local and self.local.leads:
             with suppress(OSError):

@@ -91,7 +91,7 @@ class BackgroundSave:
             self.find(not_pruned(self.name.step, explained(error)))
 
     def sweep(self) -> None:
-        """Each leader alone, as the save is over and the ranks may be talking about the next."""
+        """Free what was pruned. Each leader works alone, as the ranks may be at the next save."""
         try:
             for tier in (self.local, self.durable):
                 if tier and tier.writer:

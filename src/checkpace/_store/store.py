@@ -187,7 +187,7 @@ class Store:
             return restored.name.step if restored else None
 
     def wait(self) -> None:
-        """Until the last save is durable and has freed what it pruned. Raises its unseen error."""
+        """Wait until the last save is durable and has freed what it pruned, or raise its error."""
         self._background.wait()
         if error := self._unseen_error():
             raise error
@@ -294,7 +294,7 @@ class Store:
         return last.exception() if last and not last._seen else None
 
     def _settle(self) -> None:
-        """Together, since a rank that has already caught the error must not go on alone."""
+        """Wait for the last save on all ranks, so that none goes on alone after its error."""
         if self._last is not None:
             unseen = self._unseen_error() is not None
             if (error := self._last.exception()) and self._any(unseen, error):

@@ -68,7 +68,7 @@ class SavePolicy:
         return self._session.attempt.decider.should_stop
 
     def latest(self) -> int | None:
-        """The step of the newest good checkpoint, or None if there is no checkpoint.
+        """Return the step of the newest good checkpoint, or None if there is no checkpoint.
 
         Raises `RestoreError` if there are some, and none of them is good.
         """

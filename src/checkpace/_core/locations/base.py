@@ -95,7 +95,7 @@ class Location(ABC):
         return False
 
     def _code(self, error: Exception) -> int | None:
-        """The errno that stands for a client's error, or None if it is not about storage."""
+        """Return the errno that stands for a client's error, or None if it is not about storage."""
         return (error.errno or errno.EIO) if isinstance(error, OSError) else None
 
     def _retry(self, name: str, action: Callable[[], R]) -> R:
@@ -161,7 +161,7 @@ def _reason(error: Exception, code: int) -> str:
 
 
 def described(error: BaseException) -> str:
-    """For a message, with no full stop."""
+    """Put an error into words for a message, with no full stop."""
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}".rstrip(".")
     return f"{type(error).__name__}: {error}".rstrip(".")
