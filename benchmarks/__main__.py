@@ -14,6 +14,7 @@ NAMES = (
     "costs",
     "store_memory",
     "soak",
+    "power_cuts",
     "pacing",
     "notices",
     "drills",

@@ -16,6 +16,10 @@ from tests.support.services import require
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")
 
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit it.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @pytest.fixture
 def write(tmp_path):
