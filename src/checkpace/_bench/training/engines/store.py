@@ -5,7 +5,7 @@ from typing import Any
 
 from checkpace._bench.training.messages import WARM_UP
 from checkpace._core.errors import DivergedError
-from checkpace._store.handle import Saved
+from checkpace._store.handle import SaveResult
 from checkpace._store.store import Store
 
 _WARM_UP_STEP, _TIMED_STEP = 1, 2
@@ -24,11 +24,11 @@ class StoreEngine:
     def __init__(self) -> None:
         self._store: Store | None = None
 
-    def save(self, state: dict[str, Any], folder: str) -> Callable[[], Saved | None]:
+    def save(self, state: dict[str, Any], folder: str) -> Callable[[], SaveResult | None]:
         step = _WARM_UP_STEP if folder.endswith(WARM_UP) else _TIMED_STEP
         save = self._open(folder).save(step, state)
 
-        def wait() -> Saved | None:
+        def wait() -> SaveResult | None:
             try:
                 return save.wait()
             except DivergedError:
