@@ -44,20 +44,26 @@ class Planner:
         self._shards: list[Shard] = []
         self._planned_for: object = None
 
-    def share(self, capture: Capture) -> Share:
-        """Return this rank's share of a save. Every rank calls this together."""
+    def share(self, capture: Capture, steady: frozenset[str] = frozenset()) -> Share:
+        """Return this rank's share of a save. Every rank calls this together.
+
+        `steady` has the capture's keys of the tensors that go into files of their own.
+        """
         ranks = self._ranks
         differing = self._differing(capture) if ranks.size > 1 else {}
         per_rank = {key: replicas.version_key(key, ranks.rank) for key in capture.per_rank_keys}
         renamed = differing | per_rank
         tensors = {renamed.get(key, key): tensor for key, tensor in capture.tensors.items()}
+        steady = frozenset(renamed.get(key, key) for key in steady)
         outline = [
-            (key, tensor.dtype, tensor.shape, getattr(tensor, "_spec", None))
+            (key, tensor.dtype, tensor.shape, getattr(tensor, "_spec", None), key in steady)
             for key, tensor in tensors.items()
         ]
         if ranks.gather_and_broadcast(lambda: outline != self._planned_for, any):
             self._planned_for = None
-            self._shards = ranks.gather_and_scatter(lambda: _local_plan(tensors), self._global_plan)
+            self._shards = ranks.gather_and_scatter(
+                lambda: _local_plan(tensors, steady), self._global_plan
+            )
             self._planned_for = outline
         return Share(self._shards, tensors, renamed, {capture.parts[key] for key in differing})
 
@@ -87,9 +93,15 @@ class Planner:
         file_count = 0
         for plan in plans:
             written = {item.index.fqn: _data(item) for item in plan.items}
-            dtypes = plan.storage_data
+            dtypes, steady = plan.storage_data
             entries = [
-                ShardEntry(key, dtypes[key], data.properties.dtype.itemsize, (*data.chunk.sizes,))
+                ShardEntry(
+                    key,
+                    dtypes[key],
+                    data.properties.dtype.itemsize,
+                    (*data.chunk.sizes,),
+                    key in steady,
+                )
                 for key, data in sorted(written.items())
             ]
             shards_by_rank.append(shards.divide(entries))
@@ -113,7 +125,7 @@ def _dcp_planner() -> DefaultSavePlanner:
     return DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
 
 
-def _local_plan(tensors: Mapping[str, Tensor]) -> SavePlan:
+def _local_plan(tensors: Mapping[str, Tensor], steady: frozenset[str]) -> SavePlan:
     """List all that this rank could write, replicas included."""
     planner = _dcp_planner()
     planner.set_up_planner(dict(tensors))
@@ -129,7 +141,7 @@ def _local_plan(tensors: Mapping[str, Tensor]) -> SavePlan:
         properties.dtype = bits_dtype(properties.dtype.itemsize)
     dtypes = {key: dtype_name(tensor.dtype) for key, tensor in tensors.items()}
     # DCP gives each replica to the rank with the least so far. Largest first is the most even.
-    return SavePlan(sorted(items, key=lambda item: -_bytes(item)), storage_data=dtypes)
+    return SavePlan(sorted(items, key=lambda item: -_bytes(item)), storage_data=(dtypes, steady))
 
 
 def _keep_tiny_replicas_together(plans: list[SavePlan]) -> list[SavePlan]:

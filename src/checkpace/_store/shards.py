@@ -40,6 +40,8 @@ class ShardEntry(NamedTuple):
     dtype: str
     item_bytes: int
     sizes: tuple[int, ...]
+    is_steady: bool = False
+    """Whether it is expected to be the same at the next save."""
 
     @property
     def bytes(self) -> int:
@@ -82,7 +84,17 @@ def lay_out(items: Iterable[ShardEntry]) -> Shard:
 
 
 def divide(items: Sequence[ShardEntry]) -> list[Shard]:
-    """Lay out one rank's items as a few files, which are written in parallel and retried whole."""
+    """Lay out one rank's items as a few files, which are written in parallel and retried whole.
+
+    Steady items get files of their own, which a later save need not write again. Those come first,
+    so that they keep their names when the rest of the state grows.
+    """
+    steady = [item for item in items if item.is_steady]
+    changing = [item for item in items if not item.is_steady]
+    return _files_of(steady) + _files_of(changing)
+
+
+def _files_of(items: Sequence[ShardEntry]) -> list[Shard]:
     share = sum(item.bytes for item in items) // _FILES_PER_RANK
     limit = min(max(share, _SMALL_FILE_BYTES), _LARGE_FILE_BYTES)
     return list(map(lay_out, batches(items, limit)))
