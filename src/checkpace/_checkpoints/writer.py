@@ -111,6 +111,8 @@ class Writer:
         self._tidy = False
         """Whether the location is known to hold no debris."""
         self._was_full = False
+        self.linked_bytes = 0
+        """The part of the last checkpoint that it shares with another, and that took no room."""
         self._last_bytes = 0
         self._last_period: float | None = None
         self._retired: list[Name] = []
@@ -216,7 +218,7 @@ class Writer:
         entries = [entry for entry in self.layout.entries() if entry.name <= committed]
         if not entries or entries[0].name != committed or not entries[0].provenance:
             return
-        run, self._last_bytes = entries[0].provenance.run, entries[0].bytes
+        run, self._last_bytes = entries[0].provenance.run, entries[0].bytes - self.linked_bytes
         milestones = self.retention.milestones(entries, run)
         for entry in milestones:
             if not entry.milestone:
@@ -268,7 +270,7 @@ class Writer:
         free, held = usage.free, self.retention.sort(self.layout.entries(), run, spare)
         for entry in held.history:
             if free < 2 * self._last_bytes and self._give_up(entry, held.newest):
-                free += entry.bytes
+                free += max(entry.bytes - self.linked_bytes, 0)
         # The figure can be wrong, as where files are compressed. A failed save is proof.
         if self._was_full and free < self._last_bytes:
             self.make_room(run, spare)

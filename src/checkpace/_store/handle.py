@@ -19,6 +19,8 @@ class SaveResult:
     """Storage calls that this rank repeated after a passing error."""
     throttled: int
     """Those of them at which an object store asked it to slow down."""
+    reused_bytes: int = 0
+    """The part of `bytes` that was unchanged, and was linked or copied from an earlier save."""
 
 
 class Save(Future[SaveResult]):

@@ -3,7 +3,7 @@
 import os
 import socket
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
@@ -18,6 +18,7 @@ from checkpace._core.locations.folder import Folder
 from checkpace._distributed.ranks import Ranks, explained
 from checkpace._store import names
 from checkpace._store.catalog import Catalog
+from checkpace._store.reuse import FileReuse
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Tier:
     """Of the ranks that share a location, only the one that leads commits and prunes."""
     writer: Writer | None = None
     """The leading rank has one, unless the store is read-only."""
+    reuse: FileReuse = field(default_factory=FileReuse)
 
     @property
     def location(self) -> Location:

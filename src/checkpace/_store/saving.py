@@ -13,11 +13,13 @@ from checkpace._checkpoints.writer import Superseded, is_full, not_pruned
 from checkpace._core.findings import Finding
 from checkpace._core.threads import in_parallel
 from checkpace._distributed.ranks import Lost, Ranks, explained
-from checkpace._store import manifest
+from checkpace._store import manifest, names, reuse
 from checkpace._store.continuity import Continuity
 from checkpace._store.manifest import Manifest, StoredTensor
 from checkpace._store.opening import Tier
+from checkpace._store.reuse import Sources
 from checkpace._store.snapshot import RankReport, Snapshot, summarize
+from checkpace._store.steadiness import Steadiness
 
 
 @dataclass
@@ -26,6 +28,7 @@ class BackgroundSave:
     durable: Tier
     local: Tier | None
     continuity: Continuity
+    steadiness: Steadiness
     find: Callable[[Finding], None]
     name: Name
     snapshot: Snapshot
@@ -33,6 +36,10 @@ class BackgroundSave:
     settings: Settings
     """Their values at this step."""
     trained_s: float
+    reused_bytes: int = 0
+    """The size of the files that the location took from earlier checkpoints, over all ranks."""
+    _unchanged: dict[str, bytes] = field(default_factory=dict)
+    """A digest of each of this rank's files that an earlier checkpoint may hold too."""
     _report: RankReport | None = None
     _manifest: Manifest | None = None
     _provenance: Provenance = field(default_factory=Provenance)
@@ -40,7 +47,15 @@ class BackgroundSave:
     def commit(self) -> int:
         """Returns the checkpoint's bytes, once it is durable."""
         files: dict[str, memoryview] = {}
-        self.ranks.run_on_all(lambda: files.update(self.snapshot.files()))
+        shards = self.snapshot.watch.shards
+
+        def look_at_files() -> None:
+            files.update(self.snapshot.files())
+            for number, digest in self.steadiness.observe(shards, self.snapshot.shards).items():
+                self._unchanged[names.shard_file(self.ranks.rank, number)] = digest
+
+        self.ranks.run_on_all(look_at_files)
+        self.steadiness.regroup(self.ranks, shards)
         if self.local:
             try:
                 self._publish(self.local, files)
@@ -119,12 +134,12 @@ class BackgroundSave:
     def _publish(self, tier: Tier, files: dict[str, memoryview]) -> int:
         writer, name = tier.writer, self.name
         try:
-            self.ranks.run_on_all(
-                lambda: writer.begin(name, self.continuity.lineage.run) if writer else None
-            )
+            sources = self._begin(tier)
             size, self._provenance, shared = self.ranks.gather_and_broadcast(
-                lambda: self._write(tier, files), lambda reports: self._summarize(tier, reports)
+                lambda: self._write(tier, files, sources),
+                lambda reports: self._summarize(tier, reports),
             )
+            self._count_reused(tier, sources)
             self.ranks.run_on_all(lambda: self._commit(tier, shared))
         except Lost:
             # It may be committed, and acknowledged on some rank. The next writer tidies up.
@@ -134,17 +149,54 @@ class BackgroundSave:
             raise
         return size
 
-    def _write(self, tier: Tier, files: dict[str, memoryview]) -> RankReport:
+    def _begin(self, tier: Tier) -> Sources:
+        """Make the folder, and find the checkpoints that unchanged files can be taken from."""
+        writer, run = tier.writer, self.continuity.lineage.run
+
+        def begin() -> bool:
+            if writer:
+                writer.begin(self.name, run)
+            return bool(self._unchanged) and tier.reuse.is_possible
+
+        def find(wanted: list[bool]) -> Sources:
+            if not (writer and any(wanted)):
+                return Sources([], None)
+            keep = 1 if tier is self.local else writer.retention.keep
+            return reuse.find_sources(tier.catalog, self.name, run, keep)
+
+        sources = self.ranks.gather_and_broadcast(begin, find)
+        tier.reuse.begin(sources)
+        return sources
+
+    def _count_reused(self, tier: Tier, sources: Sources) -> None:
+        """Add up what the ranks did not have to write, and report any damage that they met."""
+        outcome = reuse.Outcome(0, [])
+        if sources.names:
+            outcome = self.ranks.gather_and_broadcast(tier.reuse.outcome, reuse.total)
+        if outcome.damaged:
+            self.find(reuse.damage_found(tier.location.url, self.name.step, outcome.damaged))
+        self.reused_bytes = outcome.bytes
+        if tier.writer:
+            tier.writer.linked_bytes = outcome.bytes
+
+    def _write(self, tier: Tier, files: dict[str, memoryview], sources: Sources) -> RankReport:
         location = tier.location
+
+        def store(file: str) -> None:
+            if digest := self._unchanged.get(file):
+                tier.reuse.store(location, self.name, file, files[file], digest, sources)
+            else:
+                location.write(self.name.path(file), files[file])
+
         with ThreadPoolExecutor(1, thread_name_prefix="checkpace") as pool:
             report = pool.submit(
                 lambda: self._report or self.snapshot.report(files, alone=self.ranks.size == 1)
             )
-            in_parallel(
-                lambda file: location.write(self.name.path(file), files[file]),
-                sorted(files, key=lambda file: -len(files[file])),
-                location.write_threads,
-            )
+            largest_first = sorted(files, key=lambda file: -len(files[file]))
+            try:
+                in_parallel(store, largest_first, location.write_threads)
+            finally:
+                location.done_reading()
             location.sync(self.name.folder)
         self._report = report.result()
         return self._report

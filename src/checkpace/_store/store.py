@@ -38,6 +38,7 @@ from checkpace._store.staging import Stager
 from checkpace._store.state import unlisted
 from checkpace._store.state.capture import Capture, check_state
 from checkpace._store.state.matching import read_skip
+from checkpace._store.steadiness import Steadiness
 from checkpace._store.watching import Watch
 
 
@@ -97,6 +98,7 @@ class Store:
                 tier.writer = Writer(tier.catalog, self._generation, kept, self._log)
         self._continuity = Continuity(ranks, durable.location.url, choice, self._log)
         self._planner, self._stager = Planner(self._ranks), Stager()
+        self._steadiness = Steadiness()
         self._watch: Watch | None = None
         self._between_steps = False
         """Whether a Run vouches that no evaluation is under way, so that eval mode is state."""
@@ -136,6 +138,7 @@ class Store:
                 self._durable,
                 self._local,
                 self._continuity,
+                self._steadiness,
                 self._log.add,
                 name,
                 snapshot,
@@ -312,6 +315,7 @@ class Store:
 
         def capture() -> int:
             made.append(Capture(state, self._modes))
+            self._steadiness.guess(state, made[0].tensors)
             return read_step(step)
 
         def stage() -> None:
@@ -322,7 +326,7 @@ class Store:
 
         with torch.inference_mode(False), torch.no_grad():
             step = self._ranks.gather_and_broadcast(capture, _one_step)
-            share = self._planner.share(made[0])
+            share = self._planner.share(made[0], self._steadiness.keys)
             self._ranks.run_on_all(stage)
         return step, made[1]
 
@@ -341,7 +345,9 @@ class Store:
             save.set_exception(failure)
         else:
             repeated = (location.retries - retries, location.throttled - throttled)
-            save.set_result(SaveResult(saving.name.step, size, blocked_s, lag_s, *repeated))
+            save.set_result(
+                SaveResult(saving.name.step, size, blocked_s, lag_s, *repeated, saving.reused_bytes)
+            )
         saving.sweep()
 
 

@@ -74,6 +74,14 @@ class Location(ABC):
         """A large file, which is durable once its folder has been synced too."""
 
     @abstractmethod
+    def duplicate(self, source: str, name: str) -> None:
+        """Do as `write` does with the bytes of `source`, without sending them."""
+
+    @abstractmethod
+    def version(self, name: str) -> str | None:
+        """Return a tag that changes whenever the file does, or None if nothing vouches for that."""
+
+    @abstractmethod
     def delete(self, names: Collection[str]) -> None:
         """Files that are already gone are no error."""
 
@@ -90,6 +98,10 @@ class Location(ABC):
 
     def remove_if_empty(self, folder: str) -> None:
         return None
+
+    def would_share(self, source: str, other: str) -> bool:
+        """Tell whether damage to a duplicate of `source` would be damage to `other` too."""
+        return False
 
     def is_link(self, folder: str) -> bool:
         return False

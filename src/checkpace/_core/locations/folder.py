@@ -108,6 +108,30 @@ class Folder(Location):
         call_fresh(lambda path: _write(path, data), self.path / name)
 
     @retried
+    def duplicate(self, source: str, name: str) -> None:
+        def link(path: Path) -> None:
+            path.unlink(missing_ok=True)
+            os.link(self.path / source, path)
+            # The count of links belongs to the file, so syncing the folder may not cover it.
+            with closing(_File(path, os.O_RDONLY, cached=True)) as file:
+                os.fsync(file.fd)
+
+        call_fresh(link, self.path / name)
+
+    def version(self, name: str) -> None:
+        return None
+
+    @retried
+    def would_share(self, source: str, other: str) -> bool:
+        # Some FUSE mounts number each name anew, so `samefile` is not asked the obvious.
+        if source == other:
+            return True
+        try:
+            return call_fresh((self.path / source).samefile, self.path / other)
+        except FileNotFoundError:
+            return False
+
+    @retried
     def delete(self, names: Collection[str]) -> None:
         for name in names:
             with suppress(FileNotFoundError):
@@ -179,6 +203,9 @@ def _revalidate_inside(folder: Path) -> None:
 
 
 def _write(path: Path, data: memoryview) -> None:
+    # An earlier try may have left a hard link here, and a write would go through to its source.
+    if data:
+        path.unlink(missing_ok=True)
     with closing(_File(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, cached=False)) as file:
         if len(data) > _CALL_BYTES:
             reserve(file.fd, len(data))

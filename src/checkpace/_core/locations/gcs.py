@@ -126,6 +126,15 @@ class GCS(Location):
         return asyncio.run_coroutine_threadsafe(request, self._client.loop).result()
 
     @retried
+    def duplicate(self, source: str, name: str) -> None:
+        self._client.cp_file(self._path(source), self._path(name))
+
+    @retried
+    def version(self, name: str) -> str | None:
+        info = self._client.info(self._path(name))
+        return f"{info.get('generation')} {info.get('crc32c')}"
+
+    @retried
     def delete(self, names: Collection[str]) -> None:
         def delete_one(name: str) -> None:
             with suppress(FileNotFoundError):

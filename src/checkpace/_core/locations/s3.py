@@ -123,6 +123,14 @@ class S3(Location):
             raise
 
     @retried
+    def duplicate(self, source: str, name: str) -> None:
+        self._client.copy(source, name)
+
+    @retried
+    def version(self, name: str) -> str | None:
+        return self._client.head(name)["e_tag"]
+
+    @retried
     def delete(self, names: Collection[str]) -> None:
         if names:
             self._client.delete(list(names))
