@@ -89,7 +89,7 @@ def test_two_nodes_that_count_their_restarts_differently(tmp_path):
 
 
 def sum_over_a_new_group():
-    group = gloo.new_group(60)
+    group = gloo.meet(60).group("all", range(dist.get_world_size())).backend
     group.allreduce([total := torch.ones(1)]).wait()
     assert total.item() == dist.get_world_size()
 
@@ -107,7 +107,7 @@ def join_again():
             sum_over_a_new_group()
     if dist.get_rank() == 0:
         with pytest.raises(dist.DistStoreError, match="Only 1 of 2 ranks"):
-            gloo.new_group(0.2)
+            gloo.meet(0.2)
 
 
 def test_a_second_default_group_in_the_same_processes():

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from checkpace._core.errors import InputError
 from checkpace._distributed import environment, gloo
+from checkpace._distributed.tree import FAN_OUT, Tree
 
 Reduce = Callable[[list[float]], Sequence[float] | Future[Sequence[float]]]
 Pending = Callable[[], Sequence[float]]
@@ -19,6 +20,7 @@ Pending = Callable[[], Sequence[float]]
 
 _TIMEOUT = timedelta(hours=2)
 """A rank may evaluate for long while the others wait. The launcher sees one that has died."""
+_CLOSING_S = 5
 
 
 class Agreement(Protocol):
@@ -42,12 +44,20 @@ def connect(reduce: Reduce | None, rank: int | None) -> Agreement | None:
     if reduce:
         return _UserAgreement(reduce, rank)
     if size := gloo.world_size():
-        return _TorchAgreement() if size > 1 else None
+        return over_gloo(gloo.meet(_TIMEOUT.total_seconds())) if size > 1 else None
     jax: Any = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     if jax and jax.client:
         return _JaxAgreement(jax) if jax.num_processes > 1 else None
     environment.refuse_lone_rank("Start torch.distributed or jax.distributed first, give reduce")
     return None
+
+
+def over_gloo(meeting: gloo.Meeting) -> Agreement:
+    """Join the ranks of a PyTorch job."""
+    # gloo's own all-reduce needs no Python thread, but it goes round a ring of all the ranks.
+    if meeting.size <= FAN_OUT + 1:
+        return _RingAgreement(meeting)
+    return _TreeAgreement(meeting)
 
 
 class _UserAgreement:
@@ -75,13 +85,13 @@ class _UserAgreement:
         return None
 
 
-class _TorchAgreement:
-    """Agrees through an all-reduce in a gloo group of its own."""
+class _RingAgreement:
+    """Agrees through an all-reduce in one gloo group, which suits a few ranks."""
 
-    def __init__(self) -> None:
+    def __init__(self, meeting: gloo.Meeting) -> None:
         self._torch = sys.modules["torch"]
-        self._group = gloo.new_group(_TIMEOUT.total_seconds())
-        self.rank, self.size = self._group.rank(), self._group.size()
+        self._group = meeting.group("all", range(meeting.size)).backend
+        self.rank, self.size = meeting.rank, meeting.size
         self._maximum = self._torch.distributed.AllreduceOptions()
         self._maximum.reduceOp = self._torch.distributed.ReduceOp.MAX
         self._work: Any = None
@@ -101,11 +111,48 @@ class _TorchAgreement:
     def close(self) -> None:
         try:
             if self._work:
-                self._work.wait(timedelta(seconds=5))
+                self._work.wait(timedelta(seconds=_CLOSING_S))
         except RuntimeError:
             # Another rank has left the loop early, so this exchange will never end.
             gloo.abandon(self._group)
         self._group = self._work = None
+
+
+class _TreeAgreement:
+    """Agrees by passing maxima up a tree of the ranks, and the result down, on a thread."""
+
+    def __init__(self, meeting: gloo.Meeting) -> None:
+        self.rank, self.size = meeting.rank, meeting.size
+        self._tree = Tree(meeting)
+        self._thread: threading.Thread | None = None
+
+    def start(self, values: list[float]) -> Pending:
+        self._thread, pending = _on_a_thread(lambda: self._reduce(values))
+        return pending
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.join(_CLOSING_S)
+        if self._thread and self._thread.is_alive():
+            # Another rank has left the loop early. A thread that woke from gloo while Python was
+            # exiting would abort the process, so it is woken now.
+            self._tree.hang_up()
+            self._thread.join(_CLOSING_S)
+
+    def _reduce(self, values: list[float]) -> Sequence[float]:
+        tree = self._tree
+        try:
+            rows = [values, *(array("d", data) for data in tree.receive_from_children())]
+            maxima = array("d", [max(column) for column in zip(*rows, strict=True)])
+            if tree.rank != 0:
+                tree.send_up(maxima.tobytes())
+                maxima = array("d", tree.receive_from_parent())
+            tree.send_down([maxima.tobytes()] * len(tree.branches))
+        except RuntimeError:
+            # The ranks beyond this one would otherwise wait for it until their time is up.
+            tree.hang_up()
+            raise
+        return maxima
 
 
 class _JaxAgreement:
@@ -121,22 +168,13 @@ class _JaxAgreement:
         self._thread: threading.Thread | None = None
 
     def start(self, values: list[float]) -> Pending:
-        result: Future[Sequence[float]] = Future()
         number = next(self._rounds)
-
-        def run() -> None:
-            try:
-                result.set_result(self._reduce(number, values))
-            except Exception as error:
-                result.set_exception(error)
-
-        self._thread = threading.Thread(target=run, name="checkpace-agreement", daemon=True)
-        self._thread.start()
-        return result.result
+        self._thread, pending = _on_a_thread(lambda: self._reduce(number, values))
+        return pending
 
     def close(self) -> None:
         if self._thread:
-            self._thread.join(5)
+            self._thread.join(_CLOSING_S)
 
     def _reduce(self, number: int, values: list[float]) -> list[float]:
         """Hold exchange `number`: rank 0 reads every rank's values, and posts their maxima."""
@@ -154,3 +192,18 @@ class _JaxAgreement:
     def _get(self, key: str) -> list[float]:
         timeout_ms = _TIMEOUT // timedelta(milliseconds=1)
         return list(json.loads(self._client.blocking_key_value_get(key, timeout_ms)))
+
+
+def _on_a_thread(exchange: Callable[[], Sequence[float]]) -> tuple[threading.Thread, Pending]:
+    """Begin an exchange on a thread that cannot keep the process alive."""
+    result: Future[Sequence[float]] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(exchange())
+        except Exception as error:
+            result.set_exception(error)
+
+    thread = threading.Thread(target=run, name="checkpace-agreement", daemon=True)
+    thread.start()
+    return thread, result.result

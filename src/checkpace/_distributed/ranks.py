@@ -1,13 +1,13 @@
 """Take steps on every rank together. A failure on one is raised on all."""
 
 import pickle
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from checkpace._core.errors import InputError
 from checkpace._core.locations.base import described
 from checkpace._distributed import environment, gloo
+from checkpace._distributed.tree import Tree
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,18 +24,30 @@ class _RankFailure(NamedTuple):
     error: Exception
 
 
+class _Message(NamedTuple):
+    """What a rank sends to its parent, for itself and all the ranks under it."""
+
+    doings: set[str]
+    result: Any
+    """Their merged results, or the worst of their failures."""
+
+
 class Ranks:
-    """All the ranks of a PyTorch job, or one process alone. Every rank makes the same calls."""
+    """All the ranks of a PyTorch job, or one process alone. Every rank makes the same calls.
+
+    Results travel up a tree to rank 0, and its answer travels down. A `merge` function is given a
+    rank's own result and then those of its branches, in rank order. It keeps rank 0's work small.
+    """
 
     def __init__(self, *, distributed: bool, timeout_s: float) -> None:
         self.rank, self.size = 0, 1
         self.doing = "opening"
         """This is sent with each result, so that ranks on different branches get a clear error."""
         self._distributed = distributed
-        self._group: Any = None
+        self._tree: Tree | None = None
         if distributed and gloo.world_size() > 1:
-            self._group = gloo.new_group(timeout_s)
-            self.rank, self.size = self._group.rank(), self._group.size()
+            self._tree = Tree(gloo.meet(timeout_s))
+            self.rank, self.size = self._tree.rank, self._tree.size
         elif distributed and not gloo.world_size():
             environment.refuse_lone_rank("Make the Store on every rank, after init_process_group")
 
@@ -45,54 +57,78 @@ class Ranks:
             raise InputError("The Store was made before init_process_group. Make it afterwards.")
 
     def close(self) -> None:
-        self._group = None
+        self._tree = None
 
     def abandon(self) -> None:
-        """Leave the group without waiting for a thread that is stuck in it."""
-        if self._group is not None:
-            gloo.abandon(self._group)
+        """Leave the others without waiting for a thread that is stuck in an exchange."""
+        if self._tree is not None:
+            gloo.abandon(self._tree)
 
     def run_on_rank_0(self, work: Callable[[], R]) -> R:
         """Call `work` on rank 0 alone, and give every rank its result."""
-        return self.gather_and_broadcast(lambda: None, lambda _: work())
+        return self.merge_and_broadcast(lambda: None, _nothing, lambda _: work())
 
     def run_on_all(self, work: Callable[[], object]) -> None:
         """Call `work` on every rank, and wait until all have finished."""
-        self.gather_and_broadcast(work, lambda _: None)
+        self.merge_and_broadcast(work, _nothing, _nothing)
+
+    def reduce(self, work: Callable[[], T], merge: Callable[[list[T]], T]) -> T:
+        """Call `work` on every rank, and give every rank the merged results."""
+        return self.merge_and_broadcast(work, merge, lambda merged: merged)
 
     def gather_and_broadcast(self, work: Callable[[], T], choose: Callable[[list[T]], R]) -> R:
         """Call `work` on every rank and `choose` on rank 0, and give every rank that choice."""
-        return self._exchange(work, lambda results: [choose(results)], scatter=False)
+        return self.merge_and_broadcast(lambda: [work()], _joined, choose)
 
     def gather_and_scatter(
         self, work: Callable[[], T], choose: Callable[[list[T]], Sequence[R]]
     ) -> R:
         """Call `work` on every rank, and give each its own item of what rank 0 chooses."""
-        return self._exchange(work, choose, scatter=True)
+        return self.merge_and_scatter(lambda: [work()], _joined, choose)
 
-    def _exchange(
-        self, work: Callable[[], T], choose: Callable[[list[T]], Sequence[R]], *, scatter: bool
+    def merge_and_broadcast(
+        self, work: Callable[[], T], merge: Callable[[list[T]], T], choose: Callable[[T], R]
     ) -> R:
-        """Gather and answer. A rank whose work fails still takes part, or the others would hang."""
+        """Do as `gather_and_broadcast` does, but give `choose` the merged results."""
+        return self.merge_and_scatter(work, merge, lambda merged: [choose(merged)])
+
+    def merge_and_scatter(
+        self,
+        work: Callable[[], T],
+        merge: Callable[[list[T]], T],
+        choose: Callable[[T], Sequence[R]],
+    ) -> R:
+        """Do as `gather_and_scatter` does, but give `choose` the merged results.
+
+        If it returns only one item, every rank gets that.
+        """
         if self.size == 1:
-            return choose([work()])[0]
-        raised: Exception | None = None
-        mine: Any
+            return choose(merge([work()]))[0]
+        raised: list[Exception] = []
+
+        def attempt(action: Callable[[], Any]) -> Any:
+            # A rank whose work fails still takes part, or the others would hang.
+            try:
+                return action()
+            except Exception as error:
+                raised.append(error)
+                return self._portable(error)
+
+        mine = _Message({self.doing}, attempt(work))
         try:
-            mine = work()
-        except Exception as error:
-            raised, mine = error, self._portable(error)
-        try:
-            gathered = self._gather((self.doing, mine))
-            answers: Sequence[Any] = ()
-            if self.rank == 0:
-                try:
-                    answers = _answers(gathered, choose)
-                except Exception as error:
-                    raised, answers = error, [self._portable(error)]
-            answer = self._scatter(answers) if scatter else self._broadcast(answers)
+            messages = [mine, *self._receive_from_children()]
+            doings = set[str]().union(*(message.doings for message in messages))
+            result = attempt(lambda: _merged(doings, messages, merge))
+            if self.rank != 0:
+                answer = self._ask_parent(_Message(doings, result))
+            else:
+                if not isinstance(result, _RankFailure):
+                    result = attempt(lambda: choose(result))
+                answer = self._hand_down([result] if isinstance(result, _RankFailure) else result)
         except RuntimeError as error:
             # Closing the connections tells the ranks that are still waiting.
+            if self._tree:
+                self._tree.hang_up()
             self.close()
             raise Lost(
                 "another rank has ended, or did not take part. Call the Store on every rank, or "
@@ -101,36 +137,32 @@ class Ranks:
         if isinstance(answer, _RankFailure):
             answer.error.add_note(f"On rank {answer.rank}.")
             answer.error.__dict__["rank"] = answer.rank
-            raise answer.error from raised
+            raise answer.error from (raised[-1] if raised else None)
         return answer  # type: ignore[no-any-return]
 
-    def _gather(self, mine: Any) -> list[Any]:
-        if self._group is None:
+    @property
+    def _open_tree(self) -> Tree:
+        if self._tree is None:
             raise RuntimeError("in an earlier call")
-        if self.rank != 0:
-            self._send_to(0, mine)
-            return []
-        return [mine, *map(self._receive_from, range(1, self.size))]
+        return self._tree
 
-    def _scatter(self, answers: Sequence[Any]) -> Any:
-        if self.rank != 0:
-            return self._receive_from(0)
-        for rank in range(1, self.size):
-            # A failure is one answer for all.
-            self._send_to(rank, answers[rank] if len(answers) > 1 else answers[0])
+    def _receive_from_children(self) -> list[_Message]:
+        # The pickles come from this job's ranks, as in PyTorch's own collectives, never a file.
+        return [pickle.loads(data) for data in self._open_tree.receive_from_children()]
+
+    def _ask_parent(self, message: _Message) -> Any:
+        self._open_tree.send_up(pickle.dumps(message))
+        return self._hand_down(pickle.loads(self._open_tree.receive_from_parent()))
+
+    def _hand_down(self, answers: Sequence[Any]) -> Any:
+        """Pass on the answers for this rank's subtree, or the one for all, and return its own."""
+        tree = self._open_tree
+        if len(answers) > 1:
+            shares = (answers[b.start - self.rank : b.stop - self.rank] for b in tree.branches)
+            tree.send_down([pickle.dumps(share) for share in shares])
+        elif tree.branches:
+            tree.send_down([pickle.dumps(answers)] * len(tree.branches))
         return answers[0]
-
-    def _broadcast(self, answers: Sequence[Any]) -> Any:
-        if self.rank != 0:
-            return _receive(lambda data: self._group.broadcast([data]))
-        _send(answers[0], lambda data: self._group.broadcast([data]))
-        return answers[0]
-
-    def _send_to(self, rank: int, value: Any) -> None:
-        _send(value, lambda data: self._group.send([data], rank, 0))
-
-    def _receive_from(self, rank: int) -> Any:
-        return _receive(lambda data: self._group.recv([data], rank, 0))
 
     def _portable(self, error: Exception) -> _RankFailure:
         # Users' own exceptions may not survive the trip, and then the other ranks would hang.
@@ -140,36 +172,22 @@ class Ranks:
             return _RankFailure(self.rank, RuntimeError(described(error)))
 
 
-def _send(value: Any, move: Callable[[Any], Any]) -> None:
-    """Send a value's size and then its pickle. `move` starts the transfer of one tensor."""
-    data = bytearray(pickle.dumps(value))
-    for part in (bytearray(len(data).to_bytes(8)), data):
-        move(_as_tensor(part)).wait()
+def _nothing(_: object) -> None:
+    return None
 
 
-def _receive(move: Callable[[Any], Any]) -> Any:
-    """Receive what `_send` sent."""
-    size = bytearray(8)
-    move(_as_tensor(size)).wait()
-    data = bytearray(int.from_bytes(size))
-    move(_as_tensor(data)).wait()
-    # The pickle comes from a rank of this job, as in PyTorch's own collectives, and never a file.
-    return pickle.loads(data)
+def _joined(lists: list[list[T]]) -> list[T]:
+    return [item for items in lists for item in items]
 
 
-def _as_tensor(memory: bytearray) -> Any:
-    torch = sys.modules["torch"]
-    return torch.frombuffer(memory, dtype=torch.uint8)
-
-
-def _answers(gathered: list[Any], choose: Callable[[list[Any]], Sequence[Any]]) -> Sequence[Any]:
-    """Choose from every rank's result, or give the worst of their failures as the one answer."""
-    doings = sorted({doing for doing, _ in gathered})
+def _merged(doings: set[str], messages: list[_Message], merge: Callable[[list[Any]], Any]) -> Any:
+    """Merge some ranks' results, or give the worst of their failures."""
     if len(doings) > 1:
-        raise InputError(f"Some ranks are {' and some '.join(doings)}. Make the same calls on all.")
-    results = [result for _, result in gathered]
+        named = " and some ".join(sorted(doings))
+        raise InputError(f"Some ranks are {named}. Make the same calls on all.")
+    results = [message.result for message in messages]
     failures = [result for result in results if isinstance(result, _RankFailure)]
-    return [min(failures, key=_mildness)] if failures else choose(results)
+    return min(failures, key=_mildness) if failures else merge(results)
 
 
 def _mildness(failure: _RankFailure) -> int:

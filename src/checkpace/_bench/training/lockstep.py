@@ -7,6 +7,7 @@ import torch
 
 from checkpace._core.errors import InputError
 from checkpace._distributed import gloo
+from checkpace._distributed.agreement import over_gloo
 
 STEPS_AFTER_A_START = 3
 """The fewest steps from which the step time is taken, after a restore and after a fresh start."""
@@ -25,18 +26,17 @@ class RankBarrier:
 
     def __init__(self) -> None:
         # In effect it has no time limit, since --timeout ends a worker that hangs.
-        self._group = gloo.new_group(_WEEK_S) if gloo.world_size() > 1 else None
+        self._agreement = over_gloo(gloo.meet(_WEEK_S)) if gloo.world_size() > 1 else None
 
     def wait(self) -> None:
         self.all_agree(True)
 
     def all_agree(self, vote: bool) -> bool:
         """Wait for every rank, and tell whether all of them voted True."""
-        if self._group is None:
+        if self._agreement is None:
             return vote
-        against = torch.tensor([not vote], dtype=torch.int32)
-        self._group.allreduce([against]).wait()
-        return not against.item()
+        (against,) = self._agreement.start([float(not vote)])()
+        return not against
 
 
 class StepTimer:
