@@ -29,7 +29,7 @@ class Stager:
 
     def __init__(self) -> None:
         self._buffer: Buffer | None = None
-        self._gpus = _GpuCopier()
+        self._gpus = GpuCopier()
 
     def release(self) -> None:
         """Free the buffer. The next save allocates another."""
@@ -59,8 +59,7 @@ class Stager:
             base += _round_up_to_page(shard.bytes)
         from_gpus = [(target, source) for target, source in copies if source.is_cuda]
         with self._gpus.copying(from_gpus, buffer):
-            # These threads are our own, since torchrun limits PyTorch's to one.
-            in_parallel(_move, list(_tasks(moves)), min(cores(), _MAX_THREADS))
+            move_all(moves)
             for target, source in copies:
                 if not source.is_cuda:
                     target.copy_(source)
@@ -75,7 +74,7 @@ class Stager:
         return self._buffer
 
 
-class _GpuCopier:
+class GpuCopier:
     """Copies tensors from GPUs into the buffer, which it pins, on a side stream for each GPU."""
 
     def __init__(self) -> None:
@@ -123,6 +122,11 @@ class _GpuCopier:
         finalizer = weakref.finalize(self, _unregister, buffer)
         finalizer.atexit = False
         self._unpin = finalizer
+
+
+def move_all(moves: Sequence[Move]) -> None:
+    """Copy ranges of host memory, on threads of our own, since torchrun limits PyTorch's to one."""
+    in_parallel(_move, list(_tasks(moves)), min(cores(), _MAX_THREADS))
 
 
 def _unregister(buffer: Buffer) -> None:
