@@ -201,6 +201,21 @@ def frozen_after_the_run_is_made():
     yield take_step
 
 
+def group_added_after_the_run_is_made():
+    model = network()
+    optimizer = torch.optim.AdamW(model[3].parameters(), 0.1)
+    yield {"model": model, "optimizer": optimizer}
+    optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.2})
+
+    def take_step(step):
+        if step == 4:
+            optimizer.add_param_group({"params": model[1].parameters()})
+        optimizer.param_groups[1]["lr"] *= 0.9
+        return update(model, optimizer)
+
+    yield take_step
+
+
 def lazy():
     model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
     unused = nn.LazyLinear(2)
@@ -273,6 +288,7 @@ def recurrent_and_pruned():
         masters,
         accumulating_by_hand,
         frozen_after_the_run_is_made,
+        group_added_after_the_run_is_made,
         lazy,
         counters_outside_modules,
         hooked_once,
@@ -394,6 +410,65 @@ def test_unusual_modules_resume_as_before(tmp_path, name):
         yield lambda step: update(model, optimizer)
 
     assert_resumes_exactly(tmp_path, script)
+
+
+class Trainer:
+    """Holds everything, and has an incomplete state_dict."""
+
+    def __init__(self):
+        self.model, self.clip = network(), 1.0
+        self.optimizer = torch.optim.AdamW(self.model[3].parameters(), 0.1)
+        self.scheduler = lr_scheduler.ExponentialLR(self.optimizer, 0.9)
+
+    def step(self, step):
+        if step == 2:
+            self.optimizer.add_param_group({"params": self.model[0].parameters()})
+            self.model[3].bias.requires_grad_(False)
+        self.clip *= 0.9
+        loss = update(self.model, self.optimizer)
+        self.scheduler.step()
+        return loss, self.clip, self.scheduler.last_epoch
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+def test_what_a_trainer_object_holds_is_kept(tmp_path):
+    def script():
+        trainer = Trainer()
+        yield {"trainer": trainer}
+        yield trainer.step
+
+    assert_resumes_exactly(tmp_path, script)
+
+
+@pytest.mark.slow
+def test_a_transformers_model_that_is_relaunched_on_the_meta_device(tmp_path):
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=16,
+        hidden_size=16,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+
+    def script(device="cpu"):
+        with torch.device(device):
+            model = transformers.LlamaForCausalLM(config)
+        if device == "meta":
+            model.to_empty(device="cpu")
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        yield {"model": model, "optimizer": optimizer}
+        yield lambda step: update(lambda _: model(torch.arange(9)[None]).logits, optimizer)
+
+    got = train(tmp_path / "cut", script, stop=3) + train(tmp_path / "cut", lambda: script("meta"))
+    assert got == train(tmp_path / "whole", script)
 
 
 def test_skip_covers_attributes(location):

@@ -85,7 +85,7 @@ FAULTS = {
         "looped", "pacer optimizer", {}, "state.optimizer", "did not come"
     ),
     "Scheduler not restored": PlantedFault(
-        "looped", "no_scheduler", {}, "state.scheduler", "Add it to the Run"
+        "looped", "pacer scheduler", {}, "state.scheduler", "Save it, and load it"
     ),
     "RNG not restored": PlantedFault("looped", "rng", {}, "state.rng", "Look for skip="),
     "Data position not restored": PlantedFault(

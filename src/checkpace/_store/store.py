@@ -37,6 +37,7 @@ from checkpace._store.snapshot import Snapshot
 from checkpace._store.staging import Stager
 from checkpace._store.state import unlisted
 from checkpace._store.state.capture import Capture, check_state
+from checkpace._store.state.growth import Undo
 from checkpace._store.state.matching import read_skip
 from checkpace._store.watching import Watch
 
@@ -101,6 +102,7 @@ class Store:
         self._between_steps = False
         """Whether a Run vouches that no evaluation is under way, so that eval mode is state."""
         self._restored_unlisted: unlisted.Unlisted | None = None
+        self._set_aside: list[Undo] = []
         self._background = Background(needs_peers=ranks.size > 1)
         self._last: Save | None = None
         self._saves = 0
@@ -176,14 +178,15 @@ class Store:
                 self._ranks, *tiers, self._log.add, state, skipped, continuity.check, self._modes
             )
             restored = restoring.restore(step)
-            if self._between_steps:
-                self._restored_unlisted = restoring.unlisted
-            elif not restored:
+            if not (restored or self._between_steps):
                 unlisted.await_first_update(state)
             if self._generation:
                 continuity.after_restore(state, restored, by_name=step is not None)
             elif restored:
                 remember_restore(self._durable.location.url, state, restored)
+            if self._between_steps and restoring.unlisted:
+                self._restored_unlisted = restoring.unlisted
+                self._set_aside = unlisted.await_set_up(state, restoring.unlisted)
             return restored.name.step if restored else None
 
     def wait(self) -> None:
@@ -257,6 +260,8 @@ class Store:
         restored, self._restored_unlisted = self._restored_unlisted, None
         unlisted.note_launch(state, again=True)
         unlisted.watch_gradients(state)
+        for put_back in self._set_aside:
+            put_back()
         if restored:
             unlisted.restore(state, restored, modes=self._modes)
 

@@ -29,6 +29,8 @@ class Structure(NamedTuple):
     groups: list[int]
     """The size of each of an optimizer's groups."""
     hooks: int
+    groups_set_up: int = 0
+    """How many groups it had as a Run's loop began, if it is in one."""
 
 
 def layout_of(thing: Any) -> Structure:
@@ -94,8 +96,12 @@ def _new_groups(
     sizes = launch.groups + [0] * len(groups)
     return {
         "groups": [
-            {"had": size, "added": [paths.get(id(tensor)) for tensor in group["params"][size:]]}
-            for group, size in zip(groups, sizes, strict=False)
+            {
+                "had": sizes[number],
+                "added": [paths.get(id(tensor)) for tensor in group["params"][sizes[number] :]],
+                "set_up": len(launch.groups) <= number < launch.groups_set_up,
+            }
+            for number, group in enumerate(groups)
         ]
     }
 
@@ -158,6 +164,25 @@ def add_groups(
             undo.append(functools.partial(members.__delitem__, slice(len(members), None)))
             members += added
     return undo
+
+
+def set_aside(optimizer: Optimizer, first: int) -> Undo:
+    """Take out the restored groups from `first` on, which the script is about to add itself.
+
+    The returned function gives those their restored options, and puts the others back.
+    """
+    aside = optimizer.param_groups[first:]
+    del optimizer.param_groups[first:]
+
+    def put_back() -> None:
+        for number, group in enumerate(aside, first):
+            if number < len(optimizer.param_groups):
+                options = {key: value for key, value in group.items() if key != "params"}
+                optimizer.param_groups[number].update(options)
+            else:
+                optimizer.param_groups.append(group)
+
+    return put_back
 
 
 def _has_names(optimizer: Optimizer) -> bool:

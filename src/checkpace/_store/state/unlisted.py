@@ -124,7 +124,8 @@ def _note(owners: Mapping[str, Owner], listed: set[Hashable], *, again: bool) ->
         marks = {name: attributes.mark(value, listed) for name, value in named.items()}
         if launch:
             launch.marks = marks
-            launch.layout = launch.layout._replace(hooks=growth.hook_count(thing))
+            now = growth.layout_of(thing)
+            launch.layout = launch.layout._replace(hooks=now.hooks, groups_set_up=len(now.groups))
         else:
             origin = constants.origin_of(thing) if thing is root else None
             _LAUNCHES[thing] = _Launch(marks, growth.layout_of(thing), origin)
@@ -313,6 +314,19 @@ def make_room(state: Mapping[str, Any], saved: Unlisted) -> list[Undo]:
         if "groups" in record and isinstance(thing, Optimizer):
             undo += growth.add_groups(thing, record["groups"], owners_in(state))
     return undo
+
+
+def await_set_up(state: Mapping[str, Any], saved: Unlisted) -> list[Undo]:
+    """Make way for the parameter groups that a script adds between its restore and its loop.
+
+    Call the returned functions as the loop begins.
+    """
+    waiting = []
+    for _, (thing, _), record in _recorded(state, saved):
+        first = next((n for n, group in enumerate(record.get("groups", ())) if group["set_up"]), 0)
+        if first and len(_LAUNCHES[thing].layout.groups) <= first:
+            waiting.append(growth.set_aside(thing, first))
+    return waiting
 
 
 def running_tensors(
