@@ -399,7 +399,7 @@ UNUSUAL_MODULES = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", UNUSUAL_MODULES)
 def test_unusual_modules_resume_as_before(tmp_path, name):
@@ -639,12 +639,18 @@ def leaving_out(schedule, *, is_late=False, lr=0.1):
     return script
 
 
-@pytest.mark.parametrize("is_late", [False, True], ids=["before the Run", "after the Run"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "is_late",
+    [pytest.param(False, marks=pytest.mark.long), True],
+    ids=["before the Run", "after the Run"],
+)
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_scheduler_that_was_left_out_is_kept(tmp_path, name, is_late):
     assert_resumes_exactly(tmp_path, leaving_out(SCHEDULES[name], is_late=is_late))
 
 
+@pytest.mark.slow
 def test_two_scalers_that_were_left_out_are_told_apart(tmp_path):
     def script():
         weight = torch.ones(1, requires_grad=True)
@@ -731,7 +737,10 @@ def uncompiled(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit", "AdamWFp8"])
+@pytest.mark.parametrize(
+    "name",
+    ["AdamW8bit", *(pytest.param(n, marks=pytest.mark.long) for n in ("AdamW4bit", "AdamWFp8"))],
+)
 def test_a_low_bit_optimizer_resumes_exactly(tmp_path, uncompiled, name):
     assert_resumes_exactly(tmp_path, low_bit(name))
 

@@ -5,15 +5,16 @@ that calls zero_grad at the start of its step, and so would only throw them away
 """
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from checkpace._store.state import optimizers, tensors
+from checkpace._store.state.attributes import Owner
 
 _USED: Any = WeakIdKeyDictionary()
 """For each watched optimizer, one gradient that its last step used, and that one's version."""
@@ -43,21 +44,46 @@ def _first(optimizer: Optimizer) -> Tensor | None:
     return next((gradient for gradient in gradients if gradient is not None), None)
 
 
-def by_key(path: str, optimizer: Optimizer) -> dict[str, Tensor]:
-    """Give an optimizer's parameters, by the keys that their gradients are kept under."""
-    parameters = enumerate(optimizers.parameters(optimizer))
+def by_key(path: str, owner: Optimizer | nn.Module) -> dict[str, Tensor]:
+    """Give an owner's own parameters, by the keys that their gradients are kept under."""
+    if isinstance(owner, nn.Module):
+        return {f"{path}.{name}.grad": item for name, item in owner.named_parameters(recurse=False)}
+    parameters = enumerate(optimizers.parameters(owner))
     return {f"{path}.gradient{number}": parameter for number, parameter in parameters}
 
 
-def unused(path: str, thing: Any) -> dict[str, Tensor]:
+def unused(path: str, optimizer: Optimizer) -> dict[str, Tensor]:
     """Give a watched optimizer's gradients by key, if any were added since its last step."""
-    if thing not in _USED or (first := _first(thing)) is None:
+    if optimizer not in _USED or (first := _first(optimizer)) is None:
         return {}
-    if (used := _USED[thing]) and used[0]() is first and used[1] == first._version:
+    if (used := _USED[optimizer]) and used[0]() is first and used[1] == first._version:
         return {}
+    return _gradients_of(by_key(path, optimizer))
+
+
+def of_no_optimizer(owners: Mapping[str, Owner]) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Yield each module's path with the gradients that no optimizer uses, and so none resets.
+
+    They pile up, and count once the gradients are clipped or the parameter joins an optimizer.
+    """
+    found = [thing for thing, _ in owners.values() if isinstance(thing, Optimizer)]
+    if not any(optimizer in _USED for optimizer in found):
+        return
+    held = {id(parameter) for optimizer in found for parameter in optimizers.parameters(optimizer)}
+    for path, (thing, _) in owners.items():
+        if isinstance(thing, nn.Module):
+            own = thing._parameters.values()
+            if any(item is not None and id(item) not in held for item in own):
+                others = {
+                    k: item for k, item in by_key(path, thing).items() if id(item) not in held
+                }
+                yield path, _gradients_of(others)
+
+
+def _gradients_of(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     found = {
         key: parameter.grad
-        for key, parameter in by_key(path, thing).items()
+        for key, parameter in parameters.items()
         if parameter.grad is not None and tensors.is_plain(parameter.grad)
     }
     # zero_grad(set_to_none=False) leaves zeros.
@@ -65,9 +91,9 @@ def unused(path: str, thing: Any) -> dict[str, Tensor]:
 
 
 def restore(
-    path: str, optimizer: Optimizer, keys: Sequence[str], table: Mapping[str, Tensor]
+    path: str, owner: Optimizer | nn.Module, keys: Sequence[str], table: Mapping[str, Tensor]
 ) -> None:
     """Give the parameters copies of their saved gradients."""
-    parameters = by_key(path, optimizer)
+    parameters = by_key(path, owner)
     for key in parameters.keys() & keys:
         parameters[key].grad = table[key].to(parameters[key].device, copy=True)

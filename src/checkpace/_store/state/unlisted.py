@@ -156,6 +156,10 @@ def capture(
     collector = _Collector(owners, listed, modes)
     for path, owner in owners.items():
         collector.add_optimizers_own(path, owner.thing)
+    # With master weights, the model's gradients are the loop's to copy and to reset.
+    if not any("masters" in record for record in collector.saved["owners"].values()):
+        for path, piled_up in gradients.of_no_optimizer(owners):
+            collector.add_gradients(path, piled_up)
     for path, owner in owners.items():
         collector.add_attributes(path, owner, saved_keys.get(id(owner.thing), ()))
     constants.keep(collector.constants, collector.saved["owners"], collector.saved["tensors"])
@@ -228,7 +232,11 @@ class _Collector:
             self._record(path)["masters"] = list(masters)
             self.saved["tensors"] |= masters
             self._listed.update(map(storage_of, masters.values()))
-        if isinstance(thing, Optimizer) and (unused := gradients.unused(path, thing)):
+        if isinstance(thing, Optimizer):
+            self.add_gradients(path, gradients.unused(path, thing))
+
+    def add_gradients(self, path: str, unused: Mapping[str, Tensor]) -> None:
+        if unused:
             self._record(path)["gradients"] = list(unused)
             self.saved["tensors"] |= unused
 

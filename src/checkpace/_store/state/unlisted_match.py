@@ -64,6 +64,9 @@ class UnlistedMatch:
                 for name, entry in owner[section].items()
                 if not self._is_skipped(f"{path}.{name}") and self._applies(name, entry)
             }
+        if "gradients" in kept:
+            wanted = kept["gradients"] if self._is_resume else ()
+            kept["gradients"] = [name for name in wanted if not self._is_skipped(name)]
         return kept
 
     def _is_skipped(self, name: str) -> bool:
