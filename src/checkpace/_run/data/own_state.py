@@ -212,8 +212,10 @@ def _generators_named_by(functions: list[Any]) -> tuple[dict[str, Any], list[str
 def _as_indices(value: Any) -> np.ndarray | None:
     """View an array or a tensor of whole numbers, which could be an order, as a flat array."""
     if type(value) is Tensor and value.is_cpu and not value.is_floating_point():
+        if value.is_sparse or value.is_quantized:
+            return None
         # What a worker shares with the main process, such as an epoch, is that one's to set.
-        if value.is_sparse or value.is_quantized or (get_worker_info() and value.is_shared()):
+        if get_worker_info() and value.is_shared():  # type: ignore[no-untyped-call]
             return None
         value = value.numpy()
     # A subclass may be a file that is mapped into memory, and far too large to copy.

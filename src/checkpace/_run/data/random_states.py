@@ -25,7 +25,7 @@ class _NumpyReader:
         self._state: dict[str, Any] = {}
 
     def read(self) -> dict[str, Any]:
-        bits = np.random.get_bit_generator()
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
         memory = b""
         if type(bits) is np.random.MT19937:
             memory = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
