@@ -20,11 +20,11 @@ arguments = TrainingArguments(
     disable_tqdm=True,
     use_cpu=True,
 )
-data = [{"input_ids": each, "labels": each} for each in tiny.sentences()]
+data = [{"input_ids": tokens, "labels": tokens} for tokens in tiny.sentences()]
 
 callback = CheckpaceCallback(flags.folder, every=flags.every, mirror=flags.mirror)
 trainer = Trainer(model, arguments, train_dataset=data, callbacks=[callback])
 trainer.train(resume_from_checkpoint=callback.latest())
 
 if trainer.is_world_process_zero():
-    print("weights", tiny.digest(each.detach().numpy() for each in model.parameters()))
+    print("weights", tiny.digest(weight.detach().numpy() for weight in model.parameters()))

@@ -45,6 +45,16 @@ def _transformers():
     }
 
 
+def _trl():
+    from datasets import Dataset
+
+    from tests.support.hf_trainer import tiny_language_model
+
+    model, tokenizer = tiny_language_model()
+    data = Dataset.from_dict({"input_ids": [[1, 2, 3]] * 16})
+    return {"model": model, "tokenizer": tokenizer, "data": data}
+
+
 def _lightning():
     import lightning
 
@@ -70,6 +80,7 @@ GIVEN = {
     "README.md": _readme,
     "alternatives.md": _torch_loop,
     "transformers.md": _transformers,
+    "trl.md": _trl,
     "lightning.md": _lightning,
     "orbax.md": _orbax,
 }

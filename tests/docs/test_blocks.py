@@ -13,7 +13,7 @@ from tests.docs.pages import PAGES, ROOT, Block, blocks
 from tests.docs.reader import Reader
 from tests.support.jobs import ENV
 
-SLOW = {"drill.md", "notices.md", "transformers.md", "lightning.md", "orbax.md"}
+SLOW = {"drill.md", "notices.md", "transformers.md", "lightning.md", "orbax.md", "trl.md"}
 PRINTS = {
     "drill.md": ["The drill passed", "From receipt.json: a drill"],
     "store.md": ["Exported model at step 300", "verified"],
@@ -23,6 +23,7 @@ LEAVES = {
     "reference.md": ["plan.json"],
     "training.md": ["runs/demo/checkpoints/step-000000100-*", "runs/own/ledger/*.jsonl"],
     "transformers.md": ["runs/llm/checkpoint-6/checkpace-complete.json"],
+    "trl.md": ["runs/sft/checkpoint-6/adapter_model.safetensors"],
     "lightning.md": ["runs/llm/checkpoint-12/checkpace-complete.json"],
     "orbax.md": ["runs/llm/10"],
     "alternatives.md": ["runs/llm/step-3/.metadata"],

@@ -85,7 +85,6 @@ def test_a_bug_in_a_save_is_no_outage(tmp_path):
     with pytest.raises(TypeError, match="cannot pickle"):
         train(trainer := trainer_of(tmp_path, Broken))
     assert trainer.state.global_step == 2
-    trainer.callback_handler.callbacks[-2]._running.fail(TypeError())
 
 
 def test_a_job_that_wakes_in_mid_save_cannot_touch_its_successors_checkpoint(tmp_path):
@@ -99,8 +98,7 @@ def test_a_job_that_wakes_in_mid_save_cannot_touch_its_successors_checkpoint(tmp
             super().save_model(*args, **kwargs)
 
     with pytest.raises(SaveError, match="newer writer"):
-        train(old := trainer_of(tmp_path, Stalled, model=stamped(1), max_steps=2))
-    old.callback_handler.callbacks[-2]._running.fail(SaveError())
+        train(trainer_of(tmp_path, Stalled, model=stamped(1), max_steps=2))
     assert statuses(tmp_path, verify=True) == {2: "verified"}
     assert load_file(tmp_path / "checkpoint-2/model.safetensors")["stamp"][0] == 2
 

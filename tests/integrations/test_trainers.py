@@ -98,10 +98,10 @@ def test_the_best_model_outlives_the_limit(tmp_path, strategy):
     best |= {"save_strategy": strategy, "eval_strategy": "epoch", "load_best_model_at_end": True}
     trainer = train(tmp_path, {"every": "5 steps"}, **best)
     assert trainer.state.best_model_checkpoint.endswith("checkpoint-4")
-    assert marked(tmp_path, "complete") == [4, 12 if strategy == "epoch" else 10]
+    assert marked(tmp_path, "complete") == [4, 12]
 
 
-def test_a_release_that_hides_the_best_model_is_refused(tmp_path, monkeypatch):
+def test_a_release_that_is_too_old_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(for_transformers.transformers, "__version__", "5.3.0")
     best = {"metric_for_best_model": "loss", "save_strategy": "best", "eval_strategy": "epoch"}
     with pytest.raises(InputError, match=r"Install 5\.4"):

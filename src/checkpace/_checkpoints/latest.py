@@ -26,6 +26,10 @@ _LARGEST_BYTES = 2**20
 _Problems = dict[str, str | None]
 
 
+class Unmarked(RestoreError):
+    """There are only folders that the framework saved without checkpace."""
+
+
 @dataclass
 class _Verdicts:
     """What is wrong with each checkpoint that has been read, if anything is."""
@@ -92,7 +96,7 @@ def _search(
         raise RestoreError(failure)
     for layout in layouts:
         if unmarked := layout.unmarked():
-            raise RestoreError(
+            raise Unmarked(
                 f"{layout.location.url}/{unmarked[0]} has no marker, so whether it is complete is "
                 "not known. Resume from it by name this once, or move it away to start afresh."
             )

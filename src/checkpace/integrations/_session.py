@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from checkpace._distributed.ranks import Ranks
 from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.process_state import ProcessState, batch_digest
 from checkpace._pacing.settings import read_retention, read_settings
+from checkpace._pacing.signals import Interrupted
 from checkpace._store.watching import scan_live
 from checkpace.integrations._options import Options
 from checkpace.integrations._resuming import Start, join_run
@@ -95,6 +96,20 @@ class Session:
             self.attempt.withdraw(error)
             raise
         return True
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Let a notice end a loader's replay. With the exit turned off, see `should_stop` after."""
+        with ExitStack() as stack:
+            # Ranks that are stopped at any moment may be in different collectives, and must exit.
+            if self._exit_on_notice or self.ranks.size == 1:
+                stack.enter_context(suppress(Interrupted))
+                stack.enter_context(self.attempt.interruptible())
+            stack.enter_context(self.attempt.not_training())
+            yield
+        if self.should_stop and self._exit_on_notice:
+            self._release()
+            self.attempt.exit_to_restart()
 
     def step_begins(self, batch: Any = None) -> None:
         """For a drill. Only here is the state after a restore all that it was after the save."""

@@ -83,6 +83,25 @@ def reapply(
             group["betas"] = (args.adam_beta1, args.adam_beta2, *group["betas"][2:])
         if "eps" in group and "adam_epsilon" in names:
             group["eps"] = args.adam_epsilon
+    _set_scheduled_rates(scheduler, groups)
+
+
+def fit_schedule_to_length(trainer: Any) -> None:
+    """Make the Trainer's own schedule end at `state.max_steps`, which it was not built for."""
+    live = trainer.lr_scheduler
+    scheduler = getattr(live, "scheduler", live)
+    if not (getattr(trainer, "_created_lr_scheduler", False) and hasattr(scheduler, "lr_lambdas")):
+        return
+    trainer.lr_scheduler = None
+    try:
+        rebuilt = trainer.create_scheduler(trainer.state.max_steps, scheduler.optimizer)
+    finally:
+        trainer.lr_scheduler = live
+    scheduler.lr_lambdas = rebuilt.lr_lambdas
+    _set_scheduled_rates(scheduler, scheduler.optimizer.param_groups)
+
+
+def _set_scheduled_rates(scheduler: Any, groups: list[dict[str, Any]]) -> None:
     if functions := getattr(scheduler, "lr_lambdas", None):
         for group, base, function in zip(groups, scheduler.base_lrs, functions, strict=False):
             group["lr"] = base * function(scheduler.last_epoch)
