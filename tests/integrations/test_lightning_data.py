@@ -1,7 +1,9 @@
 """Lightning's place in the data: every kind of loader, stopped at every kind of step."""
 
+import pickle
 import random
 
+import datasets
 import lightning
 import pytest
 import torch
@@ -133,6 +135,72 @@ class SelfResuming(lightning.LightningDataModule):
         self.used = state["used"]
 
 
+class Collating(lightning.LightningDataModule):
+    """Its loaders refer to it, and so to the trainer, which a spawned worker is sent."""
+
+    def collate(self, samples):
+        # Spawning a worker would take seconds, and pickles the same.
+        pickle.loads(pickle.dumps(self.trainer))
+        return torch.stack(samples)
+
+    def train_dataloader(self):
+        return shuffled(collate_fn=self.collate)
+
+    def val_dataloader(self):
+        return shuffled(size=2, collate_fn=self.collate)
+
+
+class OwnLoader:
+    """It is no DataLoader. Its state says the epoch and the place, as LitData's does."""
+
+    def __init__(self):
+        self.state = {"epoch": 0, "place": 0}
+
+    def __iter__(self):
+        if self.state["place"] == 4:
+            self.state = {"epoch": self.state["epoch"] + 1, "place": 0}
+        while self.state["place"] < 4:
+            self.state["place"] += 1
+            yield torch.tensor([[self.state["place"]], [self.state["epoch"]]])
+
+    def state_dict(self):
+        return dict(self.state)
+
+    def load_state_dict(self, state):
+        self.state = dict(state)
+
+
+class OwnSizedLoader(OwnLoader):
+    def __len__(self):
+        return 4
+
+
+class Fetching(Module):
+    """It takes two batches in each step."""
+
+    def training_step(self, dataloader_iter):
+        first, index, _ = next(dataloader_iter)
+        return super().training_step([first, next(dataloader_iter)[0]], index // 2)
+
+    def train_dataloader(self):
+        return shuffled(size=16)
+
+
+class Streaming(Module):
+    def train_dataloader(self):
+        rows = datasets.Dataset.from_dict({"x": [[float(n)] for n in range(8)]})
+        stream = rows.to_iterable_dataset(2).shuffle(seed=1, buffer_size=3).with_format("torch")
+        return StatefulDataLoader(stream, 2)
+
+    def on_train_epoch_start(self):
+        self.trainer.train_dataloader.dataset.set_epoch(self.current_epoch)
+
+
+class Skipping(Module):
+    def on_train_batch_start(self, batch, index):
+        return -1 if (self.current_epoch, index) == (1, 3) else None
+
+
 def with_datamodule(kind, **arguments):
     return lambda report: (Module(report), arguments | {"fit": {"datamodule": kind()}})
 
@@ -171,6 +239,14 @@ JOBS = {
     "datamodule": with_datamodule(Splitting, num_sanity_val_steps=0, check_val_every_n_epoch=2),
     "datamodule, reloaded": with_datamodule(Splitting, **RELOADING),
     "datamodule that resumes": with_datamodule(SelfResuming, max_steps=9, val_check_interval=4),
+    "own loader": given(OwnLoader),
+    "own loader with a length": given(OwnSizedLoader),
+    "list of batches": given(lambda: torch.arange(8.0).view(4, 2, 1)),
+    "fetching for itself": lambda report: (Fetching(report), {}),
+    "epoch cut short": lambda report: (Skipping(report), {}),
+    "validating across epochs": given(shuffled, val_check_interval=3, check_val_every_n_epoch=None),
+    "overfitting": given(lambda: shuffled(size=20), overfit_batches=4),
+    "shuffled stream of datasets": lambda report: (Streaming(report), {}),
 }
 WITH_WORKERS = {
     "persistent workers": given(
@@ -196,7 +272,7 @@ def moments(whole, seed):
     """Choose an epoch's first batch, one's last, one in between, and a validation's batch."""
     batches = [event for event in whole.events if event[0] == "batch"]
     firsts = [event for event in batches if whole.events[event][1] == 0]
-    lasts = [("batch", number - 1) for _, number in firsts[1:]]
+    lasts = [batches[batches.index(first) - 1] for first in firsts[1:]]
     validations = [event for event in whole.events if event[0] == "validation"]
     kinds = [firsts, lasts, batches[1:-1], validations]
     chooser = random.Random(seed)
@@ -273,6 +349,12 @@ def test_a_stream_that_cannot_be_read_again_is_refused(tmp_path):
     job.launch()
     with pytest.raises(RestoreError, match="Seed its shuffle"):
         job.launch()
+
+
+def test_the_trainer_can_be_sent_to_a_spawned_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr(Module, "__getstate__", lambda module: {})
+    job = Job(with_datamodule(Collating, max_epochs=2), tmp_path, notices=[("batch", 4)]).finish()
+    assert job.trainer.global_step == 8
 
 
 def test_the_script_sees_its_own_loader(tmp_path):

@@ -178,6 +178,47 @@ class Normalized(Module):
         self.body.append(nn.BatchNorm1d(4))
 
 
+class Lazy(Module):
+    def __init__(self, report):
+        super().__init__(report)
+        self.head = nn.LazyLinear(1)
+
+
+class Masters(Module):
+    """Its optimizer holds float64 copies of the weights."""
+
+    def __init__(self, report):
+        super().__init__(report)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch, index))
+        pairs = list(
+            zip(self.parameters(), self.optimizers().param_groups[0]["params"], strict=True)
+        )
+        for weight, master in pairs:
+            master.grad, weight.grad = weight.grad.double(), None
+        self.optimizers().step()
+        for weight, master in pairs:
+            weight.data.copy_(master)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([weight.detach().double() for weight in self.parameters()], 0.01)
+
+
+class TwoValidations(Module):
+    def val_dataloader(self):
+        return [DataLoader(Samples(4), 2), DataLoader(Samples(2), 2)]
+
+    def validation_step(self, batch, index, dataloader_idx=0):
+        super().validation_step(batch, index + 2 * dataloader_idx)
+
+
+def pruning(**options):
+    options |= {"amount": 0.2, "use_lottery_ticket_hypothesis": False}
+    return lambda: [callbacks.ModelPruning("l1_unstructured", **options)]
+
+
 def ema():
     return [callbacks.EMAWeightAveraging(decay=0.5)]
 
@@ -203,6 +244,14 @@ JOBS = {
     "accumulation schedule": job_of(
         Module, lambda: [callbacks.GradientAccumulationScheduler({1: 2})]
     ),
+    "lazy": job_of(Lazy),
+    "master weights": job_of(Masters),
+    "two validations": job_of(TwoValidations),
+    "mixed precision": job_of(precision="bf16-mixed", gradient_clip_val=0.1),
+    "pruning": job_of(Module, pruning()),
+    "pruning, with masks": job_of(
+        Module, pruning(parameter_names=["weight"], make_pruning_permanent=False)
+    ),
     "progress bar": job_of(enable_progress_bar=True),
 }
 
@@ -222,7 +271,9 @@ def test_a_kill_after_every_step(tmp_path, name):
     check(JOBS[name], tmp_path, kills=kills, every="1 steps")
 
 
-@pytest.mark.parametrize("name", ["hooks", "ema", "swa", "swa with batch norm", "own average"])
+@pytest.mark.parametrize(
+    "name", ["hooks", "ema", "swa", "swa with batch norm", "own average", "pruning"]
+)
 def test_a_finished_run_keeps_its_final_weights(tmp_path, name):
     whole, job = check(JOBS[name], tmp_path)
     saves = saved_steps(tmp_path)
@@ -265,6 +316,23 @@ def test_early_stopping_keeps_its_count_and_its_decision(tmp_path, interval, las
     other.launch(latest)
     assert other.trainer.global_step > last_step
     assert job.finish(callbacks=[], max_epochs=4).trainer.global_step == 16
+
+
+def test_the_best_model_is_the_uninterrupted_runs(tmp_path):
+    def build_in(folder):
+        def best():
+            return [callbacks.ModelCheckpoint(folder, monitor="val_loss", save_last=True)]
+
+        return job_of(Module, best, enable_checkpointing=True, val_check_interval=2)
+
+    whole = Job(build_in(tmp_path / "whole")).finish()
+    cut = Job(build_in(tmp_path / "cut"), tmp_path / "run", notices=[MID_EPOCH, IN_VALIDATION])
+    best, expected = (
+        cut.finish().finish().trainer.checkpoint_callback,
+        whole.trainer.checkpoint_callback,
+    )
+    assert best.best_model_score == expected.best_model_score
+    assert Path(best.best_model_path).name == Path(expected.best_model_path).name
 
 
 def test_a_run_that_ran_out_of_time_goes_on_with_more(tmp_path):

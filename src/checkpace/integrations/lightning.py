@@ -47,6 +47,10 @@ class CheckpaceCallback(Callback):
         self._latest: Path | None = None
         self._fit: Fit | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as one that a loader's worker is sent, takes no part in the fit."""
+        return vars(self) | {"_fit": None}
+
     def latest(self) -> str | None:
         """The newest good checkpoint, or None if there is none. Call it on every rank."""
         self._latest = self._options.latest(FindingLog())

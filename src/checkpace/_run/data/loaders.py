@@ -65,6 +65,11 @@ def has_state(loader: Any) -> bool:
     return is_stateful(unwrap(loader)) and is_stateful(loader)
 
 
+def has_only_its_state(loader: Any) -> bool:
+    """Tell whether it is no DataLoader, so that only its state_dict says what it will give."""
+    return has_state(loader) and not isinstance(unwrap(loader), DataLoader)
+
+
 def looks_ahead(loader: Any) -> bool:
     """Tell whether it holds the next batch while it gives this one, as Accelerate's does."""
     return hasattr(loader, "base_dataloader")

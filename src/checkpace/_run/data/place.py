@@ -66,6 +66,7 @@ class DataPlace:
         self._has_known_order = loaders.has_known_order(loader)
         self._may_draw = not (self._has_known_order and loaders.worker_count(loader))
         self._keeps_state = loaders.has_state(loader)
+        self._has_only_its_state = loaders.has_only_its_state(loader)
         self._state_was_checked = False
         self._to_resume: Mapping[str, Any] | None = None
         self._first_epoch = self._passes.early_start
@@ -73,6 +74,11 @@ class DataPlace:
         self._is_first_epoch = True
         self._numbers_when_opened: dict[str, int | float] | None = None
         self._begin_notes()
+
+    @property
+    def is_in_epoch(self) -> bool:
+        """Whether a resume from here would go on with this pass."""
+        return self._start is not None
 
     @property
     def batches_behind(self) -> int:
@@ -116,6 +122,8 @@ class DataPlace:
         self._start = Bookmark(0, RandomStates().encode(), self._passes.attributes.read())
         self._start.shuffler = loaders.shuffler(self._loader)
         self._first_epoch = self._first_epoch or self._start
+        if self._has_only_its_state:
+            self._samples[0] = _Sample(0, Bookmark(), copy.deepcopy(self._loader_state()))
         batches = self._passes.open()
         self._numbers_when_opened = self._passes.attributes.read().numbers
         return self._pass_on(batches, [])
@@ -200,7 +208,9 @@ class DataPlace:
                 yield self._held.popleft()
             while (batch := self._fetch(batches)) is not END:
                 yield batch
-            self.end_epoch()
+            # Such a loader's state is checked by loading the last batches again, so it stays here.
+            if not self._has_only_its_state:
+                self.end_epoch()
 
         return generate()
 

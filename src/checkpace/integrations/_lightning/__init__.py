@@ -14,10 +14,14 @@ they return:
         "epoch"           and one that ends with an epoch goes on from here
     run on_train_end, and save the finished run
 
-A resume enters the loop at the stage that was saved, through `progress`. For that a checkpoint has
-an `entry` beside Lightning's own keys, with every rank's `snapshots`: its place in its `loaders`,
-their `origins`, and its running `metrics`. `tensors` keeps what is as large as the model in files
-of its own. `pauses` lets a notice end a validation, `writing` calls Lightning's own save,
-`histories` picks the attributes that are not worth keeping, and
-`older` resumes from a checkpoint that has no snapshots.
+A resume enters the loop at the stage that was saved. The parts are:
+
+- `launch` follows the load and the sanity check, and joins the run.
+- `snapshots` takes and restores what Lightning leaves out: the place in the `loaders` and their
+  `origins`, the running `metrics`, the masks of `pruning`, and attributes other than `histories`.
+- `entry` puts every rank's snapshots in the checkpoint, and `tensors` the large ones beside it.
+- `writing` calls Lightning's own save.
+- `progress` reads and sets the loops' counters, and finishes an epoch that a save has cut.
+- `pauses` lets a notice end a validation.
+- `older` resumes from a checkpoint that has no snapshots.
 """

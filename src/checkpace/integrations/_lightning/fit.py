@@ -16,12 +16,11 @@ from checkpace.integrations._lightning import entry, older, progress, tensors, w
 from checkpace.integrations._lightning.entry import Entry
 from checkpace.integrations._lightning.launch import Launch
 from checkpace.integrations._lightning.patches import (
-    Patches,
     callbacks_of,
     check_version,
     do_nothing,
     has_own_hook,
-    replaced,
+    overridden,
 )
 from checkpace.integrations._lightning.pauses import Pause, Validations
 from checkpace.integrations._lightning.snapshots import (
@@ -44,8 +43,8 @@ class Fit:
         self.to_store: dict[str, Any] = {}
         """Our entry, while one of our own saves is being written."""
         self._trainer, self._loop = trainer, trainer.fit_loop
-        self._patches = patches = Patches(trainer, callback)
-        self.launch = Launch(trainer, patches, options, latest)
+        self.launch = Launch(trainer, callback, options, latest)
+        patches = self.launch.patches
         self._loaders = self.launch.loaders
         self.snapshots = Snapshots(trainer, patches, self._loaders)
         # Ranks that are stopped at any moment may be in different collectives, and can only exit.
@@ -73,7 +72,7 @@ class Fit:
 
     def close(self, error: BaseException | None = None) -> None:
         self.launch.stop_watching()
-        self._patches.remove()
+        self.launch.patches.remove()
         self._loaders.close()
         self.launch.ranks.close()
         if self._session and error:
@@ -143,12 +142,15 @@ class Fit:
                     older.skip_used_batches(trainer)
                 older.put_back(trainer, self.launch.stored)
 
-        with replaced(loop, "on_run_start", begin):
+        with overridden(loop, "on_run_start", begin):
             run()
 
     def _resume(self, run: Callable[[], None], saved: Entry) -> None:
         """Go on from the stage at which the checkpoint was saved."""
         trainer, loop, snapshot = self._trainer, self._loop, saved.now
+        is_past_the_limit = progress.reached(trainer.current_epoch, trainer.max_epochs)
+        if not trainer.limit_train_batches or (is_past_the_limit and not saved.before_end):
+            return
         goes_on = saved.before_end is None or self._has_more_to_do(saved.before_end)
         if saved.before_end and goes_on:
             snapshot = saved.before_end
@@ -164,7 +166,7 @@ class Fit:
             return
         self._start_session()
         # A validation loader that had not been made yet is made when its validation comes.
-        with replaced(loop.epoch_loop.val_loop, "setup_data", do_nothing):
+        with overridden(loop.epoch_loop.val_loop, "setup_data", do_nothing):
             loop.on_run_start()
         self._has_begun = True
         progress.forget_restart(trainer)
@@ -190,7 +192,7 @@ class Fit:
         if not goes_on or loop.done:
             loop.on_run_end()
             return
-        with replaced(loop, "on_run_start", do_nothing):
+        with overridden(loop, "on_run_start", do_nothing):
             run()
 
     def _start_session(self) -> None:

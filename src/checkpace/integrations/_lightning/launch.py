@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 import lightning
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from torch.utils.data import DataLoader
 
 from checkpace._checkpoints.lineage import Settings
@@ -17,7 +17,7 @@ from checkpace._pacing import signals
 from checkpace._pacing.settings import read_settings
 from checkpace._store.settings import ScriptSettings, data_settings
 from checkpace._store.state import unlisted
-from checkpace.integrations._lightning import entry, snapshots
+from checkpace.integrations._lightning import entry, pruning, snapshots
 from checkpace.integrations._lightning.loaders import Loaders
 from checkpace.integrations._lightning.patches import Patches
 from checkpace.integrations._lightning.pauses import SanityCheck
@@ -32,16 +32,18 @@ class Launch:
     """Keeps what was loaded, and makes the `Session` from it."""
 
     def __init__(
-        self, trainer: Trainer, patches: Patches, options: Options, latest: Path | None
+        self, trainer: Trainer, callback: Callback, options: Options, latest: Path | None
     ) -> None:
         self._trainer, self._options, self._latest = trainer, options, latest
         self._pacing = pacing = read_settings(options.pacing)
         # The session has a group of its own, which a notice that ends a replay leaves in order.
         timeout_s = gloo.job_timeout_s() or _TIMEOUT_S
         self.ranks = Ranks(distributed=pacing.distributed, timeout_s=timeout_s)
+        self.patches = Patches(trainer, callback)
+        """Those that last as long as the fit does."""
         accept_changes = options.settings_from == "script"
         self.loaders = Loaders(
-            trainer, patches, self.ranks, pacing.signals, accept_changes=accept_changes
+            trainer, self.patches, self.ranks, pacing.signals, accept_changes=accept_changes
         )
         self.path: Path | None = None
         """The checkpoint that the trainer has loaded."""
@@ -56,6 +58,7 @@ class Launch:
         self._is_loading = False
 
         connector = trainer._checkpoint_connector
+        self._early_patches = patches = Patches(trainer, callback)
         patches.wrap(connector, "_restore_modules_and_callbacks", self._load)
         patches.wrap(connector, "restore_model", self._restore_model)
         patches.wrap(connector, "restore_training_state", self._restore_optimizers)
@@ -92,7 +95,9 @@ class Launch:
         return session
 
     def stop_watching(self) -> list[str]:
-        """Name the sources that have given notice before there was a session."""
+        """End the launch, and name the sources that have given notice during it."""
+        # A hook may call `trainer.test`, which goes through the same methods.
+        self._early_patches.remove()
         sanity_check, self.sanity_check = self.sanity_check, None
         return sanity_check.close() if sanity_check else []
 
@@ -107,10 +112,16 @@ class Launch:
     def _restore_model(self, restore: Callable[[], None]) -> None:
         # The Tuner restores checkpoints of its own.
         if self._is_loading and self.path:
-            stored = self._trainer._checkpoint_connector._loaded_checkpoint.get(entry.KEY, {})
+            checkpoint = self._trainer._checkpoint_connector._loaded_checkpoint
+            stored = checkpoint.get(entry.KEY, {})
             self.entry = entry.read(stored, self.path.parent, self.ranks)
             if self.entry:
-                state = {"model": self._trainer.lightning_module}
+                model, pruned = (
+                    self._trainer.lightning_module,
+                    self.entry.now.large.get("pruned", {}),
+                )
+                pruning.fit_to(model, checkpoint.get("state_dict", {}), pruned)
+                state = {"model": model}
                 unlisted.note_launch(state)
                 unlisted.make_room(state, snapshots.attributes_in(self.entry.now))
             else:

@@ -105,7 +105,8 @@ class Loaders:
             self.end_epoch()
         training = [
             {
-                "position": tracked.place.position(unused=ahead),
+                "position": tracked.place.position(unused=0 if tracked.is_spent else ahead),
+                "is_in_epoch": tracked.place.is_in_epoch,
                 "is_spent": tracked.is_spent,
                 "behind": tracked.place.batches_behind,
             }
@@ -168,6 +169,9 @@ class Loaders:
                 # The saved place is rank 0's, so the other ranks' samplers have not been told.
                 _set_sampler_epoch(tracked.loader, self._trainer.current_epoch)
             tracked.place.resume(record["position"])
+            if record["is_spent"] and record["is_in_epoch"]:
+                # The loader had come to its end, and may have changed its state there.
+                next(iter(tracked), None)
             tracked.stays_shut = tracked.is_spent = record["is_spent"]
         if saved["is_epoch_over"]:
             self._loop.epoch_loop.batch_progress.is_last_batch = True
@@ -245,9 +249,13 @@ class Loaders:
             with replaced(combined, "_flattened", stand_ins):
                 return stock_class.__iter__(combined)
 
-        # Python looks `__iter__` up on the class, and never on the object.
+        def reduce(combined: Any, protocol: int) -> tuple[Any, ...]:
+            return stock_class, (combined.iterables, combined._mode)
+
+        # Python looks such methods up on the class, and never on the object.
         self._stock_class = (combined, stock_class)
-        combined.__class__ = type(stock_class.__name__, (stock_class,), {"__iter__": open_tracked})
+        methods = {"__iter__": open_tracked, "__reduce_ex__": reduce}
+        combined.__class__ = type(stock_class.__name__, (stock_class,), methods)
         load_states()
 
     def _shield_workers(self, process: Callable[[Any], Any], loader: Any) -> Any:

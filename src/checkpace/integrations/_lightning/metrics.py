@@ -40,8 +40,7 @@ class RunningMetrics:
         self._trainer.callback_metrics.update(latest)
         # They wait until they are logged, since Lightning refuses a name that it knows with other
         # arguments, and the script may have changed those.
-        running = saved["running"].items()
-        self._waiting = {key: value for key, value in running if key not in self._results}
+        self._waiting = dict(saved["running"])
         for name, metric in self._metrics().items():
             if name in saved["torchmetrics"]:
                 _load_state(metric, saved["torchmetrics"][name])

@@ -14,7 +14,7 @@ from lightning.pytorch import Trainer
 from checkpace._run.data import loaders
 from checkpace._run.data.random_states import set_rng_states
 from checkpace.integrations._lightning import progress
-from checkpace.integrations._lightning.patches import replaced
+from checkpace.integrations._lightning.patches import overridden
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def setting_epochs(trainer: Trainer) -> Iterator[None]:
         for loader in _loaders(trainer):
             _set_sampler_epoch(loader, trainer.current_epoch)
 
-    with replaced(loop, "_load_combined_loader_states", load_states_and_set_epochs):
+    with overridden(loop, "_load_combined_loader_states", load_states_and_set_epochs):
         yield
 
 

@@ -1,7 +1,8 @@
 """Wrap the methods of Lightning's loops, where it has no public hook."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
@@ -78,15 +79,38 @@ class Patches:
                 return original(*args, **kwargs)
             return wrapper(original, *args, **kwargs)
 
-        self._undo.enter_context(replaced(owner, name, call))
+        self._undo.enter_context(overridden(owner, name, call))
 
     def remove(self) -> None:
         self._undo.close()
 
 
+@dataclass
+class _Override:
+    """A function that stands in for a method of one object."""
+
+    owner: object
+    name: str
+    function: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned worker is sent the trainer if its data refers to it. It gets the stock method.
+        return getattr, (self.owner, self.name)
+
+
+def overridden(
+    owner: object, name: str, function: Callable[..., Any]
+) -> AbstractContextManager[None]:
+    """Call `function` in place of one object's method, until the block ends."""
+    return replaced(owner, name, _Override(owner, name, function))
+
+
 @contextmanager
 def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
-    """Give one object another value for an attribute or a method, until the block ends."""
+    """Give one object another value for an attribute, until the block ends."""
     attributes = vars(owner)
     had_its_own, original = name in attributes, attributes.get(name)
     attributes[name] = value

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar, StochasticWeightAveraging
 
-from checkpace.integrations._lightning.patches import callbacks_of, do_nothing, replaced
+from checkpace.integrations._lightning.patches import callbacks_of, do_nothing, overridden, replaced
 
 
 def counters(trainer: Trainer) -> dict[str, Any]:
@@ -87,7 +87,7 @@ def finish_batch(trainer: Trainer, *, validate: bool) -> None:
     """Do what follows a batch: the validation, and the plateau schedulers' step."""
     loop: Any = trainer.fit_loop
     validate = validate and trainer.enable_validation
-    with replaced(loop.epoch_loop, "_should_check_val_fx", lambda _: validate):
+    with overridden(loop.epoch_loop, "_should_check_val_fx", lambda _: validate):
         loop.epoch_loop.on_advance_end(loop._data_fetcher)
 
 
@@ -95,8 +95,8 @@ def finish_epoch(trainer: Trainer) -> None:
     """Train on the rest of the epoch, without starting it again, and run its last hooks."""
     loop = trainer.fit_loop
     with (
-        replaced(loop.epoch_loop, "reset", do_nothing),
-        replaced(loop.epoch_loop, "on_run_start", do_nothing),
+        overridden(loop.epoch_loop, "reset", do_nothing),
+        overridden(loop.epoch_loop, "on_run_start", do_nothing),
     ):
         loop.advance()
     loop.on_advance_end()

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from checkpace._core.digests import digest
 from checkpace._run.data.random_states import get_rng_states, set_rng_states
 from checkpace._store.state import unlisted
-from checkpace.integrations._lightning import histories, progress, tensors
+from checkpace.integrations._lightning import histories, progress, pruning, tensors
 from checkpace.integrations._lightning.loaders import Loaders
 from checkpace.integrations._lightning.metrics import RunningMetrics
 from checkpace.integrations._lightning.patches import Patches, callbacks_of, is_lightnings
@@ -103,7 +103,11 @@ class Snapshots:
         state = holders(trainer)
         with histories.hidden(state.values()):
             attributes = unlisted.for_file(state, modes="all")
-        large = {"gradients": tensors.unused_gradients(trainer, self._unstepped(stage))}
+        large = {
+            "gradients": tensors.unused_gradients(trainer, self._unstepped(stage)),
+            "pruned": pruning.capture(trainer.lightning_module),
+        }
+        pruning.leave_out(attributes, large["pruned"])
         if tensors.is_large(attributes["tensors"]):
             large["attributes"], attributes["tensors"] = attributes["tensors"], {}
         is_epoch_over = stage == "epoch" or progress.is_epoch_over(trainer)
@@ -133,6 +137,7 @@ class Snapshots:
         """Put back all but the place in the data. The generators come last."""
         trainer: Any = self._trainer
         loop = snapshot.loop
+        pruning.restore(trainer.lightning_module, snapshot.large.get("pruned", {}))
         self.restore_attributes(snapshot)
         self.metrics.restore(snapshot.mine["metrics"])
         tensors.load_gradients(trainer.lightning_module, snapshot.large.get("gradients", {}))
