@@ -124,7 +124,8 @@ def _note(owners: Mapping[str, Owner], listed: set[Hashable], *, again: bool) ->
         marks = {name: attributes.mark(value, listed) for name, value in named.items()}
         if launch:
             launch.marks = marks
-            launch.layout = launch.layout._replace(hooks=growth.hook_count(thing))
+            now = growth.layout_of(thing)
+            launch.layout = launch.layout._replace(hooks=now.hooks, groups_set_up=len(now.groups))
         else:
             origin = constants.origin_of(thing) if thing is root else None
             _LAUNCHES[thing] = _Launch(marks, growth.layout_of(thing), origin)
@@ -155,6 +156,10 @@ def capture(
     collector = _Collector(owners, listed, modes)
     for path, owner in owners.items():
         collector.add_optimizers_own(path, owner.thing)
+    # With master weights, the model's gradients are the loop's to copy and to reset.
+    if not any("masters" in record for record in collector.saved["owners"].values()):
+        for path, piled_up in gradients.of_no_optimizer(owners):
+            collector.add_gradients(path, piled_up)
     for path, owner in owners.items():
         collector.add_attributes(path, owner, saved_keys.get(id(owner.thing), ()))
     constants.keep(collector.constants, collector.saved["owners"], collector.saved["tensors"])
@@ -227,7 +232,11 @@ class _Collector:
             self._record(path)["masters"] = list(masters)
             self.saved["tensors"] |= masters
             self._listed.update(map(storage_of, masters.values()))
-        if isinstance(thing, Optimizer) and (unused := gradients.unused(path, thing)):
+        if isinstance(thing, Optimizer):
+            self.add_gradients(path, gradients.unused(path, thing))
+
+    def add_gradients(self, path: str, unused: Mapping[str, Tensor]) -> None:
+        if unused:
             self._record(path)["gradients"] = list(unused)
             self.saved["tensors"] |= unused
 
@@ -313,6 +322,19 @@ def make_room(state: Mapping[str, Any], saved: Unlisted) -> list[Undo]:
         if "groups" in record and isinstance(thing, Optimizer):
             undo += growth.add_groups(thing, record["groups"], owners_in(state))
     return undo
+
+
+def await_set_up(state: Mapping[str, Any], saved: Unlisted) -> list[Undo]:
+    """Make way for the parameter groups that a script adds between its restore and its loop.
+
+    Call the returned functions as the loop begins.
+    """
+    waiting = []
+    for _, (thing, _), record in _recorded(state, saved):
+        first = next((n for n, group in enumerate(record.get("groups", ())) if group["set_up"]), 0)
+        if first and len(_LAUNCHES[thing].layout.groups) <= first:
+            waiting.append(growth.set_aside(thing, first))
+    return waiting
 
 
 def running_tensors(
