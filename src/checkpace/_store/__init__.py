@@ -7,7 +7,9 @@ A save blocks training for three stages:
 
 1. `state.capture` separates the state into JSON nodes and a table of tensors.
 2. `planning` decides which rank writes which tensor, once `replicas` has compared the ranks' copies
-   by their hashes (`hashing`). `shards` lays each rank's share out as safetensors files.
+   by their hashes (`hashing`). `copies` says which piece of a tensor a rank holds, and `grids`
+   describes regular shards in a few numbers. `shards` lays each rank's share out as
+   safetensors files.
 3. `staging` copies that share into a reused buffer. With the nodes, it makes a `snapshot`.
 
 Training then goes on, while `saving` writes the snapshot from a background thread, first to the

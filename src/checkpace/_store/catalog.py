@@ -93,8 +93,10 @@ class Catalog(Layout):
         self.location.put(name.path(names.INCOMPLETE), b"")
         return name
 
-    def seal(self, name: Name, manifest: bytes) -> None:
-        self.location.put(name.path(names.MANIFEST), manifest)
+    def seal(self, name: Name, files: Mapping[str, bytes]) -> None:
+        """Commit a checkpoint with the files that `manifest.encode` made."""
+        for file, data in files.items():
+            self.location.put(name.path(file), data)
         self.location.delete([name.path(names.INCOMPLETE)])
 
     def note_damage(self, name: Name, *, damaged: bool) -> None:

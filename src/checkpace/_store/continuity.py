@@ -103,9 +103,7 @@ class Continuity:
         lineage.record({name: script.asked[name] for name in skipped})
         lineage.record(shape_settings(state, self._ranks.size))
         if not lineage.knows_masks:
-            found = self._ranks.gather_and_broadcast(
-                lambda: scan_live(state, at_launch=True), divergence.worst
-            )
+            found = self._ranks.reduce(lambda: scan_live(state, at_launch=True), divergence.worst)
             # To look at a diverged checkpoint is what a restore by name is for.
             lineage.begin_with(found, restored.name.step if restored and not by_name else None)
 

@@ -70,7 +70,7 @@ class Filling:
             self.modified = self.ranks.gather_and_broadcast(lambda: self._loader.touched, any)
             raise
         self.ranks.run_on_all(lambda: self._match.apply(self.modes))
-        return self.ranks.gather_and_broadcast(lambda: list(self._findings()), _one_for_each_code)
+        return self.ranks.reduce(lambda: list(self._findings()), _one_for_each_code)
 
     @property
     def _resized(self) -> bool:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import metadata
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.tensor import DTensor
 
 from checkpace._checkpoints.layout import Damaged
-from checkpace._store.manifest import BLOCK_BYTES, Chunk, StoredTensor
+from checkpace._store.copies import BoxFinder
+from checkpace._store.grids import Box
+from checkpace._store.manifest import BLOCK_BYTES, Chunk
 from checkpace._store.memory import Buffer
 from checkpace._store.reader import Block, CheckpointReader
 from checkpace._store.state import tensors
@@ -48,7 +48,7 @@ class TensorLoader:
         self._reader = reader
         self._targets = [tensor for _, tensor in targets]
         self._ranges: dict[Block, list[_ByteRange]] = defaultdict(list)
-        for byte_range in _ranges(reader.manifest.tensors, targets):
+        for byte_range in _ranges(reader, targets):
             first = byte_range.start // BLOCK_BYTES
             last = (byte_range.start + byte_range.bytes - 1) // BLOCK_BYTES
             for number in range(first, last + 1):
@@ -91,38 +91,35 @@ class TensorLoader:
 
 
 def _ranges(
-    table: dict[str, StoredTensor], targets: Sequence[tuple[str, Tensor]]
+    reader: CheckpointReader, targets: Sequence[tuple[str, Tensor]]
 ) -> Iterator[_ByteRange]:
     """Yield the byte ranges that fill the targets."""
-    for key, tensor in targets:
-        stored = table[key]
-        if not tensors.local(tensor).numel():
-            continue
-        if len(stored.chunks) == 1 and not isinstance(tensor, DTensor):
-            yield _range_for(stored.chunks[0], stored.chunks[0].offsets, tensor)
+    targets = [(key, tensor) for key, tensor in targets if tensors.local(tensor).numel()]
+    box_of = BoxFinder()
+    wanted = [(key, box_of(tensor)) for key, tensor in targets]
+    found = reader.chunks_in(wanted)
+    for (key, box), (_, tensor), chunks in zip(wanted, targets, found, strict=True):
+        shard = tensors.local(tensor)
+        if tuple(shard.shape) != box.sizes:
+            raise ValueError(f"{key} is not the shard that its placements describe")
+        if len(chunks) == 1 and chunks[0].box == box:
+            yield _range_for(chunks[0], (0,) * shard.ndim, shard)
         else:
-            yield from _resharded(key, stored, tensor)
+            yield from _resharded(key, chunks, box, shard.detach())
 
 
-def _resharded(key: str, stored: StoredTensor, tensor: Tensor) -> Iterator[_ByteRange]:
-    """Ask PyTorch's planner which boxes of the stored chunks make up this rank's shard."""
-    boxes = [
-        metadata.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes))
-        for chunk in stored.chunks
-    ]
-    described = metadata.TensorStorageMetadata(
-        metadata.TensorProperties(tensor.dtype), torch.Size(stored.shape), boxes
-    )
-    planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    planner.set_up_planner({key: tensor.detach()}, metadata.Metadata({key: described}))
-    with torch.device("cpu"):
-        items = [item for item in planner.create_local_plan().items if prod(item.lengths)]
-    if sum(prod(item.lengths) for item in items) != tensors.local(tensor).numel():
+def _resharded(key: str, chunks: list[Chunk], box: Box, shard: Tensor) -> Iterator[_ByteRange]:
+    """Fill a shard, which is `box` of its tensor, from the chunks that reach into it."""
+    filled = 0
+    for chunk in chunks:
+        common = box.overlap(chunk.box)
+        if common.elements:
+            filled += common.elements
+            corner = zip(common.offsets_within(box), common.sizes, strict=True)
+            part = shard[tuple(slice(at, at + size) for at, size in corner)]
+            yield _range_for(chunk, common.offsets_within(chunk.box), part)
+    if filled != box.elements:
         raise Damaged(f"the chunks of {key} overlap")
-    for item in items:
-        assert item.storage_index.index is not None
-        chunk = stored.chunks[item.storage_index.index]
-        yield _range_for(chunk, tuple(item.storage_offsets), planner.resolve_tensor(item))
 
 
 def _range_for(chunk: Chunk, offsets: tuple[int, ...], target: Tensor) -> _ByteRange:

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from math import prod
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -10,11 +10,19 @@ from xxhash import xxh3_64_hexdigest
 
 from checkpace._checkpoints.layout import Damaged, Provenance
 from checkpace._core.errors import InputError, quote
-from checkpace._store.names import DATA_FILE, MANIFEST, record_file
+from checkpace._store.grids import Box, Grid
+from checkpace._store.names import CHECKSUMS, DATA_FILE, MANIFEST, record_file
 
 VERSION = 2
 BLOCK_BYTES = 4 * 2**20
 LARGEST_JSON_BYTES = 2**30
+HASH_BYTES = 8
+_MOST_LISTED_BLOCKS = 2**16
+"""A checkpoint with more blocks than these, which hold 256 GiB, gets a file of checksums."""
+_FILE_ENTRY_BYTES = 128
+"""The most that a file adds to a manifest, apart from a long list of checksums."""
+_OTHER_BYTES = 32 * 2**20
+"""Room in a manifest for such lists, and for the provenance."""
 
 Count = Annotated[int, Meta(ge=0, lt=2**62)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
@@ -30,8 +38,19 @@ class StoredFile(Struct, frozen=True):
 
     name: str
     bytes: Count
-    xxh3: list[str]
-    """One checksum for each block."""
+    xxh3: list[str] | Count
+    """One checksum for each block, or the position of the first in the file of checksums."""
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.bytes // BLOCK_BYTES)
+
+
+class Header(NamedTuple):
+    """The start of a safetensors file, which says where in it each tensor lies."""
+
+    bytes: Count
+    xxh3: str
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
@@ -42,21 +61,33 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
     offsets: Shape
     sizes: Shape
 
+    @property
+    def box(self) -> Box:
+        return Box(self.offsets, self.sizes)
 
-class StoredTensor(Struct, frozen=True, gc=False):
-    """A whole tensor, and the chunks that it is stored in."""
+
+class StoredTensor(Struct, frozen=True, gc=False, omit_defaults=True):
+    """A whole tensor, and either the chunks that it is stored in or the grid that gives them."""
 
     dtype: str
     item_bytes: Annotated[int, Meta(ge=1, le=16)]
     shape: Shape
     chunks: list[Chunk]
+    grid: Grid | None = None
 
     @property
     def bytes(self) -> int:
         return prod(self.shape) * self.item_bytes
 
 
-class Manifest(Struct, frozen=True):
+class Table(NamedTuple):
+    """The part of a manifest that is known once a save is planned."""
+
+    tensors: dict[str, StoredTensor]
+    headers: list[Header]
+
+
+class Manifest(Struct, frozen=True, omit_defaults=True):
     """Lists a checkpoint's files and tensors. The checkpoint exists once this is written."""
 
     step: Count
@@ -71,7 +102,8 @@ class Manifest(Struct, frozen=True):
     files: list[StoredFile]
     tensors: dict[str, StoredTensor]
     provenance: Provenance = Provenance()
-    """Version 1 of the format differs only in lacking this."""
+    headers: list[Header] = []
+    """If a tensor has a grid, the header of each safetensors file. Those come first in `files`."""
 
 
 class RankRecord(Struct, frozen=True):
@@ -106,11 +138,39 @@ def checksums(data: memoryview) -> list[str]:
     return [xxh3_64_hexdigest(data[start : start + BLOCK_BYTES]) for start in starts]
 
 
-def encode(manifest: Manifest) -> bytes:
-    """Return the bytes of manifest.json."""
+def encode(manifest: Manifest) -> dict[str, bytes]:
+    """Return the bytes of the files that commit a checkpoint, by name. The manifest is last."""
+    files = {}
+    if sum(file.blocks for file in manifest.files) > _MOST_LISTED_BLOCKS:
+        manifest, files[CHECKSUMS] = _move_checksums_out(manifest)
     body = msgspec.json.encode(manifest)
     checksum = xxh3_64_hexdigest(body, seed=VERSION)
-    return to_json(_Envelope("checkpoint", VERSION, checksum, msgspec.Raw(body)))
+    files[MANIFEST] = to_json(_Envelope("checkpoint", VERSION, checksum, msgspec.Raw(body)))
+    return files
+
+
+def _move_checksums_out(manifest: Manifest) -> tuple[Manifest, bytes]:
+    """Put the long lists of checksums in a file, of which a rank reads only the part it needs."""
+    files, packed = [], bytearray()
+    for file in manifest.files:
+        if isinstance(file.xxh3, list) and len(file.xxh3) > 2:
+            files.append(StoredFile(file.name, file.bytes, len(packed) // HASH_BYTES))
+            packed += bytes.fromhex("".join(file.xxh3))
+        else:
+            files.append(file)
+    files.append(StoredFile(CHECKSUMS, len(packed), checksums(memoryview(packed))))
+    return msgspec.structs.replace(manifest, files=files), bytes(packed)
+
+
+def check_describable(table: Table, files: int) -> None:
+    """Refuse a plan whose manifest a restore would not read, before any data is written."""
+    size = len(msgspec.json.encode(table)) + files * _FILE_ENTRY_BYTES + _OTHER_BYTES
+    if size > LARGEST_JSON_BYTES:
+        raise InputError(
+            f"The state's {len(table.tensors):,} tensors take over 1 GiB to describe, which is "
+            "more than a restore reads. A tensor that differs between ranks counts once for each. "
+            "Join small tensors into larger ones, or make them DTensors."
+        )
 
 
 def to_json(value: Struct) -> bytes:
@@ -158,11 +218,22 @@ def decode(data: bytes) -> Manifest:
 
 
 def _check_files(manifest: Manifest) -> None:
+    packed = sum(file.bytes for file in manifest.files if file.name == CHECKSUMS) // HASH_BYTES
     for file in manifest.files:
-        if not DATA_FILE.fullmatch(file.name):
+        if not (DATA_FILE.fullmatch(file.name) or file.name == CHECKSUMS):
             raise Damaged(f"{MANIFEST} names {quote(file.name)}, which is no file of a checkpoint")
-        if len(file.xxh3) != -(-file.bytes // BLOCK_BYTES):
+        if isinstance(file.xxh3, list):
+            is_covered = len(file.xxh3) == file.blocks
+        else:
+            is_covered = file.name != CHECKSUMS and file.xxh3 < file.xxh3 + file.blocks <= packed
+        if not is_covered:
             raise Damaged(f"{MANIFEST} gives {file.name} a size that its checksums do not cover")
+    if len(manifest.headers) > len(manifest.files) or not all(
+        file.name.endswith(".safetensors")
+        and 8 < header.bytes <= min(file.bytes, LARGEST_JSON_BYTES)
+        for file, header in zip(manifest.files, manifest.headers, strict=False)
+    ):
+        raise Damaged(f"{MANIFEST} lists a header that its file cannot have")
     names = {file.name for file in manifest.files}
     if len(names) < len(manifest.files) or not all(
         record_file(rank) in names for rank in range(manifest.world_size)
@@ -174,7 +245,14 @@ def _check_tensors(manifest: Manifest) -> None:
     """Check that no tensor can ask for more memory than the files have bytes."""
     # Each chunk uses up room in its file, so that many chunks cannot claim the same bytes.
     room = [file.bytes for file in manifest.files]
+    room_for_grids = sum(room)
     for key, stored in manifest.tensors.items():
+        if stored.grid:
+            room_for_grids -= stored.bytes
+            fits = stored.grid.fits(stored.shape, manifest.world_size)
+            if stored.chunks or room_for_grids < 0 or not fits:
+                raise Damaged(f"{MANIFEST} gives {quote(key)} a grid that its files cannot hold")
+            continue
         total = 0
         for chunk in stored.chunks:
             size = prod(chunk.sizes) * stored.item_bytes

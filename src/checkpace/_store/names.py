@@ -7,6 +7,8 @@ from checkpace._checkpoints.order import ORDER_PATTERN, Name, Order
 from checkpace._core.files import DRAFT_PATTERN
 
 MANIFEST = "manifest.json"
+CHECKSUMS = "checksums"
+"""A very large checkpoint keeps the checksums of its blocks here, and not in its manifest."""
 INCOMPLETE = "incomplete"
 """It marks a folder that is being written or removed. In any other, a lost manifest is damage."""
 DAMAGED = "damaged"
@@ -15,7 +17,9 @@ RUN_FOLDER = "checkpoints"
 """A Run keeps its store here, inside the folder that it was given."""
 
 DATA_FILE = re.compile(r"rank-[0-9]{5,9}(\.json|-[0-9]{3,9}\.safetensors)")
-OWN_FILE = re.compile(rf"{DATA_FILE.pattern}|manifest\.json|{INCOMPLETE}|{DAMAGED}|{DRAFT_PATTERN}")
+OWN_FILE = re.compile(
+    rf"{DATA_FILE.pattern}|manifest\.json|{CHECKSUMS}|{INCOMPLETE}|{DAMAGED}|{DRAFT_PATTERN}"
+)
 IDENTITY = re.compile(r"store-[0-9a-f]{16}")
 """An empty file that tells this store from an earlier one at the same location."""
 _FOLDER = re.compile(rf"step-([0-9]{{9,18}})-{ORDER_PATTERN}")
@@ -42,3 +46,8 @@ def record_file(rank: int) -> str:
 
 def shard_file(rank: int, number: int) -> str:
     return f"rank-{rank:05d}-{number:03d}.safetensors"
+
+
+def rank_of(shard: str) -> int:
+    """Return the rank that wrote a file which `shard_file` named."""
+    return int(shard.split("-")[1])

@@ -4,8 +4,8 @@ DCP takes every plain tensor for a replica, and stores one rank's. That loses ba
 RNG states, and whole layers of a model that is split by hand. It also trusts a DTensor's
 placements, though nothing keeps the replicas that they declare equal.
 
-A *copy* is one whole tensor: a rank's plain tensor, or the shards of a DTensor that some ranks hold
-between them. Copies with the same bytes are one *version*, which is stored once.
+Copies with the same bytes are one *version*, which is stored once. What the ranks say of theirs is
+merged on its way to rank 0, which therefore hears of each version once and not from each rank.
 """
 
 from collections import defaultdict
@@ -13,24 +13,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from xxhash import xxh3_128, xxh3_128_digest
+from xxhash import xxh3_128, xxh3_128_digest, xxh3_128_intdigest
 
+from checkpace._distributed.ranks import Ranks
+from checkpace._store.copies import CopyPiece, RankSet, add_holders, pieces_held
 from checkpace._store.hashing import hash_all
 from checkpace._store.state import tensors
-
-
-class CopyPiece(NamedTuple):
-    """Says which piece of which copy a rank holds."""
-
-    layout: str
-    """How the copy is cut up. It is empty for a plain tensor."""
-    first_rank: int
-    """The lowest of the ranks that hold the copy."""
-    ranks: int
-    """How many ranks hold the copy."""
-    number: int | None
-    """This rank's position among those. It is None on a rank outside the DTensor's mesh."""
 
 
 class Fingerprint(NamedTuple):
@@ -43,53 +31,66 @@ class Fingerprint(NamedTuple):
 
 
 class FingerprintDigest(NamedTuple):
-    """A rank's fingerprints in a few bytes, which is all that is sent while no copies differ."""
+    """Some ranks' fingerprints in a few bytes, which is all that is sent while no copies differ."""
 
     outline: bytes
     pieces: dict[tuple[str, int | None], bytes]
+
+
+class _PartialCopy(NamedTuple):
+    """The pieces of one copy that have been seen so far."""
+
+    seen: int
+    pieces: int
+    hash: int
+    """The sum of their hashes, which is the same in whichever order they meet."""
+
+
+class VersionSurvey(NamedTuple):
+    """The versions that a run of ranks hold."""
+
+    versions: dict[tuple[str, int], RankSet]
+    """The first ranks of the copies, by their key and their hash."""
+    partial: dict[tuple[str, int], _PartialCopy]
+    """The copies that reach beyond these ranks, by their key and their first rank."""
+    first_ranks: list[set[int]]
+    """For each rank, those of the copies that it helps to hold."""
+
+
+def differing(ranks: Ranks, named: Mapping[str, Tensor]) -> dict[str, str]:
+    """Return a new key for each tensor here that differs from the first copy of that name.
+
+    Every rank calls this together.
+    """
+    fingerprints: dict[str, Fingerprint] = {}
+
+    def digest() -> FingerprintDigest | None:
+        fingerprints.update(fingerprint_all(named, ranks.rank, ranks.size))
+        return summarize(fingerprints)
+
+    if ranks.merge_and_broadcast(digest, merge_digests, lambda merged: merged is not None):
+        return {}
+    new_keys = ranks.merge_and_scatter(lambda: survey(fingerprints), merge_surveys, renames)
+    return {
+        key: new_keys[piece.first_rank][key]
+        for key, (piece, _, _) in fingerprints.items()
+        if key in new_keys[piece.first_rank]
+    }
 
 
 def fingerprint_all(
     named: Mapping[str, Tensor], rank: int, world_size: int
 ) -> dict[str, Fingerprint]:
     """Hash this rank's piece of each tensor that may have another copy."""
-    whole = CopyPiece("", rank, 1, 0)
-    known: dict[object, CopyPiece] = {}
-    held = {}
-    for key, tensor in named.items():
-        if isinstance(tensor, DTensor):
-            spread = (id(tensor.device_mesh), tensor.placements)
-            if spread not in known:
-                known[spread] = _piece_held(tensor)
-            held[key] = known[spread]
-        else:
-            held[key] = whole
     # What is sharded over every rank, as FSDP's weights are, has no second copy to differ from.
-    hashes = hash_all(
-        {key: tensors.local(named[key]) for key, piece in held.items() if piece.ranks < world_size}
-    )
-    return {
-        key: Fingerprint(held[key], f"{tensor.dtype}{tuple(tensor.shape)}", hashes.get(key, b""))
-        for key, tensor in named.items()
+    held = {
+        key: piece for key, piece in pieces_held(named, rank).items() if piece.ranks < world_size
     }
-
-
-def _piece_held(tensor: DTensor) -> CopyPiece:
-    """Work out from a DTensor's mesh which copy this rank helps to hold."""
-    mesh = tensor.device_mesh
-    coordinate = mesh.get_coordinate()
-    origin = [0] * mesh.ndim if coordinate is None else coordinate
-    # The ranks of one copy agree in each replicated dimension of the mesh, and span the others.
-    index = tuple(
-        at if placement.is_replicate() else slice(None)
-        for at, placement in zip(origin, tensor.placements, strict=True)
-    )
-    grid = mesh.mesh[index]
-    ranks = grid.flatten().tolist()
-    cuts = [placement for placement in tensor.placements if not placement.is_replicate()]
-    layout = f"{cuts}{tuple(grid.shape)}" if len(ranks) > 1 else ""
-    number = None if coordinate is None else ranks.index(mesh.get_rank())
-    return CopyPiece(layout, min(ranks), len(ranks), number)
+    hashes = hash_all({key: tensors.local(named[key]) for key in held})
+    return {
+        key: Fingerprint(piece, f"{named[key].dtype}{tuple(named[key].shape)}", hashes[key])
+        for key, piece in held.items()
+    }
 
 
 def summarize(fingerprints: Mapping[str, Fingerprint]) -> FingerprintDigest:
@@ -105,17 +106,18 @@ def summarize(fingerprints: Mapping[str, Fingerprint]) -> FingerprintDigest:
     )
 
 
-def all_alike(summaries: Sequence[FingerprintDigest]) -> bool:
-    """Return True only if each tensor has one version. After False, `renames` has the last word."""
-    first = summaries[0]
+def merge_digests(digests: Sequence[FingerprintDigest | None]) -> FingerprintDigest | None:
+    """Join digests that agree. None says that some tensor may have several versions."""
+    if (first := digests[0]) is None:
+        return None
     seen: dict[tuple[str, int | None], bytes] = {}
-    for summary in summaries:
-        if summary.outline != first.outline:
-            return False
-        for piece, digest in summary.pieces.items():
+    for other in digests:
+        if other is None or other.outline != first.outline:
+            return None
+        for piece, digest in other.pieces.items():
             if seen.setdefault(piece, digest) != digest:
-                return False
-    return True
+                return None
+    return FingerprintDigest(first.outline, seen)
 
 
 def version_key(key: str, rank: int) -> str:
@@ -123,27 +125,47 @@ def version_key(key: str, rank: int) -> str:
     return f"{key}@{rank}"
 
 
-def renames(fingerprints: Sequence[Mapping[str, Fingerprint]]) -> list[dict[str, str]]:
-    """Give each rank new keys for its tensors that differ from the first copy of that name.
+def survey(fingerprints: Mapping[str, Fingerprint]) -> VersionSurvey:
+    """List one rank's pieces, for `merge_surveys` to join into copies."""
+    partial = {}
+    for key, (piece, form, digest) in fingerprints.items():
+        if piece.number is not None:
+            hashed = xxh3_128_intdigest(f"{form} {piece.layout} {piece.number} ".encode() + digest)
+            partial[key, piece.first_rank] = _PartialCopy(1, piece.ranks, hashed)
+    return VersionSurvey({}, partial, [{piece.first_rank for piece, _, _ in fingerprints.values()}])
 
-    Each version is named after the lowest rank that has it, and so is stored once.
+
+def merge_surveys(surveys: Sequence[VersionSurvey]) -> VersionSurvey:
+    """Join pieces into copies, and whole copies into versions."""
+    merged = VersionSurvey({}, {}, [])
+    for other in surveys:
+        add_holders(merged.versions, other.versions.items())
+        merged.first_ranks.extend(other.first_ranks)
+        for (key, first_rank), copy in other.partial.items():
+            seen, hashed = copy.seen, copy.hash
+            if earlier := merged.partial.pop((key, first_rank), None):
+                seen, hashed = seen + earlier.seen, hashed + earlier.hash
+            if seen == copy.pieces:
+                add_holders(merged.versions, [((key, hashed), RankSet(first_rank))])
+            else:
+                merged.partial[key, first_rank] = _PartialCopy(seen, copy.pieces, hashed)
+    return merged
+
+
+def renames(found: VersionSurvey) -> list[dict[int, dict[str, str]]]:
+    """Give each rank the new keys of the copies that it helps to hold, by their first rank.
+
+    Each version is named after the lowest rank that has it. The first keeps the plain key.
     """
-    copies: dict[tuple[str, int], set[object]] = defaultdict(set)
-    for of_rank in fingerprints:
-        for key, (piece, form, digest) in of_rank.items():
-            if piece.number is not None:
-                copies[key, piece.first_rank].add((form, piece.layout, piece.number, digest))
-    # The first version of a tensor keeps the plain key.
-    versions: dict[str, dict[frozenset[object], str]] = defaultdict(dict)
-    stored = {}
-    for (key, rank), pieces in copies.items():
-        name = version_key(key, rank) if versions[key] else key
-        stored[key, rank] = versions[key].setdefault(frozenset(pieces), name)
-    renames_by_rank = []
-    for of_rank in fingerprints:
-        keys = {
-            key: stored.get((key, fingerprint.piece.first_rank), key)
-            for key, fingerprint in of_rank.items()
-        }
-        renames_by_rank.append({key: new for key, new in keys.items() if new != key})
-    return renames_by_rank
+    # A copy that lacks a piece is a version too, so that the planner meets it and refuses it.
+    lacking = (((key, copy.hash), RankSet(rank)) for (key, rank), copy in found.partial.items())
+    add_holders(found.versions, lacking)
+    new_keys: dict[int, dict[str, str]] = defaultdict(dict)
+    taken = set()
+    for (key, _), holders in sorted(found.versions.items(), key=lambda item: item[1].lowest):
+        if key in taken:
+            name = version_key(key, holders.lowest)
+            for rank in holders.ranks():
+                new_keys[rank][key] = name
+        taken.add(key)
+    return [{first: new_keys[first] for first in firsts} for firsts in found.first_ranks]

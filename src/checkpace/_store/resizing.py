@@ -46,7 +46,7 @@ def gather_inventory(ranks: Ranks, reader: CheckpointReader, first: RankRecord) 
             shares[0].merge(share)
         return shares[0]
 
-    return ranks.gather_and_broadcast(read_share, join)
+    return ranks.reduce(read_share, join)
 
 
 def really_differ(reader: CheckpointReader, keys: Collection[str]) -> bool:
@@ -89,7 +89,7 @@ class ResizeCheck:
         """The parts that some rank restores."""
         self._keys_read = self._on_any_rank(target.key for target in self.match.destinations.all)
         # A weight may be dropped only if every rank skips it.
-        self._skipped: set[str] = self.ranks.gather_and_broadcast(
+        self._skipped: set[str] = self.ranks.reduce(
             lambda: set(self.skip), lambda skips: skips[0].intersection(*skips)
         )
         self._wanted = [
@@ -145,7 +145,7 @@ class ResizeCheck:
             for target in self.match.destinations.all
             if target.current is not None
         }
-        roles = self.ranks.gather_and_broadcast(
+        roles = self.ranks.reduce(
             lambda: weights.roles_of(current),
             lambda found: {key: role for mine in found for key, role in mine.items()},
         )
@@ -159,9 +159,7 @@ class ResizeCheck:
 
     def _on_any_rank(self, names: Iterable[str]) -> set[str]:
         """Return the union of every rank's names."""
-        return self.ranks.gather_and_broadcast(
-            lambda: set(names), lambda sets: set[str]().union(*sets)
-        )
+        return self.ranks.reduce(lambda: set(names), lambda sets: set[str]().union(*sets))
 
     def _refusal(self, names: list[str], problem: str) -> InputError:
         then = counted(self.reader.manifest.world_size, "rank")

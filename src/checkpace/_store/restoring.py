@@ -111,7 +111,7 @@ class Restoring:
         return None
 
     def _names(self) -> list[Name]:
-        return self.ranks.gather_and_broadcast(
+        return self.ranks.reduce(
             lambda: [name for names in self._ask(Catalog.names) for name in names or ()],
             lambda lists: sorted(set().union(*lists), reverse=True),
         )
@@ -134,7 +134,9 @@ class Restoring:
         """Fill the state from one checkpoint, or return None if it is passed over as diverged."""
         tiers = (self.local if held.locally else None, self.durable if held.durably else None)
         source = CheckpointReader([tier.location for tier in tiers if tier], name)
-        provenance = self.ranks.run_on_rank_0(lambda: source.manifest.provenance)
+        data = self.ranks.run_on_rank_0(source.fetch_manifest)
+        self.ranks.run_on_all(lambda: source.take_manifest(data))
+        provenance = source.manifest.provenance
         if self._search.passes_over(name, provenance.diverged):
             return None
         self.ranks.run_on_rank_0(lambda: self.check(provenance))

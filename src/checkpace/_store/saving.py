@@ -15,7 +15,7 @@ from checkpace._core.threads import in_parallel
 from checkpace._distributed.ranks import Lost, Ranks, explained
 from checkpace._store import manifest, names, reuse
 from checkpace._store.continuity import Continuity
-from checkpace._store.manifest import Manifest, StoredTensor
+from checkpace._store.manifest import Manifest, Table
 from checkpace._store.opening import Tier
 from checkpace._store.reuse import Sources
 from checkpace._store.snapshot import RankReport, Snapshot, summarize
@@ -32,7 +32,7 @@ class BackgroundSave:
     find: Callable[[Finding], None]
     name: Name
     snapshot: Snapshot
-    table: dict[str, StoredTensor]
+    table: Table
     settings: Settings
     """Their values at this step."""
     trained_s: float
@@ -203,7 +203,7 @@ class BackgroundSave:
 
     def _summarize(
         self, tier: Tier, reports: list[RankReport]
-    ) -> tuple[int, Provenance, bytes | None]:
+    ) -> tuple[int, Provenance, dict[str, bytes] | None]:
         """The manifest is sent to the other ranks only where some of them will write it."""
         if self._manifest is None:
             found = divergence.worst(report.non_finite for report in reports)
@@ -216,7 +216,7 @@ class BackgroundSave:
         size = sum(file.bytes for file in self._manifest.files)
         return size, self._manifest.provenance, shared
 
-    def _commit(self, tier: Tier, shared: bytes | None) -> None:
+    def _commit(self, tier: Tier, shared: dict[str, bytes] | None) -> None:
         if not tier.writer:
             return
         if shared is None:

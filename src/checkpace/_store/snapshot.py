@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 from checkpace._checkpoints.layout import Provenance
 from checkpace._core.version import __version__
 from checkpace._store import manifest, names
-from checkpace._store.manifest import Manifest, RankRecord, StoredFile, StoredTensor
+from checkpace._store.manifest import Manifest, RankRecord, StoredFile, Table
 from checkpace._store.planning import Share
 from checkpace._store.state.capture import Capture
 from checkpace._store.watching import Watch
@@ -73,7 +73,7 @@ class Snapshot:
 
 
 def summarize(
-    step: int, reports: list[RankReport], table: dict[str, StoredTensor], provenance: Provenance
+    step: int, reports: list[RankReport], table: Table, provenance: Provenance
 ) -> Manifest:
     """Make the manifest from every rank's report."""
     first = reports[0]
@@ -99,7 +99,8 @@ def summarize(
         ],
         files=[file for report in reports for file in report.shards]
         + [report.record for report in reports],
-        tensors=table,
+        tensors=table.tensors,
+        headers=table.headers,
         provenance=provenance,
     )
 
