@@ -12,6 +12,7 @@ NAMES = (
     "coverage",
     "false_alarms",
     "costs",
+    "saves",
     "store_memory",
     "soak",
     "power_cuts",

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import checkpace
+from checkpace._store import gpus
 from checkpace._store.hashing import hash_all, hash_on_device
 from tests.store.helpers import lookalikes
 from tests.support.training import frozen, new_state, train
@@ -55,3 +56,40 @@ def test_a_gpu_computes_the_hash_that_is_tested_on_the_host():
     for name, pair in lookalikes().items():
         for tensor in pair:
             assert hash_all({name: tensor.cuda()}) == {name: hash_on_device(tensor)}
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_a_copy_that_is_pending_on_another_stream_is_waited_for(location, device):
+    state = {"a": torch.zeros(50_000_000, device=device, pin_memory=device == "cpu")}
+    source = torch.zeros(50_000_000, device="cuda")
+    with checkpace.Store(location) as store:
+        # A first save is slow enough for the copy to land by chance.
+        store.save(1, state).wait()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(500):
+                source.add_(1)
+            state["a"].copy_(source, non_blocking=True)
+        store.save(2, state)
+        torch.cuda.synchronize()
+        state["a"].zero_()
+        store.restore(state)
+    assert (state["a"] == 500).all()
+
+
+def test_a_save_and_the_next_kernel_work_when_pinning_fails(location, monkeypatch):
+    # The runtime itself refuses a flag that it does not know.
+    monkeypatch.setattr(gpus, "_CUDA_HOST_REGISTER_PORTABLE", 2**20)
+    state = {"a": torch.ones(1000, device="cuda")}
+    with checkpace.Store(location) as store:
+        store.save(1, state)
+        state["a"].add_(1)
+        store.restore(state)
+    assert (state["a"] == 1).all()
+    assert [finding.code for finding in store.findings] == ["buffer_not_pinned"]
+
+
+def test_a_restore_pins_the_buffer_ahead_of_the_first_save(location):
+    with checkpace.Store(location) as store:
+        store.restore({"a": torch.ones(5_000_000, device="cuda")})
+        store.wait()
+        assert torch.frombuffer(store._stager._buffer.view, dtype=torch.uint8).is_pinned()

@@ -47,8 +47,8 @@ from checkpace._store.store import Store
 _FORMAT = "checkpace 1"
 """The ledger's name for the way that tensors are written. A new one discards the measured costs."""
 _TRIAL_STEPS = (1, 5, 30)
-"""After these steps of a launch, it checks that the state could be saved. An optimizer makes its
-state at its first update, which a gradient scaler may put off."""
+"""After these steps of a launch, it checks that the state could be saved, and gets ready to. An
+optimizer makes its state at its first update, which a gradient scaler may put off."""
 _SHORT_EVALUATION_S = 5
 """An evaluation that takes longer could keep a notice waiting for too long."""
 
@@ -366,8 +366,8 @@ class Run:
         if is_due:
             self._save()
         elif steps_taken in _TRIAL_STEPS and not self._has_saved:
-            with torch.no_grad(), self._attempt.not_training():
-                Capture(self._state)
+            with self._attempt.not_training():
+                self._store._rehearse(self._state_to_save())
 
     def _evaluate(self, *, interruptible: bool) -> None:
         """Run the evaluation that is owed. If a notice cuts it short, it stays owed."""
@@ -414,17 +414,24 @@ class Run:
     ) -> None:
         with self._attempt.saving(step) as save:
             self._attempt.saves.settle()
-            ours = {
-                "data": self._loader.position(unused) if self._loader else None,
-                "owes_evaluation": owes_evaluation,
-                "mid_step": mid_step,
-            }
-            state = {**self._state, RUN: ours}
-            if self._left_out.found:
-                state[LEFT_OUT] = self._left_out.state()
+            state = self._state_to_save(unused, owes_evaluation=owes_evaluation, mid_step=mid_step)
             self._store._between_steps = not (mid_step or unused)
             save.durable_when(self._store.save(step, state))
         self._has_saved = True
+
+    def _state_to_save(
+        self, unused: int = 0, *, owes_evaluation: bool = False, mid_step: bool = False
+    ) -> dict[str, Any]:
+        """Return the user's state with the Run's own parts beside it."""
+        ours = {
+            "data": self._loader.position(unused) if self._loader else None,
+            "owes_evaluation": owes_evaluation,
+            "mid_step": mid_step,
+        }
+        state = {**self._state, RUN: ours}
+        if self._left_out.found:
+            state[LEFT_OUT] = self._left_out.state()
+        return state
 
     def _stop(self) -> None:
         """Wait for a notice's save, and exit unless the user has turned that off."""

@@ -6,6 +6,8 @@ import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import numpy as np
+
 _HUGE_PAGE = 2 * 2**20
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -22,6 +24,17 @@ class Buffer:
         self.view = memoryview(region)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(region))
         prefer_huge_pages(self.address, size)
+
+    def touch(self, size: int) -> None:
+        """Write to each page of the first `size` bytes, so that the system supplies it now."""
+        # NumPy releases the GIL for this, so training goes on meanwhile.
+        np.frombuffer(self.view, np.uint8)[: size : mmap.PAGESIZE] = 0
+
+    def free_from(self, start: int) -> None:
+        """Give the pages from `start` on back to the system. They can be used again."""
+        start += -start % mmap.PAGESIZE
+        if start < len(self.view):
+            _madvise(self.address + start, len(self.view) - start, mmap.MADV_DONTNEED)
 
 
 def prefer_huge_pages(address: int, size: int) -> None:

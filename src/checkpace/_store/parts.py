@@ -21,7 +21,7 @@ def things_in(state: Mapping[str, Any]) -> list[tuple[str, Any]]:
             yield from walk(value.value, path)
         elif is_stateful(value) or (pieces := containers.split(value)) is None:
             yield dotted(path), value
-        elif not all(map(leaves.is_leaf, pieces.items)):
+        elif not containers.are_plain(pieces.items):
             for key, item in pieces.by_key().items():
                 yield from walk(item, (*path, key))
 

@@ -107,13 +107,13 @@ class Planner:
         self._shards: list[Shard] = []
         self._planned_for: object = None
 
-    def share(self, capture: Capture, steady: frozenset[str] = frozenset()) -> Share:
+    def share(self, capture: Capture, differing: dict[str, str], steady: frozenset[str]) -> Share:
         """Return this rank's share of a save. Every rank calls this together.
 
-        `steady` has the capture's keys of the tensors that go into files of their own.
+        It reads no tensor's values, so training may go on meanwhile. `differing` is what that
+        method returned, and `steady` has the keys of the tensors that go into files of their own.
         """
         ranks = self._ranks
-        differing = self._differing(capture) if ranks.size > 1 else {}
         per_rank = {key: replicas.version_key(key, ranks.rank) for key in capture.per_rank_keys}
         renamed = differing | per_rank
         tensors = {renamed.get(key, key): tensor for key, tensor in capture.tensors.items()}
@@ -128,7 +128,10 @@ class Planner:
             self._planned_for = outline
         return Share(self._shards, tensors, renamed, {capture.parts[key] for key in differing})
 
-    def _differing(self, capture: Capture) -> dict[str, str]:
+    def differing(self, capture: Capture) -> dict[str, str]:
+        """Return a new key for each tensor here that differs from its namesake on a lower rank."""
+        if self._ranks.size == 1:
+            return {}
         shared = {
             key: tensor
             for key, tensor in capture.tensors.items()

@@ -1,24 +1,21 @@
 """Copy a rank's share into one reused buffer, laid out as its files will be."""
 
 import ctypes
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from checkpace._core.findings import Finding
 from checkpace._core.locations.folder import PAGE
 from checkpace._core.threads import cores, in_parallel
+from checkpace._store.gpus import GpuCopier
 from checkpace._store.memory import Buffer
 from checkpace._store.planning import Share
 from checkpace._store.state import tensors
 
 _TASK_BYTES = 32 * 2**20
 _MAX_THREADS = 8
-_CUDA_HOST_REGISTER_PORTABLE = 1
-"""Memory that is pinned with this flag counts as pinned for every GPU."""
 
 Move = tuple[int, int, int]
 """The arguments of memmove: the target's address, the source's, and the number of bytes."""
@@ -27,18 +24,30 @@ Move = tuple[int, int, int]
 class Stager:
     """Owns the buffer that a save is copied into while training waits."""
 
-    def __init__(self) -> None:
+    def __init__(self, find: Callable[[Finding], None]) -> None:
         self._buffer: Buffer | None = None
-        self._gpus = GpuCopier()
+        self._bytes_in_use = 0
+        """Only this much of the buffer is ever touched or pinned."""
+        self._gpus = GpuCopier(find)
 
     def release(self) -> None:
         """Free the buffer. The next save allocates another."""
         self._gpus.unpin()
-        self._buffer = None
+        self._buffer, self._bytes_in_use = None, 0
+
+    def reserve(self, size: int, gpu: torch.device | None) -> None:
+        """Allocate and touch a buffer of about `size` bytes, and pin it if there is a GPU."""
+        buffer = self._buffer_for(size, None)
+        # Pinning can stall training's calls to CUDA, and is brief once the pages are there.
+        buffer.touch(self._bytes_in_use)
+        self._buffer_for(size, gpu)
+
+    def reserve_for(self, share: Share) -> None:
+        self.reserve(*_needs(share))
 
     def stage(self, share: Share) -> list[memoryview]:
         """Copy a share, and return the bytes of its files. They are valid until the next call."""
-        buffer = self._buffer_for(sum(_round_up_to_page(shard.bytes) for shard in share.shards))
+        buffer = self._buffer_for(*_needs(share))
         files, base = [], 0
         # Plain host memory is moved by address, which is fastest. PyTorch copies the rest.
         moves: list[Move] = []
@@ -65,63 +74,20 @@ class Stager:
                     target.copy_(source)
         return files
 
-    def _buffer_for(self, size: int) -> Buffer:
-        """Return the buffer, replacing it first if it is too small or much too large."""
-        if self._buffer is None or not size <= len(self._buffer.view) <= 1.05 * size + PAGE:
+    def _buffer_for(self, size: int, gpu: torch.device | None) -> Buffer:
+        """Return a buffer with room for `size` bytes, which holds little more memory than that."""
+        if self._buffer is None or size > len(self._buffer.view):
             self.release()
-            # Spare room is free until it is touched, and a state that creeps need not move.
-            self._buffer = Buffer(size + size // 50)
+            # Spare room is free until it is touched, and an estimate may have been too low.
+            self._buffer = Buffer(size + size // 4)
+        if not size <= self._bytes_in_use <= 1.05 * size + PAGE:
+            self._gpus.unpin()
+            # With this margin, a state that creeps need not be pinned again.
+            self._bytes_in_use = min(size + size // 50, len(self._buffer.view))
+            self._buffer.free_from(self._bytes_in_use)
+        if gpu is not None:
+            self._gpus.pin(self._buffer, self._bytes_in_use, gpu)
         return self._buffer
-
-
-class GpuCopier:
-    """Copies tensors from GPUs into the buffer, which it pins, on a side stream for each GPU."""
-
-    def __init__(self) -> None:
-        self._streams: dict[torch.device, Any] = {}
-        self._unpin: Callable[[], object] | None = None
-
-    @contextmanager
-    def copying(self, pairs: Sequence[tuple[Tensor, Tensor]], buffer: Buffer) -> Iterator[None]:
-        """Copy each (target, source) pair while the block runs. The targets lie in `buffer`."""
-        streams = {source.device: self._stream(source.device) for _, source in pairs}
-        if pairs and not self._unpin:
-            # Pinning opens a context on the current GPU, so that must be one that this rank uses.
-            with torch.cuda.device(pairs[0][1].device):
-                self._pin(buffer)
-        try:
-            for device, stream in streams.items():
-                # The optimizer's kernels may still be running.
-                stream.wait_stream(torch.cuda.current_stream(device))
-                with torch.cuda.stream(stream):
-                    for target, source in pairs:
-                        if source.device == device:
-                            target.copy_(source, non_blocking=True)
-            yield
-        finally:
-            for stream in streams.values():
-                stream.synchronize()
-
-    def unpin(self) -> None:
-        if self._unpin:
-            self._unpin()
-            self._unpin = None
-
-    def _stream(self, device: torch.device) -> Any:
-        if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device)
-        return self._streams[device]
-
-    def _pin(self, buffer: Buffer) -> None:
-        # PyTorch's own pinned allocator rounds up to a power of two, which can double the memory.
-        status = torch.cuda.cudart().cudaHostRegister(
-            buffer.address, len(buffer.view), _CUDA_HOST_REGISTER_PORTABLE
-        )
-        torch.cuda.check_error(int(status))
-        # The finalizer holds the buffer, which must stay mapped for as long as it is pinned.
-        finalizer = weakref.finalize(self, _unregister, buffer)
-        finalizer.atexit = False
-        self._unpin = finalizer
 
 
 def move_all(moves: Sequence[Move]) -> None:
@@ -129,8 +95,11 @@ def move_all(moves: Sequence[Move]) -> None:
     in_parallel(_move, list(_tasks(moves)), min(cores(), _MAX_THREADS))
 
 
-def _unregister(buffer: Buffer) -> None:
-    torch.cuda.cudart().cudaHostUnregister(buffer.address)
+def _needs(share: Share) -> tuple[int, torch.device | None]:
+    """Return the size of a share's buffer, and a GPU that it is copied from, if there is one."""
+    size = sum(_round_up_to_page(shard.bytes) for shard in share.shards)
+    sources = (share.tensors[item.key] for shard in share.shards for item, _ in shard.places)
+    return size, next((tensor.device for tensor in sources if tensor.is_cuda), None)
 
 
 def _round_up_to_page(size: int) -> int:

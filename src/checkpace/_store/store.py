@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -24,9 +24,10 @@ from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location
 from checkpace._core.threads import Background
 from checkpace._distributed.ranks import Ranks
-from checkpace._store import names, opening
+from checkpace._store import gpus, names, opening
 from checkpace._store.catalog import Catalog, find_store, is_checkpoint
 from checkpace._store.continuity import Continuity, remember_restore
+from checkpace._store.first_save import ShareEstimate
 from checkpace._store.handle import Save, SaveResult
 from checkpace._store.memory import uncollected
 from checkpace._store.opening import Tier
@@ -98,7 +99,8 @@ class Store:
             if tier and tier.leads and self._generation:
                 tier.writer = Writer(tier.catalog, self._generation, kept, self._log)
         self._continuity = Continuity(ranks, durable.location.url, choice, self._log)
-        self._planner, self._stager = Planner(self._ranks), Stager()
+        self._planner, self._stager = Planner(self._ranks), Stager(self._log.once)
+        self._estimate: ShareEstimate | None = None
         self._steadiness = Steadiness()
         self._watch: Watch | None = None
         self._between_steps = False
@@ -185,6 +187,7 @@ class Store:
                 unlisted.await_first_update(state)
             if self._generation:
                 continuity.after_restore(state, restored, by_name=step is not None)
+                self._expect_to_save(state, resumed=restored is not None)
             elif restored:
                 remember_restore(self._durable.location.url, state, restored)
             if self._between_steps and restoring.unlisted:
@@ -212,6 +215,7 @@ class Store:
         if os.getpid() != self._process or self._closed:
             return
         self._closed = True
+        self._stop_estimating()
         if not self._background.close(error):
             assert error
             error.add_note("A save was given up, as another rank did not take part in time.")
@@ -268,6 +272,46 @@ class Store:
         if restored:
             unlisted.restore(state, restored, modes=self._modes)
 
+    def _expect_to_save(self, state: Mapping[str, Any], *, resumed: bool) -> None:
+        """After the first restore, get a buffer ready for about as much as the state holds."""
+        if self._saves or self._estimate:
+            return
+        self._estimate = ShareEstimate(state, self._ranks.size, self._reserve)
+        # A script that restores no optimizer may only evaluate, and would never use the memory.
+        if self._estimate.has_optimizers or not resumed:
+            self._estimate.report()
+
+    def _stop_estimating(self) -> None:
+        if self._estimate:
+            self._estimate.close()
+
+    def _reserve(self, size: int, gpu: torch.device | None) -> None:
+        self._ahead_of_saving(partial(self._stager.reserve, size, gpu))
+
+    def _rehearse(self, state: Mapping[str, Any]) -> None:
+        """Check that a Run's state can be saved, and plan its save in the background.
+
+        Every rank calls this together. It raises `InputError` as `save` would.
+        """
+        with self._in_use("rehearsing a save"), torch.inference_mode(False), torch.no_grad():
+            _, capture = self._capture(0, state)
+            differing, steady = self._planner.differing(capture), self._steadiness.keys
+
+        def plan() -> None:
+            self._stager.reserve_for(self._planner.share(capture, differing, steady))
+
+        self._ahead_of_saving(plan)
+
+    def _ahead_of_saving(self, work: Callable[[], None]) -> None:
+        """Do in the background some of what the first save would otherwise block for."""
+
+        def attempt() -> None:
+            # The save does whatever is left undone, and reports the error if it meets it too.
+            with suppress(Exception):
+                work()
+
+        self._background.start(attempt)
+
     def _claim(self) -> None:
         """Shut out older writers now, for a Run that is about to train."""
         writer = self._durable.writer
@@ -303,6 +347,9 @@ class Store:
 
     def _settle(self) -> None:
         """Wait for the last save on all ranks, so that none goes on alone after its error."""
+        if not self._saves:
+            # What is being done ahead of the first save uses the buffer and the ranks' group.
+            self._background.wait()
         if self._last is not None:
             unseen = self._unseen_error() is not None
             if (error := self._last.exception()) and self._any(unseen, error):
@@ -315,25 +362,36 @@ class Store:
         except Exception:
             raise error from None
 
-    def _snapshot(self, step: int, state: Mapping[str, Any]) -> tuple[int, Snapshot]:
-        made: list[Any] = []
+    def _capture(self, step: int, state: Mapping[str, Any]) -> tuple[int, Capture]:
+        """Capture the state on every rank, and check that all of them are at one step."""
+        self._stop_estimating()
+        captures: list[Capture] = []
 
         def capture() -> int:
-            made.append(Capture(state, self._modes))
-            self._steadiness.guess(state, made[0].tensors)
+            # A capture reads some values, and a state_dict may itself queue copies.
+            gpus.wait_for_pending_work()
+            captures.append(Capture(state, self._modes))
+            gpus.wait_for_pending_work()
+            self._steadiness.guess(state, captures[0].tensors)
             return read_step(step)
+
+        return self._ranks.gather_and_broadcast(capture, _one_step), captures[0]
+
+    def _snapshot(self, step: int, state: Mapping[str, Any]) -> tuple[int, Snapshot]:
+        snapshots: list[Snapshot] = []
 
         def stage() -> None:
             if not (self._watch and self._watch.shards is share.shards):
                 self._watch = Watch.of(state, share)
             files = self._stager.stage(share)
-            made.append(Snapshot.of(self._ranks.rank, made[0], share, files, self._watch))
+            snapshots.append(Snapshot.of(self._ranks.rank, capture, share, files, self._watch))
 
         with torch.inference_mode(False), torch.no_grad():
-            step = self._ranks.gather_and_broadcast(capture, _one_step)
-            share = self._planner.share(made[0], self._steadiness.keys)
+            step, capture = self._capture(step, state)
+            differing = self._planner.differing(capture)
+            share = self._planner.share(capture, differing, self._steadiness.keys)
             self._ranks.run_on_all(stage)
-        return step, made[1]
+        return step, snapshots[0]
 
     def _finish(self, saving: BackgroundSave, save: Save, began: float, blocked_s: float) -> None:
         location = self._durable.location

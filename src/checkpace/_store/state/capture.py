@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -44,6 +44,23 @@ def check_state(state: object) -> None:
             "The state must be a dict of named parts, with text for its keys, like "
             "{'model': model, 'optimizer': optimizer}."
         )
+
+
+def _plain_nodes(items: Iterable[Any]) -> list[Any]:
+    """Encode items that `containers.are_plain` has accepted, as `Capture` would but faster."""
+    nodes: list[Any] = []
+    for item in items:
+        kind = type(item)
+        if kind is tuple:
+            nodes.append({"$": "tuple", "items": _plain_nodes(item)})
+        elif kind is list:
+            nodes.append(_plain_nodes(item))
+        elif kind is dict:
+            keys, values = _plain_nodes(item), _plain_nodes(item.values())
+            nodes.append({"$": "dict", "keys": keys, "items": values})
+        else:
+            nodes.append(leaves.encode(item))
+    return nodes
 
 
 class Capture:
@@ -92,7 +109,7 @@ class Capture:
         try:
             if leaves.is_leaf(value):
                 return leaves.encode(value)
-            if len(path) + self._stateful_depth + self._per_rank_depth > MAX_DEPTH:
+            if self._depth(path) > MAX_DEPTH:
                 raise UnsupportedValue(
                     f"holds itself, or is nested over {MAX_DEPTH} deep. Flatten it"
                 )
@@ -106,6 +123,9 @@ class Capture:
             return self._other(value, path)
         except UnsupportedValue as error:
             raise InputError(f"The state's {quote(dotted(path), 120)} {error}.") from None
+
+    def _depth(self, path: KeyPath) -> int:
+        return len(path) + self._stateful_depth + self._per_rank_depth
 
     def _other(self, value: Any, path: KeyPath) -> Any:
         """Encode a value that is neither a leaf nor a dense tensor."""
@@ -132,10 +152,14 @@ class Capture:
 
     def _container(self, contents: containers.Contents, path: KeyPath) -> Any:
         keys = range(len(contents.items)) if contents.keys is None else contents.keys
-        items = [
-            leaves.encode(item) if type(item) in _SIMPLE else self._node(item, (*path, key))
-            for key, item in zip(keys, contents.items, strict=True)
-        ]
+        has_room = self._depth(path) + containers.PLAIN_DEPTH <= MAX_DEPTH
+        if has_room and containers.are_plain(contents.items):
+            items = _plain_nodes(contents.items)
+        else:
+            items = [
+                leaves.encode(item) if type(item) in _SIMPLE else self._node(item, (*path, key))
+                for key, item in zip(keys, contents.items, strict=True)
+            ]
         if contents.header["$"] == "list":
             return items
         if contents.keys is None:

@@ -7,10 +7,12 @@ from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from enum import Enum
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from checkpace._store.state import leaves
 from checkpace._store.state.leaves import UnsupportedValue
 
 
@@ -35,6 +37,35 @@ _NAMESPACES = {"namespace": SimpleNamespace, "arguments": Namespace}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
 _FOUND_CLASSES: WeakValueDictionary[tuple[str, str], type] = WeakValueDictionary()
 _TAGS = {kind: tag for tag, kind in (_MAPPINGS | _NAMESPACES).items()}
+PLAIN_DEPTH = 4
+"""`are_plain` looks through this many levels of containers."""
+
+
+def are_plain(items: Sequence[Any]) -> bool:
+    """Tell whether these are only leaves, and lists, tuples and dicts of those, with text for keys.
+
+    A history of a million tuples is such data. This looks at a whole level at a time, which is many
+    times faster than a walk, and spares the walks that would find nothing there.
+    """
+    for depth in range(PLAIN_DEPTH):
+        kinds = set(map(type, items))
+        nesting = kinds & {list, tuple, dict}
+        if not leaves.all_are_leaves(kinds - nesting):
+            return False
+        if not nesting:
+            return True
+        if kinds != nesting:
+            items = [item for item in items if type(item) in nesting]
+        if depth:
+            # Without this, containers that hold one another would multiply at each level.
+            items = list({id(item): item for item in items}.values())
+        if dict in nesting:
+            keys = chain.from_iterable(item for item in items if type(item) is dict)
+            if not set(map(type, keys)) <= {str}:
+                return False
+            items = [item.values() if type(item) is dict else item for item in items]
+        items = list(chain.from_iterable(items))
+    return False
 
 
 def split(value: Any) -> Contents | None:

@@ -3,7 +3,7 @@
 import base64
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -96,12 +96,17 @@ _CODECS: dict[type, _Codec] = {
     ),
 }
 _READERS = {codec.tag: codec.read for codec in _CODECS.values()}
+_LEAF_TYPES = {*_CODECS, bool, type(None)}
 
 
 def is_leaf(value: object) -> bool:
     """Tell whether `encode` accepts this value."""
-    kind = type(value)
-    return value is None or kind is bool or kind in _CODECS or isinstance(value, np.generic)
+    return type(value) in _LEAF_TYPES or isinstance(value, np.generic)
+
+
+def all_are_leaves(kinds: Iterable[type]) -> bool:
+    """Tell whether the values of these types are all leaves."""
+    return all(kind in _LEAF_TYPES or issubclass(kind, np.generic) for kind in kinds)
 
 
 def is_leaf_node(node: object) -> bool:

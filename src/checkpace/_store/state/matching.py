@@ -533,7 +533,7 @@ def _is_restored_in_place(value: Any, depth: int = 0) -> bool:
     if isinstance(value, Tensor) or is_stateful(value) or rng.is_generator(value):
         return True
     contents = containers.split(value)
-    if contents is None:
+    if contents is None or containers.are_plain(contents.items):
         return False
     return any(_is_restored_in_place(item, depth + 1) for item in contents.items)
 

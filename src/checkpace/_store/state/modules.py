@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from checkpace._store.per_rank import PerRank
-from checkpace._store.state import containers, leaves, tensors
+from checkpace._store.state import containers, tensors
 
 KeyPath = tuple[Any, ...]
 """The keys that lead from the top of the state to a value."""
@@ -81,7 +81,7 @@ def _modules(value: Any, path: KeyPath, seen: set[int]) -> Iterator[tuple[KeyPat
         yield from _modules(value.value, path, seen)
     elif len(path) < MAX_DEPTH and id(value) not in seen and (contents := containers.split(value)):
         seen.add(id(value))
-        if not all(map(leaves.is_leaf, contents.items)):
+        if not containers.are_plain(contents.items):
             for key, item in contents.by_key().items():
                 yield from _modules(item, (*path, key), seen)
 
