@@ -36,7 +36,9 @@ def with_a_run():
     rows = data
     if "data" in faults and Path(folder, "checkpoints").exists():
         rows = data.roll(1, 0)
-    with checkpace.Run(folder, given, every="1h", skip=skip) as run:
+    # A Run would refuse that data, unless it is told to take the script's.
+    settings_from = "script" if "data" in faults else None
+    with checkpace.Run(folder, given, every="1h", skip=skip, settings_from=settings_from) as run:
         for step, batch in run.batches(DataLoader(rows, 4, shuffle=True), steps=48):
             run.record(loss=train(batch))
             if "diverges" in faults and step == 30:

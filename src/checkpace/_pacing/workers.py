@@ -15,6 +15,7 @@ from functools import cache
 from multiprocessing.util import Finalize
 from typing import Any, TypeVar
 
+from checkpace._core.findings import LOG
 from checkpace._pacing.signals import SIGNALS, Signal, can_handle, read_signals
 
 L = TypeVar("L")
@@ -65,13 +66,14 @@ def forgive_dead_workers(has_notice: Callable[[], bool]) -> ExitStack:
     def handle(number: int, frame: Any) -> None:
         try:
             theirs(number, frame)
-        except RuntimeError:
+        except RuntimeError as error:
             # The launcher may have signalled the worker a moment before this process.
             deadline = time.monotonic() + _SIGNAL_LAG_S
             while not has_notice() and time.monotonic() < deadline:
                 time.sleep(0.01)
             if not has_notice():
                 raise
+            LOG.warning("checkpace: going on to the notice's save, though %s", error)
 
     def put_back() -> None:
         if can_handle() and not has_notice() and signal.getsignal(signal.SIGCHLD) is handle:

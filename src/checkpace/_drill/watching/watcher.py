@@ -101,11 +101,11 @@ class Watcher:
 
     def _read_line(self, line: str, at: float, candidates: dict[str, StepReader]) -> None:
         trace = self.trace
+        if _WORKER_DIED.search(line):
+            trace.workers_died = True
         if line.startswith("checkpace: "):
             # Our own lines of status name steps and saves, and the ledger has those.
             return
-        if _WORKER_DIED.search(line):
-            trace.workers_died = True
         saved_line = self._saved_line
         if saved_line is None and trace.source in candidates:
             saved_line = candidates[trace.source].saved_line
