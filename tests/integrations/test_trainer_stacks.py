@@ -81,7 +81,6 @@ def test_trl_with_a_lora_adapter(tmp_path):
     assert not torch.load(folder / "checkpoint-30/checkpace-rank-0.pt")["base_weights"]
 
 
-@pytest.mark.long
 def test_grpo_goes_on_with_the_completions_that_it_had_generated(tmp_path):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
@@ -111,9 +110,7 @@ def test_grpo_goes_on_with_the_completions_that_it_had_generated(tmp_path):
             processing_class=tokenizer,
             callbacks=list(callbacks),
         )
-        # Compiling TRL's kernels would take minutes.
-        with torch.compiler.set_stance("force_eager"):
-            trainer.train(resume_from_checkpoint=resume)
+        trainer.train(resume_from_checkpoint=resume)
         return frozen(model)
 
     callback = integration.CheckpaceCallback(tmp_path / "run", every="1h", exit_on_notice=False)

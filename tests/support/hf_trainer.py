@@ -197,10 +197,19 @@ def _train(trainer, resume, at, do):
             raise
     finally:
         gc.unfreeze()
+        _end_persistent_workers(trainer)
         # A job that is exiting leaves its handlers in place.
         for number, handler in handlers.items():
             signal.signal(number, handler)
     return launch
+
+
+def _end_persistent_workers(trainer):
+    """End them now. If the garbage collector did, it would wait 5 s for each."""
+    evaluating = getattr(trainer, "_eval_dataloaders", {}).values()
+    for loader in (trainer.callback_handler.train_dataloader, *evaluating):
+        if trainer.args.dataloader_persistent_workers:
+            loader.base_dataloader._iterator = None
 
 
 def saved_steps(folder):
