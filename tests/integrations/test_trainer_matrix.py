@@ -136,6 +136,35 @@ def test_another_batch_size_trains_on_every_sample_once_an_epoch(tmp_path, batch
     assert Script(shape).launch(tmp_path / "run").events == []
 
 
+class Counted(Samples):
+    """It leaves a file for each sample that it loads. With `draws`, a rare one is augmented."""
+
+    def __init__(self, folder, draws):
+        super().__init__(200)
+        self.folder, self.draws = folder, draws
+
+    def __getitem__(self, number):
+        (self.folder / str(number)).touch()
+        return sample(number, noise=float(self.draws and random.random() < 0.02))
+
+
+@pytest.mark.parametrize(
+    ("workers", "draws", "skips"),
+    [({}, True, True), (PERSISTENT, False, True), (WORKERS, True, False)],
+)
+def test_indexed_data_is_skipped_where_loading_changes_nothing(tmp_path, workers, draws, skips):
+    (loaded := tmp_path / "loaded").mkdir()
+    shape = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 10, "max_steps": 22}
+    script = Script(shape | workers, lambda: Counted(loaded, draws))
+    stock = script.stock(tmp_path / "stock")
+    first = script.launch(tmp_path / "run", at=("train", 15))
+    for file in loaded.iterdir():
+        file.unlink()
+    script.launch(tmp_path / "run", at=("train", 16))
+    assert (loaded / str(first.samples()[0])).exists() != skips
+    assert_same_run(script.launch(tmp_path / "run"), stock)
+
+
 def test_other_data_of_the_same_length_is_refused(tmp_path):
     Script().launch(tmp_path, at=("train", 2))
     other = Script(data=lambda: [sample(100 + number) for number in range(SAMPLES)])

@@ -9,5 +9,6 @@ it, it notes what decides their order and content:
 - now and then the loader's state_dict, with digests of the batches that followed it.
 
 That makes a `position.Position`. After a restore, `search` goes back to it by the quickest way
-that gives the same batches again. `loaders` says what kind of loader it is dealing with.
+that gives the same batches again. `skipping` passes over batches that need not be loaded.
+`loaders` says what kind of loader it is dealing with.
 """

@@ -11,11 +11,12 @@ from checkpace._core.digests import field_digests
 from checkpace._core.errors import RestoreError
 from checkpace._core.findings import Finding, FindingLog
 from checkpace._distributed.ranks import Ranks
-from checkpace._run.data import loaders
+from checkpace._run.data import loaders, skipping
 from checkpace._run.data.passes import END, Passes
 from checkpace._run.data.position import Bookmark, Position
 from checkpace._run.data.random_states import RandomStates, set_rng_states
 
+_FEWEST_SKIPPED_BATCHES = 64
 _TO_GO_ON = 'To go on all the same, at the same count of samples, pass settings_from="script".'
 
 
@@ -69,7 +70,7 @@ class PlaceSearch:
         try:
             if self._is_resized or place.global_batch_size != self._passes.global_batch_size:
                 return self._by_count_of_samples(accept_changes)
-            found = self._by_state() or self._by_replay(seed, accept_changes)
+            found = self._by_state() or self._by_skipping() or self._by_replay(seed, accept_changes)
         finally:
             self._passes.forget_given_states()
         found.skipped_samples = place.skipped_samples
@@ -110,6 +111,28 @@ class PlaceSearch:
         place = self._place
         batches = self._passes.open_at(place.now, self._state, place.start)
         return Found(batches, place.taken, digests=place.digests)
+
+    def _by_skipping(self) -> Found | None:
+        """Load only the last few batches of an indexed dataset, if they prove to be the same."""
+        place, loader = self._place, self._loader
+        # Accelerate loads two batches at first, and the workers must take their turns as before.
+        first = min([*place.digests, place.taken - place.unused]) - 2
+        first -= first % max(loaders.worker_count(loader), 1)
+        is_worth_it = bool(place.digests) and first >= _FEWEST_SKIPPED_BATCHES
+        if not self._on_all_ranks(is_worth_it and not place.skipped_samples):
+            return None
+        if not self._on_all_ranks(skipping.can_skip(loader)):
+            return None
+        # A loader that talks to the other ranks needs all of them to skip alike.
+        first = self._ranks.gather_and_broadcast(lambda: first, lambda firsts: min(firsts))
+        with skipping.without_first_batches(loader, first):
+            batches = self._open_at_start(0)
+            set_rng_states(place.before_batch.get(0, {}))
+            found = self._load_up_to_place(batches, first)
+        if self._worst(self._match(found)) < Match.EXACT:
+            return None
+        self._passes.attributes.write(place.now.own, all_numbers=True)
+        return found
 
     def _by_replay(self, seed: int | None, accept_changes: bool) -> Found:
         """Load the epoch's earlier batches again, and check them."""
