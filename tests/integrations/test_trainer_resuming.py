@@ -282,14 +282,20 @@ def test_counters_buffers_and_unfrozen_layers_are_kept(tmp_path):
     assert_resumes(script, tmp_path, ("train", 5), ("evaluate", 8, 1), ("train", 9))
 
 
+UPTIME_S = time.monotonic()
+
+
 class TwoOptimizers(Trainer):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        self.critic = nn.Linear(2, 1)
+        self.critic, self.step, self.perplexity = nn.Linear(2, 1), 0, 0.5
         self.critics_optimizer = torch.optim.Adam(self.critic.parameters(), 0.1)
 
     def training_step(self, model, inputs, *more):
-        score = self.critic(inputs["x"]).square().mean()
+        self.step += 1
+        # It is as large as a reading of the monotonic clock.
+        self.perplexity = self.perplexity if self.step > 1 else UPTIME_S
+        score = self.critic(inputs["x"]).square().mean() / self.step * (self.perplexity > 1)
         self.critics_optimizer.zero_grad()
         score.backward()
         self.critics_optimizer.step()

@@ -4,11 +4,15 @@ The Trainer's checkpoint has none of it: a count of patience, an average of the 
 optimizer, or the completions that TRL has generated for the next steps.
 """
 
+import dis
+import inspect
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
-from itertools import chain
+from functools import cache
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -23,15 +27,13 @@ from checkpace._store.state import rng
 from checkpace._store.state.holders import is_stateful
 
 _SAMPLED_VALUES = 2**16
-_CLOCK_SLACK_S = 3600
-_IMPORTED_AT = [(clock, clock()) for clock in (time.time, time.monotonic)]
+_MOST_VALUES = 100_000
+"""A container with more values than this is data, and not state."""
+_NEAR_NOW_S = 60 * 86400
+_NAMED_AS_A_TIME = re.compile(r"time|clock|start|beg[ai]n|deadline|^_?(t\d?|tic|last)$")
+_IMPORTED_AT = time.monotonic()
 _LIBRARIES = ("transformers.", "checkpace.")
 """Their callbacks only show and report. Those that decide anything export their state."""
-_TRAINERS_OWN = {
-    name
-    for method in vars(Trainer).values()
-    for name in getattr(getattr(method, "__code__", None), "co_names", ())
-} | set(Trainer.__init__.__code__.co_varnames)
 _NOT_KEPT: Any = object()
 
 Saved = dict[str, Any]
@@ -71,12 +73,14 @@ class TrainedAttributes:
         owners, homeless = dict(self._owners()), []
         for name, value in saved.items():
             owner, attribute = owners.get(_owner_of(name)), name.rpartition(".")[2]
-            live = getattr(owner, attribute, None)
+            live: Any = getattr(owner, attribute, None)
             kind = value.get("$") if isinstance(value, dict) else None
-            if owner is None or (kind == "state_dict" and not is_stateful(live)):
+            if owner is None or (kind in ("module", "state_dict") and not is_stateful(live)):
                 homeless.append(name)
+            elif kind == "module":
+                _written_into(_weights_of(live), value["state"])
             elif kind == "state_dict":
-                _load_state_dict(live, value["state"])
+                live.load_state_dict(value["state"])
             elif kind == "generator":
                 generator = live if rng.fits(live, value) else rng.new(value)
                 setattr(owner, attribute, rng.restore(generator, value, None))
@@ -96,7 +100,7 @@ class TrainedAttributes:
     def _attributes(self) -> Iterator[tuple[str, Any, Any]]:
         for owner_name, owner in self._owners():
             for attribute, value in list(vars(owner).items()):
-                if owner is not self._trainer or attribute not in _TRAINERS_OWN:
+                if owner is not self._trainer or attribute not in _trainers_own_attributes():
                     yield f"{owner_name}.{attribute}", owner, value
 
     def _read(self) -> Saved:
@@ -106,7 +110,7 @@ class TrainedAttributes:
         for part in (trainer.optimizer, trainer.lr_scheduler):
             # Accelerate wraps both.
             inner = (getattr(part, name, None) for name in ("optimizer", "scheduler"))
-            saved_by_trainer.update(map(id, (part, *inner)))
+            saved_by_trainer.update(id(held) for held in (part, *inner) if held is not None)
         model = trainer.model
         saved_by_trainer.update(
             map(id, chain(model.modules(), model.parameters(), model.buffers()))
@@ -116,6 +120,8 @@ class TrainedAttributes:
         for name, _, value in self._attributes():
             if isinstance(value, list) and len(value) != self._list_lengths.get(name, len(value)):
                 # A list that grows is a log, and each launch keeps its own.
+                continue
+            if _is_clock_reading(name.rpartition(".")[2], value):
                 continue
             kept = _to_keep(value, saved_by_trainer)
             if kept is not _NOT_KEPT:
@@ -163,10 +169,10 @@ def restore_exported(trainer: Any, states: Mapping[str, Mapping[str, Any]]) -> N
 def watches_the_clock(trainer: Any) -> bool:
     """Tell whether one of the script's callbacks holds a time of this launch."""
     return any(
-        isinstance(value, datetime) or _is_clock_reading(value)
+        isinstance(value, datetime) or _is_clock_reading(attribute, value)
         for _, callback in named_callbacks(trainer)
         if not type(callback).__module__.startswith(_LIBRARIES)
-        for value in vars(callback).values()
+        for attribute, value in vars(callback).items()
     )
 
 
@@ -205,31 +211,27 @@ def _to_keep(value: Any, saved_by_trainer: set[int]) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or _is_number(value):
-        return _NOT_KEPT if _is_clock_reading(value) else value
+        return value
     if id(value) in saved_by_trainer:
         return _NOT_KEPT
     if rng.is_generator(value):
         return rng.encode(value)
     if isinstance(value, nn.Module):
-        state = value.state_dict(keep_vars=True)
-        value = {"$": "state_dict", "state": _without(state, saved_by_trainer)}
+        # A sharded module's state_dict would gather all of it.
+        own = {name: w for name, w in _weights_of(value).items() if id(w) not in saved_by_trainer}
+        value = {"$": "module", "state": own}
     elif is_stateful(value) and not isinstance(value, Iterable):
         value = {"$": "state_dict", "state": value.state_dict()}
-    elif not _has_tensor(value) or any(id(leaf) in saved_by_trainer for leaf in _leaves(value)):
-        return _NOT_KEPT
+    else:
+        leaves = list(islice(_leaves(value), _MOST_VALUES + 1))
+        is_the_models = any(id(leaf) in saved_by_trainer for leaf in leaves)
+        if len(leaves) > _MOST_VALUES or is_the_models or not _has_tensor(leaves):
+            return _NOT_KEPT
     return value if is_plain(value) else _NOT_KEPT
 
 
-def _without(state: Mapping[str, Any], left_out: set[int]) -> dict[str, Any]:
-    return {name: value for name, value in state.items() if id(value) not in left_out}
-
-
-def _load_state_dict(holder: Any, state: Any) -> None:
-    if isinstance(holder, nn.Module):
-        # The weights that it shares with the model were left out.
-        holder.load_state_dict(state, strict=False)
-    else:
-        holder.load_state_dict(state)
+def _weights_of(module: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(module.named_parameters(), module.named_buffers()))
 
 
 def _written_into(live: Any, saved: Any) -> Any:
@@ -262,14 +264,30 @@ def _is_number(value: Any) -> bool:
     return type(value) in (bool, int, float)
 
 
-def _is_clock_reading(value: Any) -> bool:
+def _is_clock_reading(attribute: str, value: Any) -> bool:
     """Tell whether a number looks like a time of this launch, which means nothing in the next."""
-    if not isinstance(value, float) or value.is_integer():
+    if not isinstance(value, float):
         return False
-    # A machine that has just booted has small monotonic times, so the slack is less there.
-    return any(
-        began - min(_CLOCK_SLACK_S, began / 10) <= value <= clock() for clock, began in _IMPORTED_AT
-    )
+    if abs(value - time.time()) < _NEAR_NOW_S:
+        return True
+    # On a machine that has just booted, a monotonic time is as small as a metric may be.
+    return value > _IMPORTED_AT / 2 and bool(_NAMED_AS_A_TIME.search(attribute))
+
+
+@cache
+def _trainers_own_attributes() -> set[str]:
+    """Name the attributes that the stock Trainer's own methods use."""
+    names = set()
+    for method in vars(Trainer).values():
+        if inspect.isfunction(method):
+            for before, this in pairwise(dis.get_instructions(inspect.unwrap(method))):
+                # From Python 3.13, one instruction may load two variables.
+                loaded = (
+                    before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)
+                )
+                if loaded == ("self",) and this.opname in ("LOAD_ATTR", "STORE_ATTR"):
+                    names.add(this.argval)
+    return names
 
 
 def _owner_of(name: str) -> str:

@@ -5,6 +5,7 @@ method that calls it, so they are read from that method's frame.
 """
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -87,7 +88,9 @@ def is_sharded(trainer: Any) -> bool:
 
 def is_in_gathering_loop() -> bool:
     """Tell whether the Trainer's own evaluation loop is calling, which keeps the ranks in step."""
-    return _trainers_frame("observed_num_examples") is not None
+    # Reading that frame's variables would keep its tensors alive, so only their names are read.
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any("observed_num_examples" in frame.f_code.co_varnames for frame, _ in frames)
 
 
 def _trainers_frame(variable: str) -> FrameType | None:

@@ -8,7 +8,7 @@ sees that a resumed run had finished. So its own loop over the epochs is made to
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -75,6 +75,7 @@ class TrainerLoop:
             batches_per_epoch=self._batches.per_epoch,
         )
         self._saved: RankFile | None = None
+        self._is_known_to_save = False
         if call.resumed:
             self._read_progress(call.resumed)
 
@@ -110,6 +111,7 @@ class TrainerLoop:
         trainer, fresh = self._trainer, self._progress
         self._saved = saved = rank_files.read(folder, trainer.args)
         if saved:
+            self._is_known_to_save = True
             progress = LoopProgress(**saved["progress"])
         else:
             progress = from_trainer_state(trainer, folder, fresh)
@@ -144,6 +146,8 @@ class TrainerLoop:
             self._repeat_epoch_begin()
         if self._saved:
             self._rank_state.restore(self._saved, self._session.attempt.log)
+            # It may hold as much memory as the model does.
+            self._saved = None
         else:
             attributes.restore_exported(trainer, attributes.states_in_trainer_state(trainer))
         trainer._load_rng_state(str(folder))
@@ -221,7 +225,8 @@ class TrainerLoop:
             progress.begin_next_epoch()
 
     def _finish_resumed_epoch(self) -> None:
-        progress, rest = self._progress, None
+        progress = self._progress
+        rest: Iterable[Any] | None
         if progress.data_ended or self._trainer.control.should_training_stop:
             rest = None
         elif not progress.batches and not progress.samples:
@@ -394,7 +399,7 @@ class TrainerLoop:
             return False
         every = self._session.interval_steps
         is_coming = self._save_is_due or self._has_seen_stop or (every and every <= _FIRST_STEPS)
-        return not (is_coming or self._saves.count or self._saved)
+        return not (is_coming or self._saves.count or self._is_known_to_save)
 
     def _prepare_own_files(self) -> Callable[[Path], None]:
         self._saved_at, self._evaluated_since_save = time.monotonic(), False
