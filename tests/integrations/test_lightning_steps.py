@@ -2,9 +2,13 @@
 
 import threading
 import time
+from argparse import Namespace
+from dataclasses import dataclass
 from pathlib import Path
+from pickle import UnpicklingError
 
 import lightning
+import numpy as np
 import pytest
 import torch
 import torchmetrics
@@ -420,13 +424,39 @@ def test_what_cannot_be_saved_fails_at_the_first_step(tmp_path):
 
 
 def test_what_pytorch_would_not_load_is_named_at_the_first_step(tmp_path):
-    class WithPath(Module):
+    class WithCode(Module):
         def on_save_checkpoint(self, checkpoint):
-            checkpoint["data"] = Path("data")
+            checkpoint["activation"] = nn.Tanh()
 
-    Job(job_of(WithPath), tmp_path, kills=[("batch", 2)]).launch()
+    Job(job_of(WithCode), tmp_path, kills=[("batch", 2)]).launch()
     (warning,) = records(tmp_path / "ledger", "finding")
-    assert "PosixPath" in warning["message"]
+    assert "Tanh" in warning["message"]
+
+
+@dataclass
+class Config:
+    data: Path
+
+
+class Configured(Module):
+    """Its checkpoints hold a dataclass, a path, and a learning rate that is a NumPy scalar."""
+
+    def __init__(self, report):
+        super().__init__(report)
+        self.save_hyperparameters({"flags": Namespace(config=Config(Path("data")))})
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.05)
+        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: np.cos(n / 9))]
+
+
+def test_plain_data_in_a_checkpoint_is_loaded(tmp_path):
+    check(job_of(Configured), tmp_path / "run", notices=[MID_EPOCH])
+    assert not records(tmp_path / "run/ledger", "finding")
+    with pytest.raises(UnpicklingError):
+        Job(job_of(Configured), tmp_path / "other").launch(
+            tmp_path / "run/checkpoint-12/checkpoint.ckpt"
+        )
 
 
 @pytest.mark.parametrize(("change", "verdict"), [(0, "same"), (1, "differs")])

@@ -20,7 +20,7 @@ A resume enters the loop at the stage that was saved. The parts are:
 - `snapshots` takes and restores what Lightning leaves out: the place in the `loaders` and their
   `origins`, the running `metrics`, the masks of `pruning`, and attributes other than `histories`.
 - `entry` puts every rank's snapshots in the checkpoint, and `tensors` the large ones beside it.
-- `writing` calls Lightning's own save.
+- `writing` calls Lightning's own save, and `loadable` lets its load take plain data.
 - `progress` reads and sets the loops' counters, and finishes an epoch that a save has cut.
 - `pauses` lets a notice end a validation.
 - `older` resumes from a checkpoint that has no snapshots.

@@ -1,7 +1,7 @@
 """Drive one `trainer.fit`: enter its loop where the checkpoint left it, and save at its stages."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -138,7 +138,7 @@ class Fit:
             self._has_begun = True
             type(loop).on_run_start(loop)
             if self.launch.path:
-                with self.session.attempt.not_training(), self._interruptible():
+                with self._replaying():
                     older.skip_used_batches(trainer)
                 older.put_back(trainer, self.launch.stored)
 
@@ -174,7 +174,7 @@ class Fit:
         if snapshot.stage != "epoch":
             progress.reenter_epoch(trainer)
         if goes_on:
-            with self.session.attempt.not_training(), self._interruptible():
+            with self._replaying():
                 self._loaders.go_back_to(data, same_ranks=same_ranks)
         catch_up()
         self.snapshots.restore(snapshot)
@@ -205,9 +205,12 @@ class Fit:
         if not session.start_training():
             raise Interrupted
 
-    def _interruptible(self) -> AbstractContextManager[None]:
-        """Let a notice end a block in which nothing is unsaved, at any moment."""
-        return self.session.attempt.interruptible() if self._may_interrupt else nullcontext()
+    @contextmanager
+    def _replaying(self) -> Iterator[None]:
+        with self.session.replaying():
+            yield
+        if self.session.should_stop:
+            raise Interrupted
 
     def _has_more_to_do(self, before_end: Snapshot) -> bool:
         """Tell whether the script now asks for more than the run that ended had done."""
@@ -288,10 +291,8 @@ class Fit:
             is_saved = self._save(Entry(self.snapshots.take("validated")))
         self._loaders.end_epoch()
         pause.begin()
-        if is_saved:
-            with self._interruptible():
-                self.snapshots.metrics.end_epoch(run_hooks)
-        else:
+        may_leave = is_saved and self._may_interrupt
+        with self.session.attempt.interruptible() if may_leave else nullcontext():
             self.snapshots.metrics.end_epoch(run_hooks)
         pause.could_stop_here()
 
@@ -358,7 +359,7 @@ class Fit:
         """Find out after the first step, and not at the first save, whether all can be saved."""
         self._has_rehearsed = True
         attempt = self.session.attempt
-        with attempt.not_training(), leaving_rng_alone():
+        with attempt.not_training(), leaving_rng_alone(), self.launch.allowing_classes():
             checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
             classes = self.session.ranks.run_on_rank_0(partial(writing.rehearse, checkpoint))
         if classes and self.launch.weights_only is not False and self._trainer.is_global_zero:

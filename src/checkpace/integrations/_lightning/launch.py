@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -17,7 +18,7 @@ from checkpace._pacing import signals
 from checkpace._pacing.settings import read_settings
 from checkpace._store.settings import ScriptSettings, data_settings
 from checkpace._store.state import unlisted
-from checkpace.integrations._lightning import entry, pruning, snapshots
+from checkpace.integrations._lightning import entry, loadable, pruning, snapshots
 from checkpace.integrations._lightning.loaders import Loaders
 from checkpace.integrations._lightning.patches import Patches
 from checkpace.integrations._lightning.pauses import SanityCheck
@@ -67,7 +68,13 @@ class Launch:
     @property
     def is_from_this_folder(self) -> bool:
         """Whether the checkpoint is one of this run's, and not another's that it starts from."""
-        return bool(self.path and self.path.parents[1] == self._options.folder().path.resolve())
+        return bool(self.path and self.path.parent.parent == self._options.folder().path.resolve())
+
+    def allowing_classes(self) -> AbstractContextManager[None]:
+        """Let this run's own checkpoints hold plain data, unless the script says what to load."""
+        if self.weights_only is None:
+            return loadable.allowing_plain_data(self._trainer)
+        return nullcontext()
 
     def note_settings(self) -> None:
         """Read the script's settings, before Lightning restores the optimizers over them."""
@@ -106,7 +113,8 @@ class Launch:
         self.weights_only = weights_only
         self.loaders.waits_for_resume = bool(path)
         began, self._is_loading = perf_counter(), True
-        load(path, weights_only)
+        with self.allowing_classes() if self.is_from_this_folder else nullcontext():
+            load(path, weights_only)
         self._load_s, self._is_loading = perf_counter() - began, False
 
     def _restore_model(self, restore: Callable[[], None]) -> None:
