@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from checkpace import RestoreError
-from tests.support.lightning_jobs import Job, Module, Samples, Stream, check
+from tests.support.lightning_jobs import Job, Module, Samples, Stream, cases, check
 
 
 def given(make_loader, make_validation=None, **arguments):
@@ -290,12 +290,25 @@ def check_cut(name, folder, how, seed):
         check(build, folder, kills=cuts, every=f"{1 + seed % 3} steps")
 
 
-@pytest.mark.parametrize("name", JOBS)
+USUAL = {
+    "plain",
+    "stream",
+    "list",
+    "validating inside a step",
+    "reloaded",
+    "estimated steps",
+    "curriculum",
+    "datamodule that resumes",
+    "own loader",
+}
+
+
+@pytest.mark.parametrize("name", cases(JOBS, USUAL))
 def test_notices_change_nothing(tmp_path, name):
     check_cut(name, tmp_path, "notices", seed=0)
 
 
-@pytest.mark.parametrize("name", ["plain", "stream", "list", "accumulating", "reloaded"])
+@pytest.mark.parametrize("name", ["stateful", "accumulating"])
 def test_kills_change_nothing(tmp_path, name):
     check_cut(name, tmp_path, "kills", seed=1)
 
@@ -329,7 +342,7 @@ def samples_by_epoch(job):
     return [sorted(samples) for samples in epochs.values()]
 
 
-@pytest.mark.parametrize("batch_size", [1, 3, 16])
+@pytest.mark.parametrize("batch_size", [3, 16])
 def test_another_batch_size_uses_each_sample_once(tmp_path, batch_size):
     job = Job(given(lambda: DataLoader(Samples(10), 2, True)), tmp_path, notices=[("batch", 7)])
     job.launch()

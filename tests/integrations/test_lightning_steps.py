@@ -24,7 +24,16 @@ from checkpace import InputError, SaveError
 from checkpace.integrations._lightning import pauses
 from checkpace.integrations.lightning import CheckpaceCallback
 from tests.support.jobs import records
-from tests.support.lightning_jobs import QUIET, Job, Module, Samples, assert_same, check, noise
+from tests.support.lightning_jobs import (
+    QUIET,
+    Job,
+    Module,
+    Samples,
+    assert_same,
+    cases,
+    check,
+    noise,
+)
 
 MID_EPOCH, EPOCHS_LAST, IN_VALIDATION = ("batch", 6), ("batch", 8), ("validation", 8, 1)
 
@@ -260,7 +269,10 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("name", JOBS)
+USUAL = {"hooks", "ema", "swa", "plateau on a torchmetric", "two optimizers", "unlisted", "pruning"}
+
+
+@pytest.mark.parametrize("name", cases(JOBS, USUAL))
 def test_all_of_a_step_is_done_once(tmp_path, name):
     notices = [("batch", 4), MID_EPOCH, IN_VALIDATION]
     whole, cut = check(JOBS[name], tmp_path, notices=notices)
@@ -276,7 +288,10 @@ def test_a_kill_after_every_step(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["hooks", "ema", "swa", "swa with batch norm", "own average", "pruning"]
+    "name",
+    cases(
+        ["hooks", "ema", "swa", "swa with batch norm", "own average", "pruning"], {"hooks", "ema"}
+    ),
 )
 def test_a_finished_run_keeps_its_final_weights(tmp_path, name):
     whole, job = check(JOBS[name], tmp_path)
@@ -291,7 +306,9 @@ def test_a_kill_in_on_train_end_loses_no_step(tmp_path):
     assert cut.log[-3:] == [("epoch end", 12), ("train end", 12), ("train end", 12)]
 
 
-@pytest.mark.parametrize("name", ["hooks", "ema", "own average", "plateau on an epoch's mean"])
+@pytest.mark.parametrize(
+    "name", cases(["hooks", "ema", "own average", "plateau on an epoch's mean"], {"hooks"})
+)
 @pytest.mark.parametrize("limit", [{"max_steps": 6}, {"max_steps": 8}, {"max_epochs": 1}], ids=str)
 def test_raising_a_limit_gives_the_longer_run(tmp_path, name, limit):
     whole = Job(JOBS[name]).finish(max_steps=11)

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 import lightning
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -162,6 +163,11 @@ class Job:
     @property
     def weights(self):
         return frozen(self.module)
+
+
+def cases(names, usual):
+    """Make a test's parameters. All but the `usual` ones are left to `make test-all`."""
+    return [name if name in usual else pytest.param(name, marks=pytest.mark.long) for name in names]
 
 
 def seed(number):

@@ -146,24 +146,49 @@ class Fit:
             run()
 
     def _resume(self, run: Callable[[], None], saved: Entry) -> None:
-        """Go on from the stage at which the checkpoint was saved."""
-        trainer, loop, snapshot = self._trainer, self._loop, saved.now
-        is_past_the_limit = progress.reached(trainer.current_epoch, trainer.max_epochs)
-        if not trainer.limit_train_batches or (is_past_the_limit and not saved.before_end):
+        """Choose the snapshot to go on from, and do all that is still to do after it."""
+        trainer, before_end = self._trainer, saved.before_end
+        if not trainer.limit_train_batches:
             return
-        goes_on = saved.before_end is None or self._has_more_to_do(saved.before_end)
-        if saved.before_end and goes_on:
-            snapshot = saved.before_end
-            self.snapshots.rewind(snapshot)
-        data, same_ranks = snapshot.mine["data"], snapshot.generators is not None
-        catch_up = self._loaders.make_again(data, same_ranks=same_ranks)
-        if saved.finished and not goes_on:
+        if before_end is None:
+            if not progress.reached(trainer.current_epoch, trainer.max_epochs):
+                self._train_on_from(saved.now, run)
+        elif self._has_more_to_do(before_end):
+            self.snapshots.rewind(before_end)
+            self._train_on_from(before_end, run)
+        elif saved.finished:
+            catch_up = self._make_loaders(saved.now)
             catch_up()
-            self.snapshots.restore(snapshot)
-            trainer.should_stop = snapshot.loop["should_stop"]
-            if trainer.is_global_zero:
-                LOG.warning("checkpace: this run finished at step %s.", trainer.global_step)
-            return
+            self.snapshots.restore(saved.now)
+            trainer.should_stop = saved.now.loop["should_stop"]
+            if trainer.is_global_zero and not self.launch.is_quiet:
+                LOG.warning("checkpace: This run finished at step %s.", trainer.global_step)
+        else:
+            # The last launch ended in `on_train_end`.
+            self._enter_at(saved.now, find_place=False)
+            replaced_weights = before_end.large.get("weights", {})
+            before_end.large["weights"] = self._weights_at_stake() | replaced_weights
+            self._before_end = before_end
+            self._loop.on_run_end()
+
+    def _train_on_from(self, snapshot: Snapshot, run: Callable[[], None]) -> None:
+        """Finish the snapshot's batch and its epoch, and leave the later epochs to Lightning."""
+        self._enter_at(snapshot, find_place=True)
+        if snapshot.stage == "batch":
+            self._is_saved = True
+            progress.finish_batch(self._trainer, validate=snapshot.loop["validate"])
+        if snapshot.stage != "epoch":
+            progress.finish_epoch(self._trainer)
+        if self._loop.done:
+            self._loop.on_run_end()
+        else:
+            with overridden(self._loop, "on_run_start", do_nothing):
+                run()
+
+    def _enter_at(self, snapshot: Snapshot, *, find_place: bool) -> None:
+        """Begin training as Lightning does, and then put everything as it was at the snapshot."""
+        trainer, loop = self._trainer, self._loop
+        catch_up = self._make_loaders(snapshot)
         self._start_session()
         # A validation loader that had not been made yet is made when its validation comes.
         with overridden(loop.epoch_loop.val_loop, "setup_data", do_nothing):
@@ -173,27 +198,15 @@ class Fit:
         loop.reset()
         if snapshot.stage != "epoch":
             progress.reenter_epoch(trainer)
-        if goes_on:
+        if find_place:
             with self._replaying():
-                self._loaders.go_back_to(data, same_ranks=same_ranks)
+                self._loaders.go_back_to(snapshot.mine["data"], same_ranks=snapshot.has_same_ranks)
         catch_up()
         self.snapshots.restore(snapshot)
         trainer.should_stop |= self._was_stopped(snapshot)
 
-        if snapshot.stage == "batch":
-            self._is_saved = True
-            progress.finish_batch(trainer, validate=snapshot.loop["validate"])
-        if snapshot.stage != "epoch":
-            progress.finish_epoch(trainer)
-        if not goes_on and saved.before_end:
-            weights = saved.before_end.large.get("weights", {})
-            self._before_end = saved.before_end
-            self._before_end.large["weights"] = self._weights_at_stake() | weights
-        if not goes_on or loop.done:
-            loop.on_run_end()
-            return
-        with overridden(loop, "on_run_start", do_nothing):
-            run()
+    def _make_loaders(self, snapshot: Snapshot) -> Callable[[], None]:
+        return self._loaders.make_again(snapshot.mine["data"], same_ranks=snapshot.has_same_ranks)
 
     def _start_session(self) -> None:
         self._session = session = self.launch.start_session()

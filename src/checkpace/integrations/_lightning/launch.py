@@ -37,6 +37,7 @@ class Launch:
     ) -> None:
         self._trainer, self._options, self._latest = trainer, options, latest
         self._pacing = pacing = read_settings(options.pacing)
+        self.is_quiet = pacing.quiet
         # The session has a group of its own, which a notice that ends a replay leaves in order.
         timeout_s = gloo.job_timeout_s() or _TIMEOUT_S
         self.ranks = Ranks(distributed=pacing.distributed, timeout_s=timeout_s)

@@ -38,6 +38,11 @@ class Snapshot:
     """The small things that Lightning saves itself, where they must be taken back later."""
 
     @property
+    def has_same_ranks(self) -> bool:
+        """Whether as many ranks took it as there are now."""
+        return self.generators is not None
+
+    @property
     def stage(self) -> Stage:
         return self.loop["stage"]  # type: ignore[no-any-return]
 
