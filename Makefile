@@ -1,20 +1,24 @@
 PYTHON ?= python3
 # These tests aim kills at moments or time planted delays, so they have the machine to themselves.
-ALONE = (drill and not planted_fault and not test_docs) or planted_costs
+ALONE = test_timed_drills or planted_costs
 
-.PHONY: demo test test-all test-oldest test-oldest-extras quick lint generated bench
+.PHONY: demo test test-thorough test-all test-oldest test-oldest-extras quick lint generated bench
 
 demo: .venv/base
 	.venv/bin/checkpace plan examples/generated-sacct.txt --gpus 256 \
 		--save 90s --restore 5m --current 15m --size 800GB --keep 2
 
 # By default the files with few tests go last. They are the slow ones, and would leave a core idle.
-test: .venv/dev
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
-		-m "not long" -k "not ($(ALONE))"
-	.venv/bin/pytest -m "not long" -k "$(ALONE)"
+PYTEST = .venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-test-all: test
+test: .venv/dev
+	$(PYTEST) -m "not (long or thorough)" -k "not ($(ALONE))"
+	.venv/bin/pytest -m "not (long or thorough)" -k "$(ALONE)"
+
+test-thorough: .venv/dev
+	$(PYTEST) -m "thorough and not long"
+
+test-all: test test-thorough
 	.venv/bin/pytest -m long
 
 test-oldest: .venv/bin/uv
@@ -24,7 +28,7 @@ test-oldest-extras: .venv/bin/uv
 	.ci/oldest extras
 
 quick: .venv/dev
-	.venv/bin/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: .venv/dev
 	.venv/bin/ruff check

@@ -69,6 +69,7 @@ def serve(options, mode="", **more):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_criu_a_sleep_mode_and_a_fake_restore_against_one_baseline(options, criu, write):
     found = serve(
         options,

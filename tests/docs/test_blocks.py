@@ -41,13 +41,15 @@ def reader(tmp_path, monkeypatch):
     return Reader(monkeypatch)
 
 
+def marks_of(page):
+    if page.name == "drill.md":
+        return [pytest.mark.slow, pytest.mark.thorough]
+    return [pytest.mark.slow] if page.name in SLOW else []
+
+
 @pytest.mark.parametrize(
     "page",
-    [
-        pytest.param(page, id=page.name, marks=pytest.mark.slow if page.name in SLOW else ())
-        for page in PAGES
-        if any(blocks(page))
-    ],
+    [pytest.param(page, id=page.name, marks=marks_of(page)) for page in PAGES if any(blocks(page))],
 )
 def test_docs_page_runs(page, reader):
     reader.names |= GIVEN.get(page.name, dict)()

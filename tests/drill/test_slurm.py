@@ -12,7 +12,7 @@ from tests.support import slurm as cluster
 from tests.support.drills import SAVED, script
 from tests.support.services import require
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 DRILL = [sys.executable, "-m", "checkpace", "drill", "--json", "--kills=1", f"--saved={SAVED}"]
 SLOW = ["--pace=0.03", "--write=0.1", "--steps=30", "--every=6"]
 

@@ -8,6 +8,7 @@ pytest.importorskip("atheris", reason="Atheris is built for Linux on x86-64 only
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("group", campaign.groups())
 def test_each_input_is_read_or_refused(group, tmp_path):
     # Each report takes Matplotlib about a second.
@@ -21,6 +22,7 @@ def test_each_input_is_read_or_refused(group, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_planted_faults_are_caught(tmp_path):
     chosen = [f"tests.fuzz.planted.{name}" for name in ("crash", "hang", "allocation", "refusal")]
     caps = ["-timeout=3", "-rss_limit_mb=250"]

@@ -52,6 +52,7 @@ def train(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_other_host_is_soon_gone_and_a_relaunch_resumes(tmp_path):
     with two_hosts() as hosts:
         survivor, doomed = hosts.torchrun("tests.hosts.test_host_death", tmp_path)

@@ -7,6 +7,7 @@ from tests.support.services import require
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_no_writer_loses_a_checkpoint_unless_fsync_is_off():
     require(not power_cuts.obstacle(), power_cuts.obstacle())
     synced, control = power_cuts.measure(cuts=8, control_cuts=4)

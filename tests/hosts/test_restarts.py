@@ -19,7 +19,7 @@ from tests.support import jobs
 from tests.support.object_stores import free_ports
 from tests.support.processes import call
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 
 def join_without_connecting():

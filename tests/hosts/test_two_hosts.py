@@ -22,7 +22,7 @@ from benchmarks.writers import WRITERS, statuses
 from tests.support.hosts import two_hosts
 from tests.support.mounts import caching_mount
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("writer", WRITERS)]
+pytestmark = [pytest.mark.slow, pytest.mark.thorough, pytest.mark.parametrize("writer", WRITERS)]
 SIZE = 300_000
 
 

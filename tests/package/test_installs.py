@@ -18,7 +18,7 @@ from tests.support.object_stores import NO_METADATA
 from tests.support.samples import SAMPLES
 from tests.support.services import require
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 USER_SCRIPT = """\
 import checkpace
 

@@ -13,7 +13,7 @@ from tests.support import slurm as cluster
 from tests.support.jobs import EXAMPLES, records
 from tests.support.services import require
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 FLAGS = ["--steps=250", "--workers=0", "--every=2s"]
 COLUMNS = "JobID,State,Submit,Start,End,Elapsed,Timelimit,NNodes,AllocTRES,ExitCode"
 

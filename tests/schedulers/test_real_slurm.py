@@ -11,7 +11,7 @@ from tests.support.logs import attempts, codes, read
 from tests.support.services import require
 from tests.support.slurm import EVENT_COLUMNS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 COLUMNS = "JobID,JobName,State,Start,End,Elapsed,NNodes,AllocTRES,NodeList"
 WIDE = "JobID,JobName%30,State%20,Start,End,Elapsed,NNodes,AllocTRES%80,NodeList%70"

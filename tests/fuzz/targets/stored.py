@@ -140,7 +140,8 @@ def use(files, scratch):
     state = new_state(0)
     try:
         with Store(folder.parent, read_only=True) as store:
-            assert store.restore(state) == listed.step
+            # A folder may have been renamed, so the manifest has the last word on the step.
+            assert store.restore(state) == json.loads(files[MANIFEST])["checkpoint"]["step"]
     except RestoreError as error:
         refusal = error
     else:

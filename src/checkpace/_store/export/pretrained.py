@@ -148,10 +148,8 @@ class PretrainedWriter:
         self, kind: Any, configs: Mapping[str, Any], keys: Mapping[str, str]
     ) -> dict[str, dict[str, Tensor]]:
         """Put the adapters on an empty base model, and ask PEFT what it would save of each."""
-        try:
+        with needing("peft"):
             import peft
-        except ModuleNotFoundError:
-            raise InputError("To export an adapter, install PEFT: pip install peft") from None
         model: Any = None
         for name, saved in configs.items():
             if saved["peft_type"] == "XLORA":
