@@ -2,9 +2,13 @@
 
 import threading
 import time
+from argparse import Namespace
+from dataclasses import dataclass
 from pathlib import Path
+from pickle import UnpicklingError
 
 import lightning
+import numpy as np
 import pytest
 import torch
 import torchmetrics
@@ -20,7 +24,16 @@ from checkpace import InputError, SaveError
 from checkpace.integrations._lightning import pauses
 from checkpace.integrations.lightning import CheckpaceCallback
 from tests.support.jobs import records
-from tests.support.lightning_jobs import QUIET, Job, Module, Samples, assert_same, check, noise
+from tests.support.lightning_jobs import (
+    QUIET,
+    Job,
+    Module,
+    Samples,
+    assert_same,
+    cases,
+    check,
+    noise,
+)
 
 MID_EPOCH, EPOCHS_LAST, IN_VALIDATION = ("batch", 6), ("batch", 8), ("validation", 8, 1)
 
@@ -256,7 +269,10 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("name", JOBS)
+USUAL = {"hooks", "ema", "swa", "plateau on a torchmetric", "two optimizers", "unlisted", "pruning"}
+
+
+@pytest.mark.parametrize("name", cases(JOBS, USUAL))
 def test_all_of_a_step_is_done_once(tmp_path, name):
     notices = [("batch", 4), MID_EPOCH, IN_VALIDATION]
     whole, cut = check(JOBS[name], tmp_path, notices=notices)
@@ -272,7 +288,10 @@ def test_a_kill_after_every_step(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["hooks", "ema", "swa", "swa with batch norm", "own average", "pruning"]
+    "name",
+    cases(
+        ["hooks", "ema", "swa", "swa with batch norm", "own average", "pruning"], {"hooks", "ema"}
+    ),
 )
 def test_a_finished_run_keeps_its_final_weights(tmp_path, name):
     whole, job = check(JOBS[name], tmp_path)
@@ -287,7 +306,9 @@ def test_a_kill_in_on_train_end_loses_no_step(tmp_path):
     assert cut.log[-3:] == [("epoch end", 12), ("train end", 12), ("train end", 12)]
 
 
-@pytest.mark.parametrize("name", ["hooks", "ema", "own average", "plateau on an epoch's mean"])
+@pytest.mark.parametrize(
+    "name", cases(["hooks", "ema", "own average", "plateau on an epoch's mean"], {"hooks"})
+)
 @pytest.mark.parametrize("limit", [{"max_steps": 6}, {"max_steps": 8}, {"max_epochs": 1}], ids=str)
 def test_raising_a_limit_gives_the_longer_run(tmp_path, name, limit):
     whole = Job(JOBS[name]).finish(max_steps=11)
@@ -420,13 +441,39 @@ def test_what_cannot_be_saved_fails_at_the_first_step(tmp_path):
 
 
 def test_what_pytorch_would_not_load_is_named_at_the_first_step(tmp_path):
-    class WithPath(Module):
+    class WithCode(Module):
         def on_save_checkpoint(self, checkpoint):
-            checkpoint["data"] = Path("data")
+            checkpoint["activation"] = nn.Tanh()
 
-    Job(job_of(WithPath), tmp_path, kills=[("batch", 2)]).launch()
+    Job(job_of(WithCode), tmp_path, kills=[("batch", 2)]).launch()
     (warning,) = records(tmp_path / "ledger", "finding")
-    assert "PosixPath" in warning["message"]
+    assert "Tanh" in warning["message"]
+
+
+@dataclass
+class Config:
+    data: Path
+
+
+class Configured(Module):
+    """Its checkpoints hold a dataclass, a path, and a learning rate that is a NumPy scalar."""
+
+    def __init__(self, report):
+        super().__init__(report)
+        self.save_hyperparameters({"flags": Namespace(config=Config(Path("data")))})
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.05)
+        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: np.cos(n / 9))]
+
+
+def test_plain_data_in_a_checkpoint_is_loaded(tmp_path):
+    check(job_of(Configured), tmp_path / "run", notices=[MID_EPOCH])
+    assert not records(tmp_path / "run/ledger", "finding")
+    with pytest.raises(UnpicklingError):
+        Job(job_of(Configured), tmp_path / "other").launch(
+            tmp_path / "run/checkpoint-12/checkpoint.ckpt"
+        )
 
 
 @pytest.mark.parametrize(("change", "verdict"), [(0, "same"), (1, "differs")])

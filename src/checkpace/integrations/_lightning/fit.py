@@ -1,7 +1,7 @@
 """Drive one `trainer.fit`: enter its loop where the checkpoint left it, and save at its stages."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -138,7 +138,7 @@ class Fit:
             self._has_begun = True
             type(loop).on_run_start(loop)
             if self.launch.path:
-                with self.session.attempt.not_training(), self._interruptible():
+                with self._replaying():
                     older.skip_used_batches(trainer)
                 older.put_back(trainer, self.launch.stored)
 
@@ -146,24 +146,49 @@ class Fit:
             run()
 
     def _resume(self, run: Callable[[], None], saved: Entry) -> None:
-        """Go on from the stage at which the checkpoint was saved."""
-        trainer, loop, snapshot = self._trainer, self._loop, saved.now
-        is_past_the_limit = progress.reached(trainer.current_epoch, trainer.max_epochs)
-        if not trainer.limit_train_batches or (is_past_the_limit and not saved.before_end):
+        """Choose the snapshot to go on from, and do all that is still to do after it."""
+        trainer, before_end = self._trainer, saved.before_end
+        if not trainer.limit_train_batches:
             return
-        goes_on = saved.before_end is None or self._has_more_to_do(saved.before_end)
-        if saved.before_end and goes_on:
-            snapshot = saved.before_end
-            self.snapshots.rewind(snapshot)
-        data, same_ranks = snapshot.mine["data"], snapshot.generators is not None
-        catch_up = self._loaders.make_again(data, same_ranks=same_ranks)
-        if saved.finished and not goes_on:
+        if before_end is None:
+            if not progress.reached(trainer.current_epoch, trainer.max_epochs):
+                self._train_on_from(saved.now, run)
+        elif self._has_more_to_do(before_end):
+            self.snapshots.rewind(before_end)
+            self._train_on_from(before_end, run)
+        elif saved.finished:
+            catch_up = self._make_loaders(saved.now)
             catch_up()
-            self.snapshots.restore(snapshot)
-            trainer.should_stop = snapshot.loop["should_stop"]
-            if trainer.is_global_zero:
-                LOG.warning("checkpace: this run finished at step %s.", trainer.global_step)
-            return
+            self.snapshots.restore(saved.now)
+            trainer.should_stop = saved.now.loop["should_stop"]
+            if trainer.is_global_zero and not self.launch.is_quiet:
+                LOG.warning("checkpace: This run finished at step %s.", trainer.global_step)
+        else:
+            # The last launch ended in `on_train_end`.
+            self._enter_at(saved.now, find_place=False)
+            replaced_weights = before_end.large.get("weights", {})
+            before_end.large["weights"] = self._weights_at_stake() | replaced_weights
+            self._before_end = before_end
+            self._loop.on_run_end()
+
+    def _train_on_from(self, snapshot: Snapshot, run: Callable[[], None]) -> None:
+        """Finish the snapshot's batch and its epoch, and leave the later epochs to Lightning."""
+        self._enter_at(snapshot, find_place=True)
+        if snapshot.stage == "batch":
+            self._is_saved = True
+            progress.finish_batch(self._trainer, validate=snapshot.loop["validate"])
+        if snapshot.stage != "epoch":
+            progress.finish_epoch(self._trainer)
+        if self._loop.done:
+            self._loop.on_run_end()
+        else:
+            with overridden(self._loop, "on_run_start", do_nothing):
+                run()
+
+    def _enter_at(self, snapshot: Snapshot, *, find_place: bool) -> None:
+        """Begin training as Lightning does, and then put everything as it was at the snapshot."""
+        trainer, loop = self._trainer, self._loop
+        catch_up = self._make_loaders(snapshot)
         self._start_session()
         # A validation loader that had not been made yet is made when its validation comes.
         with overridden(loop.epoch_loop.val_loop, "setup_data", do_nothing):
@@ -173,27 +198,15 @@ class Fit:
         loop.reset()
         if snapshot.stage != "epoch":
             progress.reenter_epoch(trainer)
-        if goes_on:
-            with self.session.attempt.not_training(), self._interruptible():
-                self._loaders.go_back_to(data, same_ranks=same_ranks)
+        if find_place:
+            with self._replaying():
+                self._loaders.go_back_to(snapshot.mine["data"], same_ranks=snapshot.has_same_ranks)
         catch_up()
         self.snapshots.restore(snapshot)
         trainer.should_stop |= self._was_stopped(snapshot)
 
-        if snapshot.stage == "batch":
-            self._is_saved = True
-            progress.finish_batch(trainer, validate=snapshot.loop["validate"])
-        if snapshot.stage != "epoch":
-            progress.finish_epoch(trainer)
-        if not goes_on and saved.before_end:
-            weights = saved.before_end.large.get("weights", {})
-            self._before_end = saved.before_end
-            self._before_end.large["weights"] = self._weights_at_stake() | weights
-        if not goes_on or loop.done:
-            loop.on_run_end()
-            return
-        with overridden(loop, "on_run_start", do_nothing):
-            run()
+    def _make_loaders(self, snapshot: Snapshot) -> Callable[[], None]:
+        return self._loaders.make_again(snapshot.mine["data"], same_ranks=snapshot.has_same_ranks)
 
     def _start_session(self) -> None:
         self._session = session = self.launch.start_session()
@@ -205,9 +218,12 @@ class Fit:
         if not session.start_training():
             raise Interrupted
 
-    def _interruptible(self) -> AbstractContextManager[None]:
-        """Let a notice end a block in which nothing is unsaved, at any moment."""
-        return self.session.attempt.interruptible() if self._may_interrupt else nullcontext()
+    @contextmanager
+    def _replaying(self) -> Iterator[None]:
+        with self.session.replaying():
+            yield
+        if self.session.should_stop:
+            raise Interrupted
 
     def _has_more_to_do(self, before_end: Snapshot) -> bool:
         """Tell whether the script now asks for more than the run that ended had done."""
@@ -288,10 +304,8 @@ class Fit:
             is_saved = self._save(Entry(self.snapshots.take("validated")))
         self._loaders.end_epoch()
         pause.begin()
-        if is_saved:
-            with self._interruptible():
-                self.snapshots.metrics.end_epoch(run_hooks)
-        else:
+        may_leave = is_saved and self._may_interrupt
+        with self.session.attempt.interruptible() if may_leave else nullcontext():
             self.snapshots.metrics.end_epoch(run_hooks)
         pause.could_stop_here()
 
@@ -358,7 +372,7 @@ class Fit:
         """Find out after the first step, and not at the first save, whether all can be saved."""
         self._has_rehearsed = True
         attempt = self.session.attempt
-        with attempt.not_training(), leaving_rng_alone():
+        with attempt.not_training(), leaving_rng_alone(), self.launch.allowing_classes():
             checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
             classes = self.session.ranks.run_on_rank_0(partial(writing.rehearse, checkpoint))
         if classes and self.launch.weights_only is not False and self._trainer.is_global_zero:
