@@ -17,7 +17,7 @@ import pytest
 
 import checkpace
 from checkpace import InputError
-from checkpace._bench.training.engines import KNOWN
+from checkpace._bench.training.engines import ALL, KNOWN
 from checkpace._report.terminal import render
 from tests.bench import warm_workers
 from tests.support import jobs, object_stores
@@ -110,7 +110,7 @@ def test_the_clocks_find_planted_costs(warm, storage):
 def test_every_engine_gives_the_state_back(warm, storage, workload, ranks):
     found, done = launched(*command(workload, "all", ranks=ranks), "--storage", storage)
     outcome = itemgetter("engine", "error", "identical")
-    assert list(map(outcome, found["results"])) == [(name, None, True) for name in KNOWN]
+    assert list(map(outcome, found["results"])) == [(name, None, True) for name in ALL]
     assert done.returncode == 0
     assert (found["workload"]["ranks"], found["inputs"]["baseline"]) == (ranks or 1, "torch-save")
     assert found["workload"]["parameters"] == (918_144 if ranks else 64 * 32 + 64)
@@ -119,6 +119,14 @@ def test_every_engine_gives_the_state_back(warm, storage, workload, ranks):
     if ranks:
         # No engine wrote a shard twice, or left one out.
         assert all(0.85 < result["bytes"] / 12_854_084 < 1.1 for result in found["results"])
+
+
+@pytest.mark.long
+def test_the_engines_that_are_asked_for_by_name_give_the_state_back(storage):
+    names = [name for name in KNOWN if name not in ALL]
+    found, _ = launched(*command("tiny", *names), "--storage", storage)
+    outcome = itemgetter("engine", "error", "identical")
+    assert list(map(outcome, found["results"])) == [(name, None, True) for name in names]
 
 
 def test_replicas_and_a_rank_that_dies(warm, storage):

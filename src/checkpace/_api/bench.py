@@ -61,10 +61,10 @@ def _known_or_own(given: str, flag: str, known: Iterable[str], form: str) -> str
 
 
 def _engines_named(given: str, flag: str) -> list[str]:
-    """Return the engine of this name, or every engine for "all", if they are installed."""
+    """Return the engine of this name, or those that "all" stands for, if they are installed."""
     chosen = _known_or_own(given, flag, [*engines.KNOWN, "all"], "module:Class")
-    names = list(engines.KNOWN) if chosen == "all" else [chosen]
+    names = list(engines.ALL) if chosen == "all" else [chosen]
     for name in names:
         if name in engines.KNOWN and not engines.is_installed(name):
-            raise not_installed(engines.KNOWN[name].package, "bench")
+            raise not_installed(engines.KNOWN[name].package, engines.KNOWN[name].extra)
     return names

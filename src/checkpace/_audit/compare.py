@@ -20,7 +20,10 @@ _WORKLOADS = {
     "llama-405b": 406e9,
     "llama-1t": 1.38e12,
 }
-_ENGINES = ("torch-save", "checkpace", "safetensors", "dcp", "dcp-async", "tensorizer", "orbax")
+_ENGINES = (
+    *("torch-save", "checkpace", "safetensors", "dcp", "dcp-async", "tensorizer", "orbax"),
+    *("torch-checkpointing", "transformers", "lightning"),
+)
 _IN_MEMORY = re.compile(r"(?i)tmpfs|\bd?ram(?:disk|fs)?\b|memory|/dev/shm")
 _MAX_SIZE_RATIO = 1.25
 

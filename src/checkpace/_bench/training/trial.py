@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from checkpace._bench.training import engines, own, trees, workloads
+from checkpace._bench.training.engines.trainers import TrainerEngine
 from checkpace._bench.training.lockstep import (
     STEPS_AFTER_A_START,
     RankBarrier,
@@ -44,6 +45,8 @@ class EngineTrial:
         self._barrier = RankBarrier()
         self._steps = StepTimer(step, self._barrier)
         self._engine = _make_engine(engine)
+        if isinstance(self._engine, TrainerEngine):
+            self._engine.set_up(self._state)
         takes_urls = getattr(self._engine, "takes_urls", False)
         self._storage = EngineStorage(
             job.locations[0], job.staging, rank, sync, takes_urls=takes_urls

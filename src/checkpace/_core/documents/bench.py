@@ -34,8 +34,8 @@ class BenchInputs(Record):
             "--engine",
             values.names("NAME"),
             Group.WORKLOAD,
-            "checkpace, torch-save, safetensors, dcp, dcp-async, tensorizer, orbax, all, or your "
-            "own module:Class.",
+            "checkpace, torch-save, safetensors, dcp, dcp-async, tensorizer, orbax, or all of "
+            "those; torch-checkpointing, transformers or lightning; or your own module:Class.",
         ),
     ] = ("checkpace", "torch-save", "dcp-async")
     storages: Annotated[

@@ -1,8 +1,9 @@
 """List the built-in engines, without importing them or PyTorch.
 
 An engine has `save(state, folder)`, which returns None or a future, and `load(state, folder)`.
-`store` adapts checkpace's Store to that, `dcp` adapts PyTorch's distributed checkpoints, and
-`files` adapts the libraries that write named tensors from one process.
+`store` adapts checkpace's Store to that, `dcp` adapts PyTorch's distributed checkpoints,
+`files` adapts the libraries that write named tensors from one process, and `trainers` adapts the
+saves of Transformers' Trainer and of Lightning.
 """
 
 import re
@@ -20,6 +21,8 @@ class EngineInfo(NamedTuple):
     package: str
     """The distribution that installs that library."""
     configuration: str
+    extra: str = "bench"
+    """The extra of checkpace that brings the package."""
 
 
 OURS = "checkpace"
@@ -54,7 +57,30 @@ KNOWN = {
         "orbax-checkpoint",
         "its asynchronous StandardCheckpointer, on NumPy views of the tensors",
     ),
+    "torch-checkpointing": EngineInfo(
+        "files:TorchCheckpointingEngine",
+        "torch_checkpointing",
+        "torch-checkpointing",
+        "a CheckpointManager that stages in the call and writes from its own process",
+        extra="torch-checkpointing",
+    ),
+    "transformers": EngineInfo(
+        "trainers:TransformersEngine",
+        "transformers",
+        "transformers",
+        "the Trainer's own save and resume, with its default arguments",
+        extra="transformers",
+    ),
+    "lightning": EngineInfo(
+        "trainers:LightningEngine",
+        "lightning",
+        "lightning",
+        "Trainer.save_checkpoint, with its default CheckpointIO",
+        extra="lightning",
+    ),
 }
+ALL = [name for name, engine in KNOWN.items() if engine.extra == "bench"]
+"""What `--engine all` takes. The others need an extra of their own, and are asked for by name."""
 
 
 def is_installed(name: str) -> bool:

@@ -183,6 +183,34 @@ class TensorizerEngine(TensorFileEngine):
         return dict(self._library.TensorDeserializer(path, device="cpu"))
 
 
+class TorchCheckpointingEngine(TensorFileEngine):
+    """Writes with torch-checkpointing, whose ranks commit together and each write all they hold."""
+
+    maps_files = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        from torch_checkpointing import CheckpointManager
+
+        config: Any = CheckpointManager.Config.with_async_save()
+        # The copy must be complete before the next step changes the state.
+        config.save.staging_config.use_async_staging = False
+        self._manager = config.build()
+
+    def save(self, state: dict[str, Any], folder: str) -> Any:
+        skeleton, files = _split(state)
+        torch.save(skeleton, self._skeleton_path(folder))
+        # It commits by renaming a folder, so that one must not exist yet.
+        return self._manager.save(str(Path(folder, "checkpoint")), files)
+
+    def write(self, named: dict[str, Tensor], path: Path) -> None:
+        raise NotImplementedError("One call to the manager writes all of a rank's files.")
+
+    def read(self, path: Path) -> Mapping[str, Tensor]:
+        file = _SHARED_FILE if path.name == _SHARED_FILE else _RANK_FILE
+        return dict(self._manager.load(path.with_name("checkpoint"), into={file: None})[file])
+
+
 class OrbaxEngine(TensorFileEngine):
     """Writes in the background with Orbax. Each rank is a JAX program of its own, on the CPU."""
 
