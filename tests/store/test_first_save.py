@@ -119,6 +119,12 @@ def test_a_long_history_is_copied_and_a_tensor_in_it_is_found(location):
     assert frozen(restored) == frozen(history())
 
 
+def test_many_tuples_come_back_with_what_json_lacks(round_trip):
+    history = [(n, n / 7, "text", None) for n in range(5000)]
+    history[1500], history[2500], history[3500] = (float("inf"),), (2**70, "\ud800"), ([1], ())
+    assert frozen(round_trip({"h": history}, {"h": None})) == frozen({"h": history})
+
+
 def test_lists_that_hold_one_another_are_refused(location):
     parent = []
     parent += [[parent] for _ in range(300)]

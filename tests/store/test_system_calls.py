@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+import torch
 
 import checkpace
 from benchmarks.soak import KEEP, soak
@@ -27,7 +28,7 @@ def strace(tmp_path):
 def two_saves(location):
     with checkpace.Store(location, keep=1) as store:
         for step in (1, 2):
-            store.save(step, {"a": stamped(step, 10_000_000), "b": stamped(0, 50_000_000)}).wait()
+            store.save(step, {"a": stamped(step, 10_000_000), "b": torch.ones(51_000_000)}).wait()
             (location.parent.parent / f"acknowledged{step}").mkdir(exist_ok=True)
 
 
@@ -47,7 +48,7 @@ def calls(trace):
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_the_order_of_writes_syncs_and_renames(strace, tmp_path, ranks):
     location = tmp_path / "new" / "checkpoints"
-    watched = "trace=write,pwrite64,fsync,fcntl,/^(rename|unlink|mkdir|open)"
+    watched = "trace=write,pwrite64,fsync,fcntl,/^(rename|link|unlink|mkdir|open)"
     call(two_saves, location, ranks=ranks, under=[*strace, "-e", watched])
     traced = [made for made in calls(tmp_path / "trace") if str(tmp_path) in made[1]]
 
@@ -68,7 +69,9 @@ def test_the_order_of_writes_syncs_and_renames(strace, tmp_path, ranks):
         files = {m[0] for _, text, *_ in traced if (m := re.search(rf"{folder}/rank[^>\"]*", text))}
         assert len(files) >= 3
         for file in files:
-            assert synced_between(file, spans("write|pwrite", file)[-1][1], renamed[0])
+            # A link fills the file that it names last.
+            filled = spans("write|pwrite|link", rf"{file}(?!.*/rank)")[-1][1]
+            assert synced_between(file, filled, renamed[0])
             assert synced_between(f"{folder}>", spans("open", file)[0][1], renamed[0])
         draft = next(text for _, text, start, _ in traced if start == renamed[0])
         draft = re.search(r"\.checkpace-\w+", draft)[0]
@@ -85,6 +88,8 @@ def test_the_order_of_writes_syncs_and_renames(strace, tmp_path, ranks):
     assert synced_between(f"{folder}>", renamed[1], retired[0])
     assert synced_between("/step-0+1-[^/]*>", retired[1], spans("unlink", "/step-0+1-.*rank")[0][0])
     assert spans("fcntl", "safetensors.*O_DIRECT")
+    # The unchanged tensor has a file to itself, which the second save links.
+    assert spans("link", "/step-0+1-.*safetensors.*/step-0+2-")
 
 
 def restore_through_errors(location):

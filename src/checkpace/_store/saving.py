@@ -1,7 +1,7 @@
 """The background half of a save: write, commit and prune, in each tier."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -36,8 +36,14 @@ class BackgroundSave:
     settings: Settings
     """Their values at this step."""
     trained_s: float
+    early_files: int
+    """This many of the snapshot's first files are ready. The others are once `copied` is done."""
+    copied: Future[float]
+    """It gives the time that training was blocked for."""
     reused_bytes: int = 0
     """The size of the files that the location took from earlier checkpoints, over all ranks."""
+    _files: dict[str, memoryview] = field(default_factory=dict)
+    _has_looked = False
     _unchanged: dict[str, bytes] = field(default_factory=dict)
     """A digest of each of this rank's files that an earlier checkpoint may hold too."""
     _report: RankReport | None = None
@@ -46,19 +52,11 @@ class BackgroundSave:
 
     def commit(self) -> int:
         """Returns the checkpoint's bytes, once it is durable."""
-        files: dict[str, memoryview] = {}
-        shards = self.snapshot.watch.shards
-
-        def look_at_files() -> None:
-            files.update(self.snapshot.files())
-            for number, digest in self.steadiness.observe(shards, self.snapshot.shards).items():
-                self._unchanged[names.shard_file(self.ranks.rank, number)] = digest
-
-        self.ranks.run_on_all(look_at_files)
-        self.steadiness.regroup(self.ranks, shards)
         if self.local:
+            # What is wrong with the snapshot itself is not the local tier's failure.
+            self._look_at_files()
             try:
-                self._publish(self.local, files)
+                self._publish(self.local)
             except (Lost, Superseded):
                 raise
             except Exception as error:
@@ -72,7 +70,7 @@ class BackgroundSave:
                 )
                 self.local = None
         try:
-            return self._publish_making_room(files)
+            return self._publish_making_room()
         except Superseded as error:
             if self.local and self.local.writer:
                 self.local.writer.abandon(self.name, error)
@@ -114,7 +112,7 @@ class BackgroundSave:
         except OSError as error:
             self.find(not_pruned(self.name.step, explained(error)))
 
-    def _publish_making_room(self, files: dict[str, memoryview]) -> int:
+    def _publish_making_room(self) -> int:
         def prepare() -> None:
             assert self.durable.writer
             self.continuity.prepare(self.name, self.durable.writer)
@@ -126,19 +124,25 @@ class BackgroundSave:
         self.ranks.run_on_rank_0(prepare)
         while True:
             try:
-                return self._publish(self.durable, files)
+                return self._publish(self.durable)
             except OSError as error:
                 if not (is_full(error) and self.ranks.run_on_rank_0(make_room)):
                     raise
 
-    def _publish(self, tier: Tier, files: dict[str, memoryview]) -> int:
+    def _publish(self, tier: Tier) -> int:
         writer, name = tier.writer, self.name
         try:
-            sources = self._begin(tier)
-            size, self._provenance, shared = self.ranks.gather_and_broadcast(
-                lambda: self._write(tier, files, sources),
-                lambda reports: self._summarize(tier, reports),
+            self.ranks.run_on_all(
+                lambda: writer.begin(name, self.continuity.lineage.run) if writer else None
             )
+            with ThreadPoolExecutor(1, thread_name_prefix="checkpace") as pool:
+                early = pool.submit(self._write_early_files, tier)
+                self._look_at_files()
+                sources = self._find_sources(tier)
+                size, self._provenance, shared = self.ranks.gather_and_broadcast(
+                    lambda: self._write(tier, sources, early),
+                    lambda reports: self._summarize(tier, reports),
+                )
             self._count_reused(tier, sources)
             self.ranks.run_on_all(lambda: self._commit(tier, shared))
         except Lost:
@@ -149,13 +153,36 @@ class BackgroundSave:
             raise
         return size
 
-    def _begin(self, tier: Tier) -> Sources:
-        """Make the folder, and find the checkpoints that unchanged files can be taken from."""
+    def _write_early_files(self, tier: Tier) -> None:
+        """Keep the disk busy while training's thread still copies the other files."""
+
+        def write(number: int) -> None:
+            file = names.shard_file(self.ranks.rank, number)
+            tier.location.write(self.name.path(file), self.snapshot.shards[number])
+
+        in_parallel(write, range(self.early_files), tier.location.write_threads)
+
+    def _look_at_files(self) -> None:
+        """Wait for every rank's copy to be whole, and see which files have not changed."""
+        if self._has_looked:
+            return
+        shards = self.snapshot.watch.shards
+
+        def look() -> None:
+            self.copied.result()
+            self._files = self.snapshot.files()
+            for number, digest in self.steadiness.observe(shards, self.snapshot.shards).items():
+                self._unchanged[names.shard_file(self.ranks.rank, number)] = digest
+
+        self.ranks.run_on_all(look)
+        self.steadiness.regroup(self.ranks, shards)
+        self._has_looked = True
+
+    def _find_sources(self, tier: Tier) -> Sources:
+        """Find the checkpoints that unchanged files can be taken from."""
         writer, run = tier.writer, self.continuity.lineage.run
 
-        def begin() -> bool:
-            if writer:
-                writer.begin(self.name, run)
+        def wants_sources() -> bool:
             return bool(self._unchanged) and tier.reuse.is_possible
 
         def find(wanted: list[bool]) -> Sources:
@@ -164,7 +191,7 @@ class BackgroundSave:
             keep = 1 if tier is self.local else writer.retention.keep
             return reuse.find_sources(tier.catalog, self.name, run, keep)
 
-        sources = self.ranks.gather_and_broadcast(begin, find)
+        sources = self.ranks.gather_and_broadcast(wants_sources, find)
         tier.reuse.begin(sources)
         return sources
 
@@ -179,8 +206,8 @@ class BackgroundSave:
         if tier.writer:
             tier.writer.linked_bytes = outcome.bytes
 
-    def _write(self, tier: Tier, files: dict[str, memoryview], sources: Sources) -> RankReport:
-        location = tier.location
+    def _write(self, tier: Tier, sources: Sources, early: Future[None]) -> RankReport:
+        location, files = tier.location, self._files
 
         def store(file: str) -> None:
             if digest := self._unchanged.get(file):
@@ -192,11 +219,13 @@ class BackgroundSave:
             report = pool.submit(
                 lambda: self._report or self.snapshot.report(files, alone=self.ranks.size == 1)
             )
-            largest_first = sorted(files, key=lambda file: -len(files[file]))
+            rest = list(files)[self.early_files :]
+            largest_first = sorted(rest, key=lambda file: -len(files[file]))
             try:
                 in_parallel(store, largest_first, location.write_threads)
             finally:
                 location.done_reading()
+            early.result()
             location.sync(self.name.folder)
         self._report = report.result()
         return self._report

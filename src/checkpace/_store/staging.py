@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from checkpace._core.threads import cores, in_parallel
 from checkpace._store.gpus import GpuCopier
 from checkpace._store.memory import Buffer
 from checkpace._store.planning import Share
+from checkpace._store.shards import Shard
 from checkpace._store.state import tensors
 
 _TASK_BYTES = 32 * 2**20
@@ -19,6 +21,46 @@ _MAX_THREADS = 8
 
 Move = tuple[int, int, int]
 """The arguments of memmove: the target's address, the source's, and the number of bytes."""
+
+
+class Staged(NamedTuple):
+    """A share in the buffer. It is valid until the next is staged."""
+
+    files: list[memoryview]
+    early_files: int
+    """This many of the first files can be written while `copy_rest` fills the others."""
+    copy_rest: Callable[[], None]
+
+
+class _Copies:
+    """Collects copies of tensors into a buffer, and makes them together."""
+
+    def __init__(self, gpus: GpuCopier, buffer: Buffer) -> None:
+        self._gpus, self._buffer = gpus, buffer
+        # Plain host memory is moved by address, which is fastest. PyTorch copies the rest.
+        self._moves: list[Move] = []
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self._moved: list[Tensor] = []
+        """An address keeps nothing alive, and a state_dict may have made these for the save."""
+
+    def add(self, source: Tensor, start: int) -> None:
+        if tensors.is_flat(source):
+            self._moves.append((self._buffer.address + start, source.data_ptr(), source.nbytes))
+            self._moved.append(source)
+        elif size := source.nbytes:
+            source = tensors.bits(source)
+            target = torch.frombuffer(self._buffer.view[start : start + size], dtype=source.dtype)
+            self._pairs.append((target.view(source.shape), source))
+
+    def make(self) -> None:
+        if not (self._moves or self._pairs):
+            return
+        from_gpus = [(target, source) for target, source in self._pairs if source.is_cuda]
+        with self._gpus.copying(from_gpus, self._buffer):
+            move_all(self._moves)
+            for target, source in self._pairs:
+                if not source.is_cuda:
+                    target.copy_(source)
 
 
 class Stager:
@@ -45,34 +87,24 @@ class Stager:
     def reserve_for(self, share: Share) -> None:
         self.reserve(*_needs(share))
 
-    def stage(self, share: Share) -> list[memoryview]:
-        """Copy a share, and return the bytes of its files. They are valid until the next call."""
+    def stage(self, share: Share, *, head_start: bool) -> Staged:
+        """Lay a share out in the buffer. With `head_start`, copy only its first files for now."""
         buffer = self._buffer_for(*_needs(share))
+        early_files = _early_files(share.shards) if head_start else 0
+        now, later = _Copies(self._gpus, buffer), _Copies(self._gpus, buffer)
         files, base = [], 0
-        # Plain host memory is moved by address, which is fastest. PyTorch copies the rest.
-        moves: list[Move] = []
-        copies: list[tuple[Tensor, Tensor]] = []
-        for shard in share.shards:
+        for number, shard in enumerate(share.shards):
+            copies = later if 0 < early_files <= number else now
             files.append(buffer.view[base : base + shard.bytes])
             files[-1][: len(shard.header)] = shard.header
             for item, start in shard.places:
                 source = tensors.local(share.tensors[item.key])
                 if tuple(source.shape) != item.sizes:
                     raise ValueError(f"{item.key} is not the shard that its placements describe")
-                if tensors.is_flat(source):
-                    moves.append((buffer.address + base + start, source.data_ptr(), source.nbytes))
-                elif size := source.nbytes:
-                    source = tensors.bits(source)
-                    target = torch.frombuffer(files[-1][start : start + size], dtype=source.dtype)
-                    copies.append((target.view(item.sizes), source))
+                copies.add(source, base + start)
             base += _round_up_to_page(shard.bytes)
-        from_gpus = [(target, source) for target, source in copies if source.is_cuda]
-        with self._gpus.copying(from_gpus, buffer):
-            move_all(moves)
-            for target, source in copies:
-                if not source.is_cuda:
-                    target.copy_(source)
-        return files
+        now.make()
+        return Staged(files, early_files, later.make)
 
     def _buffer_for(self, size: int, gpu: torch.device | None) -> Buffer:
         """Return a buffer with room for `size` bytes, which holds little more memory than that."""
@@ -93,6 +125,16 @@ class Stager:
 def move_all(moves: Sequence[Move]) -> None:
     """Copy ranges of host memory, on threads of our own, since torchrun limits PyTorch's to one."""
     in_parallel(_move, list(_tasks(moves)), min(cores(), _MAX_THREADS))
+
+
+def _early_files(shards: Sequence[Shard]) -> int:
+    """Count the files of the first quarter, whose write takes about as long as the rest's copy."""
+    total, early = sum(shard.bytes for shard in shards), 0
+    for count, shard in enumerate(shards[:-1], start=1):
+        early += shard.bytes
+        if 4 * early >= total:
+            return count
+    return 0
 
 
 def _needs(share: Share) -> tuple[int, torch.device | None]:

@@ -60,9 +60,14 @@ class Steadiness:
     def __init__(self) -> None:
         self.keys: frozenset[str] = frozenset()
         self._histories: dict[str, _History] = {}
-        self._has_observed = False
+        self._has_observed = self._found_unchanged = False
         self._unreliable: set[str] = set()
         """These looked steady and were not. They get no second chance, so the layout settles."""
+
+    @property
+    def expects_reuse(self) -> bool:
+        """Whether some of this rank's next files will probably not have to be written."""
+        return bool(self.keys) or self._found_unchanged
 
     def guess(self, state: Mapping[str, Any], captured: Mapping[str, Tensor]) -> None:
         """Until a save has been observed, take the parameters that nothing trains for steady."""
@@ -99,6 +104,7 @@ class Steadiness:
             if may_be_stored:
                 unchanged[number] = digest.digest()
         self._histories, self._has_observed = histories, True
+        self._found_unchanged = bool(unchanged)
         return unchanged
 
     def regroup(self, ranks: Ranks, shards: Sequence[Shard]) -> None:

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -22,6 +23,7 @@ from checkpace._core.errors import DivergedError, InputError
 from checkpace._core.findings import LOG, Finding, FindingLog
 from checkpace._core.locations import open_location
 from checkpace._core.locations.base import Location
+from checkpace._core.locations.folder import Folder
 from checkpace._core.threads import Background
 from checkpace._distributed.ranks import Ranks
 from checkpace._store import gpus, names, opening
@@ -35,7 +37,7 @@ from checkpace._store.planning import Planner
 from checkpace._store.restoring import Restoring
 from checkpace._store.saving import BackgroundSave
 from checkpace._store.snapshot import Snapshot
-from checkpace._store.staging import Stager
+from checkpace._store.staging import Staged, Stager
 from checkpace._store.state import unlisted
 from checkpace._store.state.capture import Capture, check_state
 from checkpace._store.state.growth import Undo
@@ -128,7 +130,7 @@ class Store:
             if self._generation is None:
                 raise InputError("This Store was opened with read_only=True, and cannot save.")
             try:
-                step, snapshot = self._snapshot(step, state)
+                step, snapshot, staged = self._snapshot(step, state)
             except InputError:
                 raise
             except Exception as error:
@@ -149,11 +151,10 @@ class Store:
                 self._planner.table,
                 settings,
                 self._continuity.lineage.trained_s,
+                staged.early_files,
+                Future(),
             )
-            self._last = save = Save()
-            blocked_s = time.perf_counter() - began
-            self._background.start(partial(self._finish, saving, save, began, blocked_s))
-            return save
+            return self._start(saving, staged, began)
 
     def restore(
         self,
@@ -377,27 +378,54 @@ class Store:
 
         return self._ranks.gather_and_broadcast(capture, _one_step), captures[0]
 
-    def _snapshot(self, step: int, state: Mapping[str, Any]) -> tuple[int, Snapshot]:
-        snapshots: list[Snapshot] = []
+    def _snapshot(self, step: int, state: Mapping[str, Any]) -> tuple[int, Snapshot, Staged]:
+        made: list[tuple[Snapshot, Staged]] = []
+        # Writing to memory or to a bucket would take cores from the copy, which training waits for.
+        to_disk = isinstance(self._durable.location, Folder) and not self._local
 
         def stage() -> None:
             if not (self._watch and self._watch.shards is share.shards):
                 self._watch = Watch.of(state, share)
-            files = self._stager.stage(share)
-            snapshots.append(Snapshot.of(self._ranks.rank, capture, share, files, self._watch))
+            head_start = to_disk and not self._steadiness.expects_reuse
+            staged = self._stager.stage(share, head_start=head_start)
+            snapshot = Snapshot.of(self._ranks.rank, capture, share, staged.files, self._watch)
+            made.append((snapshot, staged))
 
         with torch.inference_mode(False), torch.no_grad():
             step, capture = self._capture(step, state)
             differing = self._planner.differing(capture)
             share = self._planner.share(capture, differing, self._steadiness.keys)
             self._ranks.run_on_all(stage)
-        return step, snapshots[0]
+        return step, *made[0]
 
-    def _finish(self, saving: BackgroundSave, save: Save, began: float, blocked_s: float) -> None:
+    def _start(self, saving: BackgroundSave, staged: Staged, began: float) -> Save:
+        """Start the background's half of a save, and copy what is still to be copied."""
+        self._last = save = Save()
+        finish = partial(self._finish, saving, save, began)
+        if not staged.early_files:
+            saving.copied.set_result(time.perf_counter() - began)
+            self._background.start(finish)
+            return save
+        try:
+            self._background.start(finish)
+            with torch.inference_mode(False), torch.no_grad():
+                staged.copy_rest()
+        except Exception as error:
+            # The background tells every rank.
+            saving.copied.set_exception(error)
+        except BaseException:
+            saving.copied.set_exception(RuntimeError("the copy of the state was interrupted"))
+            raise
+        else:
+            saving.copied.set_result(time.perf_counter() - began)
+        return save
+
+    def _finish(self, saving: BackgroundSave, save: Save, began: float) -> None:
         location = self._durable.location
         retries, throttled = location.retries, location.throttled
         try:
             size = saving.commit()
+            blocked_s = saving.copied.result()
             lag_s = time.perf_counter() - began - blocked_s
             saving.finish()
         except BaseException as error:

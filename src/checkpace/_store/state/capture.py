@@ -2,9 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -30,6 +33,7 @@ from checkpace._store.state.modules import MAX_DEPTH, KeyPath, dotted
 _UNLISTED = "checkpace.unlisted"
 """The keys of the tensors that no state_dict lists begin with this."""
 _SIMPLE = {int, float, str, bool, type(None)}
+_BATCH_ITEMS = 1000
 _CODE = (type, functools.partial)
 _SAVEABLE = (
     "Save tensors, arrays, plain values, containers of these, or objects with state_dict and "
@@ -44,6 +48,31 @@ def check_state(state: object) -> None:
             "The state must be a dict of named parts, with text for its keys, like "
             "{'model': model, 'optimizer': optimizer}."
         )
+
+
+class _TupleNode(msgspec.Struct, tag_field="$", tag="tuple", gc=False):
+    """Has the JSON of a tuple's node in a tenth of the memory. The tuple needs no copy."""
+
+    items: tuple[Any, ...]
+
+
+def _plain_nodes_in_batches(items: Sequence[Any]) -> list[Any]:
+    """Encode plain items. A batch of tuples that JSON holds as they are takes a short cut."""
+    if len(items) < _BATCH_ITEMS:
+        return _plain_nodes(items)
+    nodes: list[Any] = []
+    for start in range(0, len(items), _BATCH_ITEMS):
+        batch = items[start : start + _BATCH_ITEMS]
+        if set(map(type, batch)) == {tuple} and _need_no_encoding(list(chain(*batch))):
+            nodes += map(_TupleNode, batch)
+        else:
+            nodes += _plain_nodes(batch)
+    return nodes
+
+
+def _need_no_encoding(values: list[Any]) -> bool:
+    are_simple = set(map(type, values)) <= _SIMPLE
+    return are_simple and all(map(operator.is_, map(leaves.encode, values), values))
 
 
 def _plain_nodes(items: Iterable[Any]) -> list[Any]:
@@ -154,7 +183,7 @@ class Capture:
         keys = range(len(contents.items)) if contents.keys is None else contents.keys
         has_room = self._depth(path) + containers.PLAIN_DEPTH <= MAX_DEPTH
         if has_room and containers.are_plain(contents.items):
-            items = _plain_nodes(contents.items)
+            items = _plain_nodes_in_batches(contents.items)
         else:
             items = [
                 leaves.encode(item) if type(item) in _SIMPLE else self._node(item, (*path, key))

@@ -64,6 +64,9 @@ def are_plain(items: Sequence[Any]) -> bool:
             if not set(map(type, keys)) <= {str}:
                 return False
             items = [item.values() if type(item) is dict else item for item in items]
+        # The last level is the longest, and need not be listed.
+        if leaves.all_are_leaves(set(map(type, chain.from_iterable(items)))):
+            return True
         items = list(chain.from_iterable(items))
     return False
 
