@@ -14,6 +14,7 @@ NAMES = (
     "costs",
     "saves",
     "store_memory",
+    "callbacks",
     "soak",
     "power_cuts",
     "pacing",

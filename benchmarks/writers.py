@@ -5,6 +5,8 @@ Each resumes from `folder`, saves after every step, and ends at step `last`. It 
 durable. Its tensors count the steps, so a mix of two checkpoints is not `whole`.
 """
 
+import json
+
 import lightning
 import torch
 import transformers
@@ -55,13 +57,31 @@ def with_run(folder, size, last, report):
         report.acknowledged(step)
 
 
+class LedgerFollower:
+    """A callback saves in the background, and says in its ledger when a save is durable."""
+
+    def __init__(self, folder, report):
+        self.ledger, self.report = folder / "ledger", report
+        self.earlier_files = set(self.ledger.glob("*.jsonl"))
+        self.step = 0
+
+    def acknowledge(self):
+        for file in set(self.ledger.glob("*.jsonl")) - self.earlier_files:
+            for record in map(json.loads, file.read_bytes().split(b"\n")[:-1]):
+                if record["type"] == "saved" and record["step"] > self.step:
+                    self.step = record["step"]
+                    self.report.acknowledged(self.step)
+
+
 def with_trainer(folder, size, last, report):
+    follower = LedgerFollower(folder, report)
+
     class Reporter(transformers.TrainerCallback):
         def on_train_begin(self, args, state, control, model, **_):
             report.restored(state.global_step, model.is_at(state.global_step))
 
-        def on_save(self, args, state, control, **_):
-            report.acknowledged(state.global_step)
+        def on_step_begin(self, *_, **__):
+            follower.acknowledge()
 
     callback = TrainerCallback(folder, every="1 steps", keep=1)
     arguments = transformers.TrainingArguments(
@@ -75,16 +95,16 @@ def with_trainer(folder, size, last, report):
         report_to=[],
     )
     data = [{"x": torch.ones(1)}] * 64
-    # Callbacks are called in order, so the reporter's on_save comes after checkpace's.
     callbacks = [callback, Reporter()]
     trainer = transformers.Trainer(Model(size), arguments, train_dataset=data, callbacks=callbacks)
     trainer.train(resume_from_checkpoint=callback.latest())
+    follower.acknowledge()
 
 
 class Module(lightning.LightningModule):
-    def __init__(self, size, report):
+    def __init__(self, size, report, follower):
         super().__init__()
-        self.model, self.report = Model(size), report
+        self.model, self.report, self.follower = Model(size), report, follower
 
     def training_step(self, batch):
         return self.model(batch)["loss"]
@@ -95,9 +115,8 @@ class Module(lightning.LightningModule):
     def on_train_start(self):
         self.report.restored(self.global_step, self.model.is_at(self.global_step))
 
-    def on_train_batch_end(self, *_):
-        # A module's hook comes after the callbacks', in which checkpace saves.
-        self.report.acknowledged(self.global_step)
+    def on_train_batch_start(self, *_):
+        self.follower.acknowledge()
 
 
 def with_lightning(folder, size, last, report):
@@ -115,7 +134,9 @@ def with_lightning(folder, size, last, report):
     )
     # The epoch outlasts the job, since the save of an epoch's last step comes later.
     loader = torch.utils.data.DataLoader(torch.ones(100_000, 1))
-    trainer.fit(Module(size, report), loader, ckpt_path=callback.latest())
+    follower = LedgerFollower(folder, report)
+    trainer.fit(Module(size, report, follower), loader, ckpt_path=callback.latest())
+    follower.acknowledge()
 
 
 WRITERS = {

@@ -446,8 +446,16 @@ def test_each_resume_leaves_a_receipt(tmp_path):
 
 
 def test_the_status_reaches_tensorboard_and_the_start_is_printed(tmp_path, capsys, monkeypatch):
+    class Waiting(TrainerCallback):
+        """Lets each save become durable before the next step."""
+
+        def on_step_begin(self, args, state, control, **_):
+            while len(records(tmp_path / "ledger", "saved")) < state.global_step // 2:
+                time.sleep(0.01)
+
     monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", str(tmp_path / "board"))
-    script = Script({"report_to": ["tensorboard"]}, pacing={"every": "2 steps"})
+    pacing = {"every": "2 steps"}
+    script = Script({"report_to": ["tensorboard"]}, callbacks=lambda: [Waiting()], pacing=pacing)
     script.launch(tmp_path, at=("train", 4))
     assert "checkpace: Starting a new run" in capsys.readouterr().err
     script.launch(tmp_path)

@@ -107,7 +107,11 @@ def scan_live(state: Mapping[str, Any], *, at_launch: bool = False) -> dict[str,
 
     At launch a frozen mask is listed too, so that it is known if the script later unfreezes it.
     """
-    weights = weights_in(state)[0]
+    return scan_weights(weights_in(state)[0], at_launch=at_launch)
+
+
+def scan_weights(weights: Sequence[Weight], *, at_launch: bool = False) -> dict[str, int]:
+    """Do as `scan_live` does, for some of a state's weights."""
     by_device: dict[tuple[torch.device, torch.dtype], list[tuple[Weight, Tensor]]] = {}
     found: dict[str, int] = {}
     with torch.no_grad():

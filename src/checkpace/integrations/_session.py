@@ -3,7 +3,9 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from checkpace._checkpoints import divergence, mirror
@@ -11,6 +13,7 @@ from checkpace._checkpoints.lineage import Lineage, OtherRun, Settings
 from checkpace._checkpoints.opening import open_for_writing
 from checkpace._checkpoints.order import Order
 from checkpace._checkpoints.writer import Writer
+from checkpace._core.errors import SaveError, is_storage_trouble
 from checkpace._core.threads import Background
 from checkpace._distributed import gloo
 from checkpace._distributed.ranks import Ranks
@@ -18,10 +21,13 @@ from checkpace._pacing.attempt import Attempt
 from checkpace._pacing.process_state import ProcessState, batch_digest
 from checkpace._pacing.settings import read_retention, read_settings
 from checkpace._pacing.signals import Interrupted
+from checkpace._store.memory import uncollected
 from checkpace._store.watching import scan_live
+from checkpace.integrations._held.diverting import Diversion
+from checkpace.integrations._held.holder import Holder, Writing
 from checkpace.integrations._options import Options
 from checkpace.integrations._resuming import Start, join_run
-from checkpace.integrations._saving import TrainerSave
+from checkpace.integrations._saving import Committed, TrainerSave
 
 _TIMEOUT_S = 3600
 
@@ -35,6 +41,7 @@ class Session:
         format_: str,
         start: Start,
         state: Mapping[str, Any],
+        writing: Writing,
         settings: Callable[[], Settings] = dict,
         keep: int | None = None,
     ) -> None:
@@ -42,6 +49,13 @@ class Session:
         # A stock save must fit in the job's own timeout, and ours also syncs and hashes.
         timeout_s = 2 * (gloo.job_timeout_s() or _TIMEOUT_S)
         self.ranks = ranks = Ranks(distributed=pacing.distributed, timeout_s=timeout_s)
+        # A commit's messages must not interleave with those of the training thread.
+        self._committing_ranks = Ranks(distributed=pacing.distributed, timeout_s=timeout_s)
+        self._has_reserved_for_optimizer = False
+        self._commit: Future[BaseException | None] | None = None
+        """The last save's commit, until its end has been seen. Its result is its error."""
+        self.has_failed_commit = False
+        """Whether the last commit that was waited for had failed."""
         self._local, self._mirror = options.layouts()
         layouts = [self._local, self._mirror] if self._mirror else [self._local]
         self._lineage = lineage = Lineage(self._local.location.url, options.settings_from)
@@ -53,12 +67,16 @@ class Session:
             ranks.run_on_rank_0(lambda: lineage.begin_with(found, start.step or None))
         self._generation = open_for_writing(ranks, *layouts)
         self.attempt = Attempt(pacing, format_, retried=True)
+        self._holder = Holder(writing, ranks, self.attempt.log)
+        self._is_sharded = writing.is_sharded
         retention = read_retention(pacing, options.keep or keep, options.keep_every)
         self._writers = [
             Writer(layout, self._generation, retention, self.attempt.log)
             for layout in (layouts if ranks.rank == 0 else ())
         ]
-        self.saved_step, self.signals = start.step, pacing.signals
+        self.signals = pacing.signals
+        self.saved_step = self._committed_step = start.step
+        """The last step that was saved, unless `wait_for_commit` finds that its commit failed."""
         self._start, self._state, self._exit_on_notice = start, state, options.exit_on_notice
         self._background = Background(needs_peers=ranks.size > 1)
         self._digests_owed: Literal["save", "restore"] | None = "restore" if start.step else None
@@ -82,6 +100,10 @@ class Session:
         return self.attempt.decider.should_stop
 
     def should_save(self, step: int) -> bool:
+        if not self._has_reserved_for_optimizer:
+            # An optimizer makes its state in its first step.
+            self._has_reserved_for_optimizer = True
+            self._holder.reserve(self._state, self._background)
         return self.attempt.decider.should_save(step)
 
     def start_training(self) -> bool:
@@ -95,6 +117,7 @@ class Session:
             self._release()
             self.attempt.withdraw(error)
             raise
+        self._holder.reserve(self._state, self._background)
         return True
 
     @contextmanager
@@ -125,36 +148,67 @@ class Session:
     def saving(
         self, step: int, spare: Collection[str] = (), *, is_provisional: bool = False
     ) -> Iterator[TrainerSave]:
-        """Begin a save, and commit it when the block has written it.
+        """Begin a save, and commit it in the background once the block has called `write`.
 
         A failure of storage raises nothing here. The pacing tries again, or raises it later.
         A provisional save leaves the step's plain name to a later save of the same step.
         """
-        ranks = self.ranks
         with self.attempt.saving(step) as timed:
             # One save is in flight at a time, and no folder is removed while it is being uploaded.
+            self.wait_for_commit()
             self._background.wait()
             self._saves += 1
             name = self._local.name_for(Order(self._generation, self._saves), step)
             if is_provisional:
                 name = name._replace(folder=f"{name.folder}-{name.order}")
-            save = TrainerSave(ranks, self._local, self._writers, self._lineage, name, spare)
+            save = TrainerSave(self.ranks, self._local, self._writers, self._lineage, name, spare)
             save.begin()
             yield save
-            ended: Future[None] = Future()
-            if not (marker := save.commit(self._state, self._settings())):
+            ended: Future[Committed] = Future()
+            timed.durable_when(ended)
+            if save.error:
                 ended.set_exception(save.error)
-                timed.durable_when(ended)
-                return
-            timed.bytes = sum(marker.files.values())
-            self.saved_step, self._digests_owed = step, "save"
-            if ranks.rank == 0:
-                self._background.start(partial(save.finish, marker, ended, self.attempt.log))
-                if self._mirror:
-                    timed.durable_when(ended)
-            if marker.provenance.diverged:
-                ranks.run_on_all(self._background.wait)
-            ranks.run_on_rank_0(lambda: self._lineage.committed(step, marker.provenance))
+            else:
+                self._start_commit(save, ended)
+                self.saved_step, self._digests_owed = step, "save"
+
+    def write(
+        self, save: TrainerSave, save_to: Callable[[Path], object], *, now: bool = False
+    ) -> None:
+        """Run the framework's own save. With `now`, its files are in place when this returns."""
+        memory = None if now else self._holder.memory_for_save()
+        with uncollected():
+            save.write(save_to, memory, sharded=self._is_sharded)
+        if save.diversion:
+            self._holder.report_shortage(save.diversion)
+
+    @contextmanager
+    def rehearsing(self, folder: Path) -> Iterator[Diversion]:
+        """Let the block save to `folder` as a save would, and drop what is held."""
+        self._background.wait()
+        diversion = Diversion(folder, self._holder.memory_for_save())
+        try:
+            with diversion.active():
+                yield diversion
+        finally:
+            diversion.forget()
+            self._holder.memory.clear()
+
+    def wait_for_commit(self) -> None:
+        """Wait for the last save's commit, and take `saved_step` back if storage has failed it.
+
+        Any other error, such as a divergence, is raised. Every rank gets the same outcome.
+        """
+        if not self._commit:
+            return
+        error = self._commit.result()
+        self._commit, self.has_failed_commit = None, error is not None
+        if error is None:
+            self._committed_step = self.saved_step
+        elif is_storage_trouble(error):
+            self.saved_step = self._committed_step
+        else:
+            self.attempt.saves.settle()
 
     def stop(self) -> None:
         """After a notice's save. It returns only if the user has turned the exit off."""
@@ -171,6 +225,7 @@ class Session:
             raise
         self._release()
         self._background.close()
+        self._holder.memory.release()
         self.attempt.finished = not self.should_stop
         self.attempt.close()
 
@@ -178,6 +233,42 @@ class Session:
         self.attempt.close(error)
         if self._background.close(error):
             self._release()
+            self._holder.memory.release()
+        else:
+            self._committing_ranks.abandon()
+
+    def _start_commit(self, save: TrainerSave, ended: Future[Committed]) -> None:
+        """Read what the commit needs of the live state, and leave the rest to a thread."""
+        diversion = save.diversion
+        if diversion is None:
+            raise SaveError(f"Step {save.name.step} was not saved: the trainer wrote nothing.")
+        scan, settings = diversion.start_scan(self._state), self._settings()
+        trained_s = self._lineage.trained_s
+        # The thread has its own copy, or the ranks could read its error at different moments.
+        save = replace(save, ranks=self._committing_ranks)
+        commit = self._commit = Future()
+
+        def commit_and_finish() -> None:
+            try:
+                marker = save.commit(scan, settings, trained_s)
+                if marker is None:
+                    assert save.error
+                    raise save.error
+                if marker.provenance.diverged:
+                    save.ranks.run_on_all(partial(save.finish, marker, Future(), self.attempt.log))
+                note = partial(self._lineage.committed, marker.step, marker.provenance)
+                save.ranks.run_on_rank_0(note)
+            except BaseException as error:
+                ended.set_exception(error)
+                commit.set_result(error)
+            else:
+                commit.set_result(None)
+                save.finish(marker, ended, self.attempt.log)
+            finally:
+                diversion.forget()
+
+        self._background.start(commit_and_finish)
+        self._background.start(self._holder.memory.shrink_to_fit)
 
     def _claim(self) -> None:
         for writer in reversed(self._writers):

@@ -24,10 +24,11 @@ from checkpace._pacing import signals
 from checkpace._pacing.settings import TorchOptions, Where
 from checkpace._pacing.workers import protect
 from checkpace._store.settings import ScriptSettings
+from checkpace.integrations._held.holder import Writing
 from checkpace.integrations._options import Options
 from checkpace.integrations._resuming import Start, all_entries
 from checkpace.integrations._session import Session
-from checkpace.integrations._trainer import arguments, hooks, rank_files, stock_folders
+from checkpace.integrations._trainer import arguments, hooks, rank_files, readers, stock_folders
 from checkpace.integrations._trainer.batches import TrainingBatches
 from checkpace.integrations._trainer.logs import status_in_logs
 from checkpace.integrations._trainer.loop import TrainerLoop
@@ -110,8 +111,13 @@ class CheckpaceCallback(TrainerCallback):
         by_name = call.resumed != self._latest
         start = Start(state.global_step, call.resumed, by_name, asked, True, load_s=self._load_s)
         live = {"model": parts["model"], **_optimizing(parts)}
+        writing = Writing(
+            hooks.is_sharded(call.trainer),
+            partial(readers.needs_files_now, call.trainer),
+            has_frozen_weights=not hasattr(parts["model"], "peft_config"),
+        )
         self._session = session = Session(
-            self._options, format_, start, live, given.now, self._limit
+            self._options, format_, start, live, writing, given.now, self._limit
         )
         try:
             if session.overruled:

@@ -356,7 +356,7 @@ class Fit:
         with saving as save, leaving_rng_alone():
             self.to_store = entry.gather(saved, session.ranks)
             try:
-                save.write(partial(self._write, saved), sharded=writing.is_sharded(trainer))
+                session.write(save, partial(self._write, saved))
             finally:
                 self.to_store = {}
         return save.error is None

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -18,7 +19,8 @@ from checkpace._pacing import signals
 from checkpace._pacing.settings import read_settings
 from checkpace._store.settings import ScriptSettings, data_settings
 from checkpace._store.state import unlisted
-from checkpace.integrations._lightning import entry, loadable, pruning, snapshots
+from checkpace.integrations._held.holder import Writing
+from checkpace.integrations._lightning import entry, loadable, pruning, snapshots, writing
 from checkpace.integrations._lightning.loaders import Loaders
 from checkpace.integrations._lightning.patches import Patches
 from checkpace.integrations._lightning.pauses import SanityCheck
@@ -93,7 +95,8 @@ class Launch:
         state = {"model": trainer.lightning_module, **snapshots.optimizing(trainer)}
         format_ = f"lightning {lightning.__version__.partition('.')[0]}"
         notices = self.stop_watching()
-        session = Session(self._options, format_, start, state, script.now)
+        how = Writing(writing.is_sharded(trainer), partial(writing.needs_files_now, trainer))
+        session = Session(self._options, format_, start, state, how, script.now)
         for source in notices:
             session.attempt.notices.notify(source)
         if session.overruled:

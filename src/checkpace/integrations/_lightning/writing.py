@@ -2,19 +2,20 @@
 
 import io
 import pickle
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins import AsyncCheckpointIO
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import serialization
 from torch.utils._pytree import tree_map_only
 
 from checkpace._core.errors import SaveError
+from checkpace.integrations._lightning.patches import is_lightnings
 from checkpace.integrations._write_errors import errors_deferred
 
 FILE = "checkpoint.ckpt"
@@ -24,11 +25,49 @@ def is_sharded(trainer: Trainer) -> bool:
     return isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy)
 
 
+class _DirectCheckpointIO(TorchCheckpointIO):
+    """Gives `torch.save` the path, where Lightning's own would build the whole file in memory."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        torch.save(checkpoint, path)
+
+
+def needs_files_now(trainer: Trainer) -> str | None:
+    """Name any of the script's own code that takes part in a save, and so may read its files."""
+    for owner in (trainer, trainer.strategy, _innermost_plugin(trainer)):
+        if not is_lightnings(owner.save_checkpoint):
+            return f"{type(owner).__name__}.save_checkpoint"
+    return None
+
+
+def _innermost_plugin(trainer: Trainer) -> Any:
+    plugin: Any = trainer.strategy.checkpoint_io
+    while type(plugin) is AsyncCheckpointIO and plugin.checkpoint_io:
+        plugin = plugin.checkpoint_io
+    return plugin
+
+
+@contextmanager
+def _writing_directly(trainer: Trainer) -> Iterator[None]:
+    """Stand in for Lightning's own plugin, and leave any other in place."""
+    strategy, plugin = trainer.strategy, trainer.strategy.checkpoint_io
+    if type(_innermost_plugin(trainer)) is not TorchCheckpointIO:
+        yield
+        return
+    strategy.checkpoint_io = _DirectCheckpointIO()
+    try:
+        yield
+    finally:
+        strategy.checkpoint_io = plugin
+
+
 def write(trainer: Trainer, folder: Path) -> None:
     # Only rank 0 writes, and if it fails it must still meet the others at Lightning's barrier.
     deferring = errors_deferred(trainer.strategy, "save_checkpoint")
     try:
-        with nullcontext() if is_sharded(trainer) else deferring:
+        with _writing_directly(trainer), nullcontext() if is_sharded(trainer) else deferring:
             trainer.save_checkpoint(folder / FILE, weights_only=False)
         # This plugin returns before it has written, and its teardown is its only wait.
         if isinstance(plugin := trainer.strategy.checkpoint_io, AsyncCheckpointIO):

@@ -7,7 +7,8 @@ runs the Trainer's epochs from the saved place, and decides after each step whet
 `saves` runs the Trainer's own save under the session's commit, and adds one of the `rank_files` for
 each rank. That has what the Trainer leaves out: the `progress` through the step and the epoch, the
 place in the data, and the `attributes` that training has changed. A folder that the stock Trainer
-wrote has no such file, and `stock_folders` tells whether it is whole.
+wrote has no such file, and `stock_folders` tells whether it is whole. The large files are written
+in the background, unless `readers` finds code that may need them at once.
 
 A notice can end an evaluation in its middle (`evaluations`), which then runs after the resume.
 """

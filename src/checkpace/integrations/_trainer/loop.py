@@ -198,6 +198,8 @@ class TrainerLoop:
         self._has_begun = True
         try:
             self._run_epochs()
+            # The Trainer is about to load the best checkpoint, and to call `on_train_end`.
+            self._saves.wait_for_commit()
         except _StoppedByNotice:
             pass
         except BaseException as error:
@@ -327,6 +329,8 @@ class TrainerLoop:
         # A step is saved only once, so one that ends an epoch waits for that epoch's evaluation.
         awaits_epoch_end = (is_stopping or progress.data_ended) and not progress.epoch_ended
         if is_over or must_stop or (self._save_is_due and not awaits_epoch_end):
+            if session.saved_step == step and (is_over or must_stop):
+                self._saves.wait_for_commit()
             if session.saved_step != step and self._saves.count == saves_before:
                 self._saves.save(self._model, self._trial)
             elif is_over and self._evaluated_since_save and self._saves.has_committed(step):
@@ -358,6 +362,9 @@ class TrainerLoop:
             with self._evaluations.interruptible():
                 metrics = evaluate(*args, **kwargs)
         except Interrupted:
+            if before is None:
+                # The state may be in disarray, so not even a failed save of it can be made again.
+                self._stop()
             self._before_evaluation = before
             self._save_and_stop()
         progress.evaluation_due = progress.save_due = False

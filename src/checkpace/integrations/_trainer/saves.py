@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,12 +20,20 @@ from transformers import Trainer, TrainerControl
 from checkpace._checkpoints import markers
 from checkpace._core.errors import InputError
 from checkpace._run.data.random_states import leaving_rng_alone
+from checkpace.integrations._held.diverting import Diversion
 from checkpace.integrations._saving import TrainerSave
 from checkpace.integrations._session import Session
 from checkpace.integrations._trainer.hooks import is_sharded, wrapped
 from checkpace.integrations._write_errors import errors_deferred, storage_error_in
 
 _TRIAL_PREFIX = ".checkpace-trial-"
+
+
+class _Unconfirmed(NamedTuple):
+    """What to go back to if storage fails the save that is being committed."""
+
+    last_folder: Path | None
+    best: str | None
 
 
 class TrainerSaves:
@@ -46,10 +54,12 @@ class TrainerSaves:
         self._trainer, self._session = trainer, session
         self._prepare_own_files = prepare_own_files
         self._last_folder = resumed
+        self._unconfirmed: _Unconfirmed | None = None
         self._is_trainers_wish = True
         self._is_known_to_load = False
         self._open = ExitStack()
         self._save: TrainerSave | None = None
+        self._best_before: str | None = None
         self._private: Path | None = None
         """The folder that the stock Trainer is writing to just now."""
 
@@ -96,13 +106,13 @@ class TrainerSaves:
             if self._session.ranks.rank == 0:
                 _copy_missing(earlier, self._private)
 
-        self._begin(partial(self._write, save_and_copy))
+        self._begin(partial(self._write, save_and_copy, now=True))
         self.commit()
 
     def try_out(self, model: Any, trial: Any) -> None:
         """Save to a scratch folder and delete it, so that a state that cannot be saved raises."""
         trainer, ranks = self._trainer, self._session.ranks
-        root, best = Path(trainer.args.output_dir), trainer.state.best_model_checkpoint
+        root, best = Path(trainer.args.output_dir).resolve(), trainer.state.best_model_checkpoint
 
         def make_scratch() -> str | None:
             # A job that was killed in its trial has left one behind.
@@ -118,9 +128,9 @@ class TrainerSaves:
         folder = Path(scratch, f"checkpoint-{trainer.state.global_step}")
         write_own_files = self._prepare_own_files()
         try:
-            with leaving_rng_alone():
+            with leaving_rng_alone(), self._session.rehearsing(folder) as diversion:
                 stock_save = partial(Trainer._save_checkpoint, trainer, model, trial)
-                self._write_to(folder, stock_save, write_own_files)
+                self._write_to(diversion, stock_save, write_own_files)
         except BaseException as error:
             # Trouble with storage says nothing about the state, and a real save deals with it.
             if not storage_error_in(error) or (is_sharded(self._trainer) and ranks.size > 1):
@@ -137,7 +147,16 @@ class TrainerSaves:
             save.spare, self._save = self._best(), None
             self._open.close()
             if not save.error:
+                self._unconfirmed = _Unconfirmed(self._last_folder, self._best_before)
                 self._last_folder = save.folder
+
+    def wait_for_commit(self) -> None:
+        """Wait for the last save, and forget its folder if storage has failed it."""
+        self._session.wait_for_commit()
+        last, self._unconfirmed = self._unconfirmed, None
+        if last and self._session.has_failed_commit:
+            self._last_folder = last.last_folder
+            self._trainer.state.best_model_checkpoint = last.best
 
     def _subclass(self, own_class: type) -> type:
         saves = self
@@ -169,6 +188,8 @@ class TrainerSaves:
     def _begin_unless_saved(self, save_checkpoint: Callable[[], None]) -> None:
         self.commit()
         state = self._trainer.state
+        if state.global_step == self._session.saved_step:
+            self.wait_for_commit()
         if state.global_step != self._session.saved_step:
             self._begin(save_checkpoint)
         elif self._is_trainers_wish and state.best_global_step == state.global_step:
@@ -178,8 +199,13 @@ class TrainerSaves:
     def _begin(self, save_checkpoint: Callable[[], None]) -> None:
         self.count += 1
         step = self._trainer.state.global_step
+        spare = self._best()
+        if self._unconfirmed and self._unconfirmed.best:
+            spare.append(Path(self._unconfirmed.best).name)
         with ExitStack() as stack:
-            self._save = save = stack.enter_context(self._session.saving(step, self._best()))
+            self._save = save = stack.enter_context(self._session.saving(step, spare))
+            self.wait_for_commit()
+            save.spare, self._best_before = self._best(), self._trainer.state.best_model_checkpoint
             try:
                 if not save.error:
                     save_checkpoint()
@@ -190,14 +216,15 @@ class TrainerSaves:
                     raise
             self._open = stack.pop_all()
 
-    def _write(self, stock_save: Callable[[], None]) -> None:
+    def _write(self, stock_save: Callable[[], None], *, now: bool = False) -> None:
         trainer, save = self._trainer, self._save
         assert save
         state, best_before = trainer.state, trainer.state.best_model_checkpoint
         write_own_files = self._prepare_own_files()
 
         def save_to(folder: Path) -> None:
-            self._write_to(folder, stock_save, write_own_files)
+            assert save.diversion
+            self._write_to(save.diversion, stock_save, write_own_files)
             if state.best_model_checkpoint != str(folder):
                 return
             # It has found this one the best, and named it by the private folder. Only its own
@@ -208,15 +235,19 @@ class TrainerSaves:
             if trainer.args.should_save:
                 state.save_to_json(str(folder / "trainer_state.json"))
 
-        save.write(save_to, sharded=is_sharded(self._trainer))
+        self._session.write(save, save_to, now=now)
         if save.error:
             state.best_model_checkpoint = best_before
         elif trainer.args.push_to_hub:
             trainer._push_from_checkpoint(str(save.folder))
 
     def _write_to(
-        self, folder: Path, stock_save: Callable[[], None], write_own_files: Callable[[Path], None]
+        self,
+        diversion: Diversion,
+        stock_save: Callable[[], None],
+        write_own_files: Callable[[Path], None],
     ) -> None:
+        folder = diversion.folder
         # A barrier may follow the model's save.
         deferring: AbstractContextManager[None] = nullcontext()
         if not is_sharded(self._trainer):
@@ -229,7 +260,7 @@ class TrainerSaves:
             self._private = None
         write_own_files(folder)
         if not self._is_known_to_load and self._trainer.args.should_save:
-            _check_that_it_loads(self._trainer, folder)
+            _check_that_it_loads(self._trainer, diversion)
             self._is_known_to_load = True
 
     def _on_save(self, tell_callbacks: Callable[..., Any], *arguments: Any) -> TrainerControl:
@@ -265,16 +296,17 @@ def _copy_missing(source: Path, destination: Path) -> None:
             shutil.copyfile(path, destination / path.name)
 
 
-def _check_that_it_loads(trainer: Any, folder: Path) -> None:
+def _check_that_it_loads(trainer: Any, diversion: Diversion) -> None:
     """Refuse a state that can be written, and that the Trainer would then refuse to read."""
     if type(trainer)._load_optimizer_and_scheduler is not Trainer._load_optimizer_and_scheduler:
         return
     # The Trainer withdraws part of this permission whenever it has loaded its generators.
     allow_numpy_scalars()
-    for file in (folder / "optimizer.pt", folder / "scheduler.pt"):
-        if file.exists() and (names := torch.serialization.get_unsafe_globals_in_checkpoint(file)):
+    for part in ("optimizer", "scheduler"):
+        file = diversion.readable(f"{part}.pt")
+        if file and (names := torch.serialization.get_unsafe_globals_in_checkpoint(file)):
             raise InputError(
-                f"The {file.stem}'s state_dict holds {', '.join(sorted(names))}, which the Trainer "
+                f"The {part}'s state_dict holds {', '.join(sorted(names))}, which the Trainer "
                 "does not load, so no checkpoint could be resumed. Leave it out of the state_dict, "
                 "or allow it with torch.serialization.add_safe_globals."
             )
