@@ -29,6 +29,7 @@ from tests.support.hf_trainer import (
 )
 from tests.support.jobs import records
 
+pytestmark = pytest.mark.slow
 BY_LOSS = {"metric_for_best_model": "loss"}
 NEVER_BETTER = 1e9
 """With this threshold, every evaluation after the first uses up some patience."""

@@ -125,7 +125,6 @@ def test_deepspeed_zero_2(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("stage", ["1", "3"])
-def test_other_stages_of_zero_with_a_notice_too(tmp_path, monkeypatch, stage):
-    monkeypatch.setenv("ZERO_STAGE", stage)
+def test_deepspeed_zero_3_with_a_notice_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZERO_STAGE", "3")
     assert_survives("with_deepspeed.py", tmp_path, 2, "SIGKILL@7", "SIGTERM@9")

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sized
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import IterableDataset
@@ -269,4 +269,6 @@ def _shapes(state: Mapping[str, Any]) -> Iterator[tuple[str, tuple[int, ...], in
             named += [(f"{path}.{plain(name)}", p) for name, p in thing.named_parameters()]
     for name, tensor in named or [pair for pair in things if isinstance(pair[1], Tensor)]:
         if not (nn.parameter.is_lazy(tensor) or tensor.is_nested):
-            yield name, tuple(tensor.shape), tensor.numel()
+            # DeepSpeed's stage 3 empties a parameter whenever it is not in use.
+            shape = Size(getattr(tensor, "ds_shape", tensor.shape))
+            yield name, tuple(shape), shape.numel()

@@ -107,7 +107,9 @@ class Evaluations:
 
     def _sample_weights(self) -> Any:
         weights = [weight for weight in self._trainer.model.parameters() if weight.requires_grad]
-        return fingerprint(weights, _SAMPLED_VALUES)
+        # At DeepSpeed's stage 3, a weight is whole only while it is in use. This rank's part stays.
+        parts = [getattr(weight, "ds_tensor", weight) for weight in weights]
+        return fingerprint(parts, _SAMPLED_VALUES)
 
     def _note_wait(self) -> None:
         now = time.monotonic()
