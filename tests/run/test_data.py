@@ -3,6 +3,7 @@
 import os
 import random
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from checkpace import RestoreError, Run
+from tests.support.custom_loaders import CUSTOM, forever
 from tests.support.loaders import (
     IN_PROCESS,
     LOADERS,
@@ -69,6 +71,48 @@ def test_it_resumes_as_if_never_stopped(tmp_path, name):
         launch(tmp_path, make, steps=stop)
     launch(tmp_path, make, epochs=2)
     assert launch(tmp_path, make, epochs=3) == expected
+
+
+@pytest.mark.parametrize("name", CUSTOM)
+def test_a_scripts_own_loader_resumes_as_if_never_stopped(tmp_path, name):
+    make = CUSTOM[name]
+    launch(tmp_path, make, steps=5)
+    launch(tmp_path, make, epochs=1)
+    for stop in (16, 22, 27):
+        launch(tmp_path, make, steps=stop)
+    assert launch(tmp_path, make, epochs=4) == without_checkpace(make, 4)
+
+
+def test_an_iterator_that_has_outlived_too_many_epochs_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("checkpace._run.data.place._MOST_EARLIER_STATES", 3)
+    launch(tmp_path, CUSTOM["second loader"], steps=40)
+    with pytest.raises(RestoreError, match="keeps an iterator"):
+        launch(tmp_path, CUSTOM["second loader"], steps=41)
+    assert len(launch(tmp_path, CUSTOM["second loader"], "script", steps=41)) == 41
+
+
+def fetch_in_the_loop(folder, kind, steps):
+    loader = seeded(lambda: kind(range(8), 2, shuffle=True))
+    state = {"seen": []}
+    if kind is StatefulDataLoader:
+        state["loader"] = loader
+    with Run(folder, state, every="1h") as run:
+        batches = forever(loader)
+        for _ in run.steps(steps):
+            state["seen"].append(train_on(next(batches)))
+    return state["seen"], [finding.code for finding in run.findings]
+
+
+def test_a_loader_in_the_state_does_not_move_the_numbers_that_training_draws(tmp_path):
+    expected = without_checkpace(lambda: StatefulDataLoader(range(8), 2, shuffle=True), 3)
+    for stop in (1, 4, 6):
+        fetch_in_the_loop(tmp_path, StatefulDataLoader, stop)
+    assert fetch_in_the_loop(tmp_path, StatefulDataLoader, 12) == (expected, [])
+
+
+def test_a_loop_that_reads_a_loader_with_no_place_is_told(tmp_path):
+    assert fetch_in_the_loop(tmp_path, DataLoader, 2)[1] == []
+    assert fetch_in_the_loop(tmp_path, DataLoader, 3)[1] == ["data_place_lost"]
 
 
 @pytest.mark.parametrize("name", ["shuffled", "shuffle buffer", "stateful", "accelerate"])
@@ -159,6 +203,19 @@ def test_an_order_that_cannot_be_repeated_is_refused(tmp_path):
     launch(tmp_path, lambda: DataLoader(Unseeded(), 2), steps=5)
     with pytest.raises(RestoreError, match="Seed its shuffle"):
         launch(tmp_path, lambda: DataLoader(Unseeded(), 2), steps=6)
+
+
+def test_samples_that_are_objects_are_checked_too(tmp_path):
+    def make():
+        return DataLoader(Unseeded(), 2, collate_fn=lambda rows: SimpleNamespace(first=rows[0]))
+
+    launch(tmp_path, make, steps=5)
+    with pytest.raises(RestoreError, match="Seed its shuffle"):
+        launch(tmp_path, make, steps=6)
+
+
+def test_a_batch_may_name_a_type(tmp_path):
+    assert len(launch(tmp_path, lambda: [{"dtype": np.float32}], steps=2)) == 2
 
 
 def test_augmentation_that_cannot_be_repeated_is_no_reason_to_refuse(tmp_path):

@@ -65,5 +65,12 @@ def _pieces(value: Any, most: int | None = None) -> Iterator[Piece]:
             yield from _pieces(item, most)
     elif isinstance(value, Real | str | bytes):
         yield f"{value!a};".encode()
-    elif hasattr(value, "tobytes") and str(getattr(value, "dtype", "")) != "object":
-        yield value.tobytes()
+    elif hasattr(type(value), "tobytes"):
+        if str(getattr(value, "dtype", "")) != "object":
+            yield value.tobytes()
+    elif most and not callable(value):
+        # A sample may be an object. Other objects that it holds could lead anywhere.
+        for name, part in getattr(value, "__dict__", {}).items():
+            is_data = isinstance(part, int | str) or hasattr(type(part), "dtype")
+            if is_data and not str(name).startswith("_"):
+                yield from _pieces(part, most)

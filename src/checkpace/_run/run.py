@@ -34,6 +34,7 @@ from checkpace._run.data.place import DataPlace
 from checkpace._run.data.random_states import get_rng_states, set_rng_states
 from checkpace._run.left_out import LeftOut
 from checkpace._run.mid_step import MidStepSave
+from checkpace._run.own_loaders import OwnLoaders
 from checkpace._run.resumable_loader import ResumableLoader
 from checkpace._run.start_from import StartFrom
 from checkpace._store.names import RUN_FOLDER
@@ -99,6 +100,7 @@ class Run:
         self._most_steps, self._signals = _most_steps(), settings.signals
         self._state, self._exit_on_notice = state, exit_on_notice
         self._loader: ResumableLoader | None = None
+        self._own_loaders: OwnLoaders | None = None
         self._batches_in_step = 0
         self._go_to_place: Callable[[], None] | None = None
         self._looping = self._has_saved = False
@@ -166,6 +168,8 @@ class Run:
     def steps(self, steps: int) -> Iterator[int]:
         """Count from the restored step + 1 up to `steps`, for a loop that fetches its own data."""
         last = self._start_loop(read_step(steps))
+        if self._resumed:
+            self._own_loaders = OwnLoaders(self._state)
         return (step for step, _ in self._loop(last, lambda: [None]))
 
     def batches(
@@ -306,6 +310,9 @@ class Run:
             # A break or an error in the body never gets here, so a half-done step is never saved.
             if self._mid_step:
                 self._mid_step.step_ended()
+            if step == first and self._own_loaders:
+                with self._attempt.not_training():
+                    self._own_loaders.report_lost_place(self._attempt.log)
             self._step = step
             self._end_step(step - first + 1)
             if decider.should_stop and (step < last or self._owes_evaluation):

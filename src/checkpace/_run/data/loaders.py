@@ -7,7 +7,13 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+)
 
 from checkpace._pacing.workers import unwrap
 from checkpace._store.state import rng
@@ -80,9 +86,44 @@ def has_reliable_state(loader: Any) -> bool:
     return (
         has_state(loader)
         and has_known_order(loader)
+        and all(map(_resumes_in_order, samplers(loader)))
         and not looks_ahead(loader)
         and getattr(loader, "snapshot_every_n_steps", None) == 1
     )
+
+
+def has_lossy_state(loader: Any) -> bool:
+    """Tell whether its state_dict is known to lose the place, which loading again would find."""
+    if looks_ahead(loader):
+        return True
+    if not isinstance(loader, DataLoader):
+        return _has_shuffle_buffer(loader)
+    if is_indexed(loader):
+        keeps_its_own = any(map(_is_custom_stateful, samplers(loader)))
+        return not (keeps_its_own or all(map(_resumes_in_order, samplers(loader))))
+    return not is_stateful(loader.dataset) or _has_shuffle_buffer(loader.dataset)
+
+
+def _has_shuffle_buffer(stream: Any) -> bool:
+    """Look for one among the stages of a stream of `datasets`."""
+    stages = [getattr(stream, "_ex_iterable", None)]
+    for stage in stages:
+        if type(stage).__name__ == "BufferShuffledExamplesIterable":
+            return True
+        stages += getattr(stage, "ex_iterables", [])
+        if hasattr(stage, "ex_iterable"):
+            stages.append(stage.ex_iterable)
+    return False
+
+
+def _is_custom_stateful(sampler: Any) -> bool:
+    return is_stateful(sampler) and not type(sampler).__module__.startswith(_SAMPLER_LIBRARIES)
+
+
+def _resumes_in_order(sampler: Any) -> bool:
+    """Tell whether torchdata gets this sampler's order back. It lets any other draw anew."""
+    is_torchdatas = type(sampler).__module__.startswith("torchdata.")
+    return is_torchdatas or type(sampler) in (SequentialSampler, DistributedSampler, range, list)
 
 
 def worker_count(loader: Any) -> int:

@@ -12,13 +12,14 @@ from torch.utils.data import DataLoader
 from checkpace._pacing import workers
 from checkpace._run.data import loaders
 from checkpace._run.data.own_state import Attributes, OwnState
-from checkpace._run.data.position import Bookmark
-from checkpace._run.data.random_states import get_rng_states, set_rng_states
+from checkpace._run.data.position import Bookmark, EarlierEpoch
+from checkpace._run.data.random_states import get_rng_states, leaving_rng_alone, set_rng_states
 from checkpace._run.data.worker_states import WorkerState, WorkerStates
 from checkpace._store.state.holders import is_stateful
 
 END: Any = object()
 """What `next` is told to give when a pass has ended."""
+_INNER_WAIT_S = 1
 
 
 class Passes:
@@ -42,11 +43,20 @@ class Passes:
         # Accelerate has torchdata make the first epoch's iterator as the loader is built.
         inner = workers.unwrap(loader)
         self._made_in_advance = inner.state_dict() if _has_unused_iterator(inner) else None
+        self._inner = {
+            path: (wrapped, _follow_inner_workers(wrapped))
+            for path, wrapped in self.attributes.inner_loaders.items()
+            if not isinstance(inner, DataLoader)
+            and wrapped is workers.unwrap(wrapped)
+            and loaders.has_persistent_workers(wrapped)
+        }
 
     def open(self, skipped_samples: int = 0, start: Bookmark | None = None) -> Iterator[Any]:
         """Begin a pass from the present state. `start` is given if it has been begun before."""
         if self._workers:
             self._workers.begin_pass()
+        for _, states in self._inner.values():
+            states.begin_pass()
         with loaders.skipping(self.loader, skipped_samples, self._world_size):
             with workers.starting(self.loader):
                 batches = iter(self.loader)
@@ -88,7 +98,38 @@ class Passes:
             inner = workers.unwrap(self.loader)
             inner.load_state_dict(copy.deepcopy(self._made_in_advance))
             inner.state_dict()
+        for path, (wrapped, states) in self._inner.items():
+            loaders.drop_iterator(wrapped)
+            states.start_from(start.inner_workers.get(path, []), after=1)
+            if path in start.inner_workers:
+                with leaving_rng_alone(), workers.starting(wrapped):
+                    iter(wrapped)
+                states.at_start()
+                self.attributes.reset()
         self.attributes.write(start.own, all_numbers=all_numbers)
+
+    def load_again(self, epochs: list[EarlierEpoch]) -> None:
+        """Load and drop whole epochs, which is the only way to move an iterator that spans them."""
+        for epoch in epochs:
+            self.attributes.write(epoch.start.own)
+            set_rng_states(epoch.start.process)
+            batches = self.open(start=epoch.start)
+            for number in range(epoch.fetches):
+                set_rng_states(epoch.before_batch.get(number, {}))
+                next(batches, END)
+
+    def running_inner_workers(self) -> dict[str, list[WorkerState]]:
+        """Name the wrapped loaders whose workers are running. Their states are read later."""
+        return {path: [] for path, (inner, _) in self._inner.items() if inner._iterator is not None}
+
+    def read_inner_workers(self, bookmark: Bookmark, *, in_epoch: bool) -> None:
+        """Fill in the states with which those workers began this pass, or will begin the next."""
+        for path, known in bookmark.inner_workers.items():
+            if not known and path in self._inner:
+                states = self._inner[path][1]
+                # A wrapper may not have come to this loader yet.
+                began = states.at_start(_INNER_WAIT_S) if in_epoch else []
+                bookmark.inner_workers[path] = began or states.latest()
 
     def open_at(self, bookmark: Bookmark, state: Any, start: Bookmark | None) -> Iterator[Any]:
         """Begin a pass in mid-epoch, from the loader's state_dict at a bookmark."""
@@ -132,6 +173,14 @@ class Passes:
         if self._state_to_undo:
             holder, state = self._state_to_undo
             holder.load_state_dict(copy.deepcopy(state))
+
+
+def _follow_inner_workers(loader: Any) -> WorkerStates:
+    states = WorkerStates.install(loader, 0, every_batch=False)
+    states.keeps_first_start = True
+    if restart_workers(loader):
+        states.at_start()
+    return states
 
 
 def restart_workers(loader: Any) -> Bookmark | None:

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from checkpace._core.digests import field_digests
-from checkpace._core.errors import InputError
+from checkpace._core.errors import InputError, RestoreError
 from checkpace._core.findings import FindingLog
 from checkpace._distributed.ranks import Ranks
 from checkpace._run.data import loaders, position
 from checkpace._run.data.own_state import OwnState
 from checkpace._run.data.passes import END, Passes
-from checkpace._run.data.position import Bookmark, Position
+from checkpace._run.data.position import Bookmark, EarlierEpoch, Position
 from checkpace._run.data.random_states import Encoded, RandomStates, leaving_rng_alone
-from checkpace._run.data.search import PlaceSearch
+from checkpace._run.data.search import TOO_MANY_EPOCHS, PlaceSearch
 from checkpace._store.state.capture import Capture
 
 _SAMPLE_BATCHES = 4
@@ -26,6 +26,7 @@ _TRAINING_PER_COST = 500
 """A sample that is not cheap waits until training has run for this many times its cost."""
 _MOST_SHARED_DRAWS = 256
 _RECENT_BATCHES = 4
+_MOST_EARLIER_STATES = 512
 
 
 @dataclass
@@ -72,6 +73,9 @@ class DataPlace:
         self._first_epoch = self._passes.early_start
         self._start: Bookmark | None = None
         self._is_first_epoch = True
+        self._earlier: list[EarlierEpoch] | None = []
+        self._iterators_at_start: list[Iterator[Any]] = []
+        self._has_lasting_iterator = False
         self._numbers_when_opened: dict[str, int | float] | None = None
         self._begin_notes()
 
@@ -99,9 +103,13 @@ class DataPlace:
         place, _, _ = position.decode(saved)
         if place.in_epoch or place.world_size not in (None, self._ranks.size):
             return
+        self._load_earlier_epochs(place)
         # A sampler's set_epoch may build on its state, so that is put back now. If the caller has
         # already set the epoch, that stands.
-        already_set = OwnState(numbers=self._passes.attributes.read().numbers)
+        changed = self._passes.attributes.read(between_epochs=True)
+        already_set = OwnState(numbers=changed.numbers, contents=changed.contents)
+        if place.earlier:
+            already_set = OwnState()
         self._first_epoch = place.first_epoch
         with leaving_rng_alone():
             self._passes.prepare(place.now, place.first_epoch or Bookmark(), all_numbers=True)
@@ -114,12 +122,16 @@ class DataPlace:
         epoch's earlier batches does, and raises `RestoreError` if the place cannot be found. It
         leaves the process's generators as they were.
         """
+        self._note_finished_epoch(self.taken)
         self._begin_notes()
         saved, self._to_resume = self._to_resume, None
         if saved is not None and (batches := self._go_back_to(saved)):
             return batches
         self._is_first_epoch = self._first_epoch is None and saved is None
-        self._start = Bookmark(0, RandomStates().encode(), self._passes.attributes.read())
+        own = self._passes.attributes.read(between_epochs=True)
+        self._start = Bookmark(0, RandomStates().encode(), own)
+        self._start.inner_workers = self._passes.running_inner_workers()
+        self._iterators_at_start = self._passes.attributes.iterators()
         self._start.shuffler = loaders.shuffler(self._loader)
         self._first_epoch = self._first_epoch or self._start
         if self._has_only_its_state:
@@ -130,7 +142,7 @@ class DataPlace:
 
     def end_epoch(self) -> None:
         """Note that the rest of this pass will not be read, so that a resume begins the next."""
-        self._start = None
+        self._note_finished_epoch(self.taken)
 
     def position(self, unused: int = 0) -> dict[str, Any]:
         """Describe this rank's place. The last `unused` batches have not been trained on yet.
@@ -148,14 +160,18 @@ class DataPlace:
             seed=self._seed,
             first_epoch=self._first_epoch if passes.has_persistent_workers else None,
             is_first_epoch=self._is_first_epoch,
-            now=Bookmark(self.taken, own=passes.attributes.read()),
+            now=Bookmark(self.taken, own=passes.attributes.read(between_epochs=start is None)),
+            earlier=self._earlier if self._has_lasting_iterator else [],
         )
         if start is None:
+            place.now.inner_workers = passes.running_inner_workers()
+            passes.read_inner_workers(place.now, in_epoch=False)
             place.now.workers = passes.workers_at_end()
             return position.encode(place, None, None)
 
         if self.taken and not start.workers and not self._is_first_epoch:
             start.workers = passes.workers_at_start()
+        passes.read_inner_workers(start, in_epoch=self.taken > 0)
         place.start, place.unused = start, unused + len(self._held)
         place.skipped_samples, place.shared_draws = self._skipped_samples, self._shared_draws
         sample = self._best_sample(place.unused)
@@ -167,6 +183,30 @@ class DataPlace:
         state = self._loader_state() if self.taken else None
         place.now.workers = passes.workers_after(self.taken)
         return position.encode(place, sample.state, state)
+
+    def _note_finished_epoch(self, fetches: int) -> None:
+        """Leave the open epoch, and remember it if an iterator may live on into the next."""
+        start, self._start = self._start, None
+        if start is None or self._earlier is None or self._keeps_state:
+            return
+        if not self._passes.attributes.iterators():
+            return
+        self._earlier.append(EarlierEpoch(start, fetches, self._before_batch))
+        if sum(1 + len(epoch.before_batch) for epoch in self._earlier) > _MOST_EARLIER_STATES:
+            self._earlier = None
+
+    def _load_earlier_epochs(self, place: Position) -> None:
+        """Bring an iterator that outlives the epochs to where it was as the saved one began."""
+        self._earlier, self._has_lasting_iterator = place.earlier, place.earlier != []
+        is_resized = place.world_size not in (None, self._ranks.size)
+        is_rebatched = place.global_batch_size != self._passes.global_batch_size
+        if self._accept_changes or is_resized or is_rebatched:
+            return
+        # Within an epoch, the search can tell by the batches whether the earlier ones matter.
+        if place.earlier is None and not place.in_epoch:
+            raise RestoreError(TOO_MANY_EPOCHS)
+        with leaving_rng_alone():
+            self._passes.load_again(place.earlier or [])
 
     def _begin_notes(self) -> None:
         self._numbers_when_opened = None
@@ -183,6 +223,7 @@ class DataPlace:
         place, anchor_state, state = position.decode(saved)
         if not place.in_epoch:
             return None
+        self._load_earlier_epochs(place)
         search = PlaceSearch(self._passes, self._ranks, self._log, place, anchor_state, state)
         self._first_epoch, self._is_first_epoch = place.first_epoch, place.is_first_epoch
         with leaving_rng_alone():
@@ -192,6 +233,9 @@ class DataPlace:
         self._first_epoch = self._first_epoch or self._start
         self.taken, self._skipped_samples = found.taken, found.skipped_samples
         self._samples = deque([_Sample(self.taken)], maxlen=3)
+        if found.has_jumped and not found.digests:
+            # What comes now may differ from what loading the epoch again would give.
+            self._samples[0].anchor, self._samples[0].state = place.now, state
         if found.is_same_batching:
             # A save may come before a new sample is complete, and must then pass this one on.
             self._before_batch, self._shared_draws = place.before_batch, place.shared_draws
@@ -210,7 +254,7 @@ class DataPlace:
                 yield batch
             # Such a loader's state is checked by loading the last batches again, so it stays here.
             if not self._has_only_its_state:
-                self.end_epoch()
+                self._note_finished_epoch(self.taken + 1)
 
         return generate()
 
@@ -239,6 +283,11 @@ class DataPlace:
         if batch is END:
             return END
         self.taken += 1
+        if self._iterators_at_start:
+            before_epoch = set(map(id, self._iterators_at_start))
+            held = self._passes.attributes.iterators()
+            self._has_lasting_iterator |= any(id(iterator) in before_epoch for iterator in held)
+            self._iterators_at_start = []
         if sample:
             began = time.perf_counter()
             sample.digests[number] = field_digests(batch)

@@ -31,6 +31,17 @@ class Bookmark(Struct):
     """The sampler's generator once more, as its path in `own` changes with the world size."""
     set_late: dict[str, int | float] = field(default_factory=dict)
     """The loader's numbers that were set after it was opened, and before its first batch."""
+    inner_workers: dict[str, list[WorkerState]] = field(default_factory=dict)
+    """The persistent workers that were running in the loaders that it wraps, by each one's path."""
+
+
+class EarlierEpoch(Struct):
+    """What it takes to load a finished epoch again."""
+
+    start: Bookmark
+    fetches: int
+    """The number of its batches, and one more if the loader was read until it ended."""
+    before_batch: dict[int, Encoded]
 
 
 class Position(Struct):
@@ -60,6 +71,8 @@ class Position(Struct):
     """The process's generators before some batches, since training draws from them in between."""
     shared_draws: list[int] = field(default_factory=list)
     """The batches for which a stream drew from a generator that training had drawn from."""
+    earlier: list[EarlierEpoch] | None = field(default_factory=list)
+    """The epochs before this one, if an iterator outlives them. None if they were too many."""
 
 
 def encode(position: Position, anchor_state: Any, state: Any) -> dict[str, Any]:

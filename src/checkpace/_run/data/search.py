@@ -7,7 +7,7 @@ from enum import IntEnum
 from functools import partial
 from typing import Any
 
-from checkpace._core.digests import field_digests
+from checkpace._core.digests import digest, field_digests
 from checkpace._core.errors import RestoreError
 from checkpace._core.findings import Finding, FindingLog
 from checkpace._distributed.ranks import Ranks
@@ -18,6 +18,10 @@ from checkpace._run.data.random_states import RandomStates, set_rng_states
 
 _FEWEST_SKIPPED_BATCHES = 64
 _TO_GO_ON = 'To go on all the same, at the same count of samples, pass settings_from="script".'
+TOO_MANY_EPOCHS = (
+    "The loader keeps an iterator from one epoch to the next, and too many epochs have passed to "
+    f"load them again. Make that iterator in its __iter__. {_TO_GO_ON}"
+)
 
 
 class Match(IntEnum):
@@ -40,6 +44,8 @@ class Found:
     first_digests: list[str] | None = None
     skipped_samples: int = 0
     is_same_batching: bool = True
+    has_jumped: bool = False
+    """Whether it began right at the place, by the loader's state_dict."""
     after_last_draw: RandomStates | None = None
 
 
@@ -62,7 +68,13 @@ class PlaceSearch:
         """The start of the saved epoch on this rank."""
         if self._is_resized and ranks.rank != 0 and not loaders.looks_ahead(self._loader):
             # The saved one is rank 0's, and only Accelerate gives every rank the same order.
-            self.start = Bookmark(0, RandomStates().encode(), passes.attributes.read())
+            own = passes.attributes.read(between_epochs=True)
+            self.start = Bookmark(0, RandomStates().encode(), own)
+        elif not place.world_size:
+            # Version 1 kept only generators, so what `set_epoch` has just set must stand.
+            own = passes.attributes.read(between_epochs=True)
+            own.generators |= self.start.own.generators
+            self.start.own = own
 
     def find(self, *, seed: int | None, accept_changes: bool) -> Found:
         """Return the rest of the saved epoch, or raise `RestoreError`."""
@@ -84,8 +96,9 @@ class PlaceSearch:
             return None
         follows_workers = len(place.now.workers) == loaders.worker_count(self._loader)
         is_reliable = loaders.has_reliable_state(self._loader) and follows_workers
-        # A position of version 1 has no digests, and so nothing to check its state by.
-        if self._on_all_ranks((is_reliable or not place.digests) and not place.unused):
+        if not place.digests:
+            return self._by_state_without_digests()
+        if self._on_all_ranks(is_reliable and not place.unused):
             return self._trusting_state()
         anchor = place.anchor
         if not self._on_all_ranks(anchor is not None and self._anchor_state is not None):
@@ -100,17 +113,31 @@ class PlaceSearch:
                 raise
             return None
         if self._worst(self._match(found)) > Match.NONE:
-            passes.attributes.write(place.now.own)
+            passes.attributes.write(place.now.own, all_numbers=loaders.is_indexed(self._loader))
             return found
         if not self._is_repeatable(found, from_anchor, anchor.taken) and not place.unused:
             # No run can be repeated with this loader, so nothing speaks against its state.
             return self._trusting_state()
         return None
 
+    def _by_state_without_digests(self) -> Found | None:
+        """Use a state of version 1, which nothing can check, unless its kind loses the place."""
+        loader = self._loader
+        if loaders.has_lossy_state(loader):
+            return None
+        if loaders.has_reliable_state(loader) and loaders.worker_count(loader):
+            # Only loading again repeats the workers' augmentation. But an attempt that had itself
+            # resumed in this epoch did not save the epoch's start, and then the states differ.
+            found = self._load_up_to_place(self._open_at_start(0), 0)
+            if self._on_all_ranks(digest(loader.state_dict()) == digest(self._state)):
+                return found
+        return self._trusting_state()
+
     def _trusting_state(self) -> Found:
         place = self._place
         batches = self._passes.open_at(place.now, self._state, place.start)
-        return Found(batches, place.taken, digests=place.digests)
+        self._passes.attributes.write(place.now.own, all_numbers=loaders.is_indexed(self._loader))
+        return Found(batches, place.taken, digests=place.digests, has_jumped=True)
 
     def _by_skipping(self) -> Found | None:
         """Load only the last few batches of an indexed dataset, if they prove to be the same."""
@@ -140,9 +167,13 @@ class PlaceSearch:
         start = self.start
         from_start = partial(self._open_at_start, place.skipped_samples)
         # A generator or an iterator can be read only once.
-        can_reopen = not isinstance(self._loader, Iterator)
-        found = self._load_up_to_place(from_start(), 0)
+        can_reopen = not isinstance(self._loader, Iterator) and place.earlier == []
+        found = self._load_up_to_place(from_start(all_numbers=not can_reopen), 0)
         match = self._worst(self._match(found))
+        if match < Match.EXACT and not (
+            accept_changes or self._on_all_ranks(place.earlier is not None)
+        ):
+            raise RestoreError(TOO_MANY_EPOCHS)
         may_matter = can_reopen and match < Match.EXACT and start.own.has_other_numbers
         if not self._on_all_ranks(not may_matter):
             found = self._load_up_to_place(from_start(all_numbers=True), 0)

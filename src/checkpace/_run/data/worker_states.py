@@ -40,6 +40,8 @@ class WorkerStates:
     """A `worker_init_fn` that calls the user's own, and then follows its worker's state."""
 
     def __init__(self, loader: Any, order_bytes: int, *, every_batch: bool) -> None:
+        self.keeps_first_start = False
+        """Whether one pass may go through the loader several times, as a wrapper's can."""
         self.wrapped: Callable[[int], object] | None = loader.worker_init_fn
         self._workers: int = loader.num_workers
         # A worker runs ahead of the loop by its prefetched batches.
@@ -73,9 +75,9 @@ class WorkerStates:
         """Tell the coming pass's posts from those of the last."""
         self._pass.value += 1
 
-    def at_start(self) -> list[WorkerState]:
+    def at_start(self, wait_s: float = _WAIT_S) -> list[WorkerState]:
         """Read the state with which each worker began this pass."""
-        return self._read_all(lambda _: _AT_START, time.monotonic() + _WAIT_S)
+        return self._read_all(lambda _: _AT_START, time.monotonic() + wait_s)
 
     def after(self, taken: int) -> list[WorkerState]:
         """Read each worker's state as it was when its part of `taken` batches had been made."""
@@ -89,6 +91,18 @@ class WorkerStates:
             counts = [count for in_pass, count, _ in headers if in_pass == self._pass.value]
             found.append(max(counts, default=_AT_START))
         return self._read_all(found.__getitem__, 0)
+
+    def latest(self) -> list[WorkerState]:
+        """Read each worker's last post, of whichever pass. It serves a ring of one slot."""
+        states = []
+        for worker in range(self._workers):
+            start = self._offset(worker, 0) + _HEADER.size
+            length = self._header(worker, 0)[2]
+            if not length:
+                return []
+            post = bytes(memoryview(self._memory)[start : start + length])
+            states.append(msgspec.convert(json.loads(post), WorkerState))
+        return states
 
     def _share(self, worker: int, taken: int) -> int:
         """Count one worker's batches among the first `taken`. The workers take turns."""
@@ -156,7 +170,11 @@ class WorkerStates:
         def post(count: int, own: OwnState) -> None:
             self._post(worker, in_pass, count, self._waiting or WorkerState(get_rng_states(), own))
 
-        post(_AT_START, attributes.read())
+        if not self.keeps_first_start or self._header(worker, _AT_START)[:2] != (
+            in_pass,
+            _AT_START,
+        ):
+            post(_AT_START, attributes.read())
         fetcher = create_fetcher()
         fetch = fetcher.fetch
         post(count, attributes.generators())
