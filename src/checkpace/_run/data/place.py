@@ -224,6 +224,7 @@ class DataPlace:
         if not place.in_epoch:
             return None
         self._load_earlier_epochs(place)
+        self._iterators_at_start = self._passes.attributes.iterators()
         search = PlaceSearch(self._passes, self._ranks, self._log, place, anchor_state, state)
         self._first_epoch, self._is_first_epoch = place.first_epoch, place.is_first_epoch
         with leaving_rng_alone():
@@ -280,14 +281,14 @@ class DataPlace:
                 self._before_batch[0] = before.encode()
             elif sample:
                 sample.before[number] = before
-        if batch is END:
-            return END
-        self.taken += 1
         if self._iterators_at_start:
             before_epoch = set(map(id, self._iterators_at_start))
             held = self._passes.attributes.iterators()
             self._has_lasting_iterator |= any(id(iterator) in before_epoch for iterator in held)
             self._iterators_at_start = []
+        if batch is END:
+            return END
+        self.taken += 1
         if sample:
             began = time.perf_counter()
             sample.digests[number] = field_digests(batch)
