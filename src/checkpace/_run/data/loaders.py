@@ -106,7 +106,7 @@ def has_lossy_state(loader: Any) -> bool:
 
 def _has_shuffle_buffer(stream: Any) -> bool:
     """Look for one among the stages of a stream of `datasets`."""
-    stages = [getattr(stream, "_ex_iterable", None)]
+    stages: list[Any] = [getattr(stream, "_ex_iterable", None)]
     for stage in stages:
         if type(stage).__name__ == "BufferShuffledExamplesIterable":
             return True
