@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-import checkpace
+from checkpace import Run, Store
 from checkpace._bench.training.limits import LimitTimer
 from checkpace._bench.training.lockstep import RankBarrier
 from checkpace._core.files import evict_from_page_cache
@@ -55,7 +55,7 @@ def in_new_process(function, *arguments):
 
 def store_blocked(folder):
     state, blocked = with_optimizer(gpt2()), []
-    with checkpace.Store(folder, keep=1) as store:
+    with Store(folder, keep=1) as store:
         store.restore(state)
         for step in range(1, 5):
             update(state)
@@ -67,7 +67,7 @@ def store_blocked(folder):
 
 def run_blocked(folder):
     state, blocked = with_optimizer(gpt2()), []
-    with checkpace.Run(folder, state, every="2 steps", keep=1) as run:
+    with Run(folder, state, every="2 steps", keep=1) as run:
         left = None
         for step in run.steps(9):
             if step > 1 and step % 2:
@@ -91,7 +91,7 @@ def cold_load_s(folder):
     state = with_optimizer(gpt2())
     evict_from_page_cache(folder)
     began = time.perf_counter()
-    with checkpace.Store(folder) as store:
+    with Store(folder) as store:
         store.restore(state)
         return time.perf_counter() - began
 
@@ -99,7 +99,7 @@ def cold_load_s(folder):
 def against_the_disk(results, folder):
     """Take turns with `checkpace bench`'s plain write and read, while nothing trains."""
     state, rounds = with_optimizer(gpt2()), []
-    with checkpace.Store(folder / "store", keep=1) as store:
+    with Store(folder / "store", keep=1) as store:
         update(state)
         size = store.save(0, state).wait().bytes
         plain = LimitTimer(size, 0, torch.device("cpu"), RankBarrier())
@@ -124,7 +124,7 @@ def lora(results, folder):
         block.self_attn.lora_b = nn.Parameter(torch.randn(2304, 16))
     state, written = with_optimizer(model), []
     changed = 3 * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-    with checkpace.Store(folder, keep=2) as store:
+    with Store(folder, keep=2) as store:
         for step in range(1, 6):
             update(state)
             before = {path.stat().st_ino for path in folder.rglob("*")}
@@ -139,7 +139,7 @@ def lora(results, folder):
 def tuples(results, folder):
     state = {"model": nn.Linear(2, 2), "history": [(n, n / 7) for n in range(1_000_000)]}
     blocked = []
-    with checkpace.Store(folder, keep=1) as store:
+    with Store(folder, keep=1) as store:
         for step in range(3):
             began = time.perf_counter()
             save = store.save(step, state)

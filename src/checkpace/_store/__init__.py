@@ -11,9 +11,11 @@ A save blocks training for three stages:
    describes regular shards in a few numbers. `shards` lays each rank's share out as
    safetensors files.
 3. `staging` copies that share into a reused buffer. With the nodes, it makes a `snapshot`.
+   `gpus` has the calls to CUDA, and `first_save` sizes the buffer before any save has.
 
 Training then goes on, while `saving` writes the snapshot from a background thread, first to the
 local tier if there is one. The copy is checksummed and scanned for weights that are not finite.
+`steadiness` notices the tensors that stay the same, and `reuse` links or copies their files.
 Rank 0 commits it by writing the `manifest`, older checkpoints are pruned, and the caller's
 `handle.Save` is done.
 

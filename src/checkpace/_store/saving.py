@@ -188,8 +188,10 @@ class BackgroundSave:
         def find(wanted: list[bool]) -> Sources:
             if not (writer and any(wanted)):
                 return Sources([], None)
-            keep = 1 if tier is self.local else writer.retention.keep
-            return reuse.find_sources(tier.catalog, self.name, run, keep)
+            if tier is self.local:
+                # It keeps one checkpoint, of which each node may hold only its own files.
+                return Sources([name for name in tier.catalog.names() if name < self.name], None)
+            return reuse.find_sources(tier.catalog, self.name, run, writer.retention.keep)
 
         sources = self.ranks.gather_and_broadcast(wants_sources, find)
         tier.reuse.begin(sources)
