@@ -8,7 +8,7 @@ fail.
 
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -42,10 +42,13 @@ class Folders(Layout):
     def name_for(self, order: Order, step: int) -> Name:
         return Name(order, step, f"{self._prefix}{step}")
 
-    def names(self) -> list[Name]:
-        found = in_parallel(self._name, self._folders(), self.location.read_threads)
+    def names(self, known: Mapping[str, Name] | None = None) -> list[Name]:
+        known, folders = known or {}, self._folders()
+        unknown = [(step, folder) for step, folder in folders if folder not in known]
+        found = in_parallel(self._name, unknown, self.location.read_threads)
+        found += [(known[folder], True) for _, folder in folders if folder in known]
         named = [name for name, _ in filter(None, found)]
-        placed = [name for name, is_placed in filter(None, found) if is_placed]
+        placed = {name for name, is_placed in filter(None, found) if is_placed}
         for index, name in enumerate(named):
             if name not in placed:
                 # Its marker cannot be read, so it is taken to follow the step before it.

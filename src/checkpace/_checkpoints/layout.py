@@ -1,7 +1,7 @@
 """What the rules need to know about one kind of checkpoint on disk."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Annotated
@@ -93,8 +93,11 @@ class Layout(ABC):
         self.location = location
 
     @abstractmethod
-    def names(self) -> list[Name]:
-        """List the checkpoints, finished or not, newest first."""
+    def names(self, known: Mapping[str, Name] | None = None) -> list[Name]:
+        """List the checkpoints, finished or not, newest first.
+
+        `known` has the names of some folders, for a layout that would have to look inside them.
+        """
 
     @abstractmethod
     def inspect(self, name: Name) -> Entry:
@@ -123,12 +126,23 @@ class Layout(ABC):
     def note_damage(self, name: Name, *, damaged: bool) -> None:
         """Record what reading the bytes showed, which a listing cannot see."""
 
-    def entries(self, known: Marks | None = None) -> list[Entry]:
-        """Inspect every checkpoint, newest first, under the location's own marks or `known`."""
-        known = known or Marks.read(self.location)
+    def entries(
+        self, known: Marks | None = None, trusted: Mapping[str, Entry] | None = None
+    ) -> list[Entry]:
+        """Inspect every checkpoint, newest first, under the location's own marks or `known`.
+
+        `trusted` has earlier results of `inspect`, by folder, which are not asked for again.
+        """
+        known, trusted = known or Marks.read(self.location), trusted or {}
         rollbacks = known.rollbacks()
+        names = self.names({folder: entry.name for folder, entry in trusted.items()})
+        by_name = {entry.name: entry for entry in trusted.values()}
+        unknown = [name for name in names if name not in by_name]
+        inspected = in_parallel(self.inspect, unknown, self.location.read_threads)
+        by_name.update(zip(unknown, inspected, strict=True))
         found = []
-        for entry in in_parallel(self.inspect, self.names(), self.location.read_threads):
+        for name in names:
+            entry = by_name[name]
             order = entry.name.order
             entry = replace(
                 entry,

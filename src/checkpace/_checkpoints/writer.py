@@ -13,6 +13,7 @@ from checkpace._checkpoints.lineage import Lineage, newest_provenance
 from checkpace._checkpoints.marks import Marks, Rollback
 from checkpace._checkpoints.order import NO_GENERATION, Generation, Name, Order
 from checkpace._checkpoints.retention import DEFAULT_KEEP, Retention, of_run
+from checkpace._checkpoints.survey import Survey
 from checkpace._core.errors import InputError, SaveError, storage_trouble
 from checkpace._core.findings import Finding, FindingLog
 from checkpace._core.locations.base import Location
@@ -107,6 +108,7 @@ class Writer:
         self._log = log
         self.layout, self.generation, self.retention = layout, generation, retention
         self.location = layout.location
+        self.survey = Survey(layout)
         self._claimed = self._stands_beside = self._announced = False
         self._tidy = False
         """Whether the location is known to hold no debris."""
@@ -182,6 +184,7 @@ class Writer:
             self._clear_debris(name)
         self._tidy = False
         self._leave_room(run, spare)
+        self.survey.forget(name.folder)
         return self.layout.begin(name, run)
 
     def commit(self, name: Name, provenance: Provenance, seal: Callable[[], None]) -> None:
@@ -213,9 +216,10 @@ class Writer:
 
     def prune(self, committed: Name, spare: Collection[str] = ()) -> None:
         """Retire what retention does not keep, once a save has been committed."""
+        self.survey.forget(committed.folder)
         if self.retention.keep is None:
             return
-        entries = [entry for entry in self.layout.entries() if entry.name <= committed]
+        entries = [entry for entry in self.survey.entries() if entry.name <= committed]
         if not entries or entries[0].name != committed or not entries[0].provenance:
             return
         run, self._last_bytes = entries[0].provenance.run, entries[0].bytes - self.linked_bytes
@@ -267,7 +271,7 @@ class Writer:
         # Some mounts of buckets report no size at all.
         if not usage.total or usage.free >= 2 * self._last_bytes:
             return
-        free, held = usage.free, self.retention.sort(self.layout.entries(), run, spare)
+        free, held = usage.free, self.retention.sort(self.survey.entries(), run, spare)
         for entry in held.history:
             if free < 2 * self._last_bytes and self._give_up(entry, held.newest):
                 free += max(entry.bytes - self.linked_bytes, 0)
@@ -293,6 +297,7 @@ class Writer:
             # It may have been pinned since the listing.
             if marks.pin(entry.name.order) in self.check_newest().names:
                 continue
+            self.survey.forget(entry.name.folder)
             if entry.bytes < _SMALL_BYTES:
                 self.layout.remove(entry.name)
             else:
@@ -317,7 +322,7 @@ class Writer:
 
     def _mark_if_first(self, name: Name, period: float | None, run: str) -> None:
         """Mark a milestone before its commit, as the next launch may not know of `keep_every`."""
-        earlier = self.retention.milestones(self.layout.entries(), run)
+        earlier = self.retention.milestones(self.survey.entries(), run)
         if all(self.retention.period(e.name.step, e.saved_at) != period for e in earlier):
             marks.write(self.location, marks.milestone(name.order))
 

@@ -42,7 +42,7 @@ class Catalog(Layout):
         super().__init__(location)
         self._summaries: dict[Name, _Summary] = {}
 
-    def names(self) -> list[Name]:
+    def names(self, known: Mapping[str, Name] | None = None) -> list[Name]:
         """Newest first. A location that is itself a checkpoint's folder holds just that one."""
         entries = self.location.entries()
         if is_checkpoint(entries.files):

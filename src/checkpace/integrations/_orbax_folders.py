@@ -13,7 +13,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -69,9 +69,9 @@ class OrbaxFolders(Folders):
     def name_for(self, order: Order, step: int) -> Name:
         return Name(order, step, self._folder_of(step))
 
-    def names(self) -> list[Name]:
+    def names(self, known: Mapping[str, Name] | None = None) -> list[Name]:
         reserved = self._reserved()
-        found = [name for name in super().names() if name not in reserved]
+        found = [name for name in super().names(known) if name not in reserved]
         # A folder that is reserved and has no marker is that writer's, and not one of version 1.
         taken = {name.folder for name in reserved}
         found = [n for n in found if n.folder not in taken or n.order.generation != NO_GENERATION]

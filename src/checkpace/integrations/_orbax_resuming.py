@@ -10,7 +10,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from checkpace._checkpoints import latest
-from checkpace._checkpoints.layout import Damaged, Provenance
+from checkpace._checkpoints.layout import Damaged, Entry, Provenance
 from checkpace._checkpoints.lineage import Lineage, OtherRun, Settings
 from checkpace._checkpoints.marks import Marks
 from checkpace._checkpoints.order import Name
@@ -61,9 +61,9 @@ def find_step(layout: OrbaxFolders, step: int, verified: Name | None) -> tuple[N
     )
 
 
-def good_names(layout: OrbaxFolders) -> dict[int, Name]:
+def good_names(entries: list[Entry]) -> dict[int, Name]:
     """Give the newest good checkpoint of each step."""
-    return {entry.name.step: entry.name for entry in reversed(layout.entries()) if entry.is_good}
+    return {entry.name.step: entry.name for entry in reversed(entries) if entry.is_good}
 
 
 def listing_of(layout: OrbaxFolders) -> object:

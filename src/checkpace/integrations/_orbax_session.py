@@ -196,7 +196,7 @@ class OrbaxSession:
                 raise FileNotFoundError(f"There is no checkpoint of step {step} to delete.")
             for name in names:
                 self.layout.remove(name)
-            return resuming.good_names(self.layout)
+            return resuming.good_names(self.layout.entries())
 
         self._background.wait()
         if not self.read_only:
@@ -242,7 +242,7 @@ class OrbaxSession:
     def _search(self) -> tuple[Name | RestoreError | None, dict[int, Name]]:
         self._listing = resuming.listing_of(self.layout)
         found = resuming.find_latest(self.layout, self.attempt.log.once)
-        return found, resuming.good_names(self.layout)
+        return found, resuming.good_names(self.layout.entries())
 
     @contextmanager
     def _withdrawn_if_refused(self) -> Iterator[None]:
@@ -284,7 +284,7 @@ class OrbaxSession:
             self._writer.retention = self._retention
             if found and found[0] != newest:
                 self._writer.resume_by_name(found[0].order, self._saves + 1)
-                return found[0], resuming.good_names(self.layout)
+                return found[0], resuming.good_names(self.layout.entries())
             return found[0] if found else None, self.good
 
         self._background.wait()
@@ -374,7 +374,7 @@ class OrbaxSession:
             self._spared = None
             self._writer.prune(committed, self._spare())
             self._writer.sweep()
-            return resuming.good_names(self.layout)
+            return resuming.good_names(self._writer.survey.entries())
         except (OSError, RestoreError, SaveError) as error:
             self.attempt.log.add(not_pruned(committed.step, described(error)))
             return self.good
@@ -382,6 +382,6 @@ class OrbaxSession:
     def _spare(self) -> set[str]:
         """Give the folders that the user's rules keep, which change only with a commit."""
         if self._rules and self._spared is None:
-            good = [entry for entry in self.layout.entries() if entry.is_good]
+            good = [entry for entry in self._writer.survey.entries() if entry.is_good]
             self._spared = preserved(self._rules, good, self.layout.metrics)
         return self._spared or set()
