@@ -1,6 +1,8 @@
 """Take steps on every rank together. A failure on one is raised on all."""
 
 import pickle
+import socket
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +13,9 @@ from checkpace._distributed.tree import Tree
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_MOST_IN_A_NODE = 16
+"""More ranks than these on one node form several groups, to keep their connections few."""
 
 
 class Lost(Exception):
@@ -45,6 +50,7 @@ class Ranks:
         """This is sent with each result, so that ranks on different branches get a clear error."""
         self._distributed = distributed
         self._tree: Tree | None = None
+        self._node_groups = 0
         if distributed and gloo.world_size() > 1:
             self._tree = Tree(gloo.meet(timeout_s))
             self.rank, self.size = self._tree.rank, self._tree.size
@@ -63,6 +69,19 @@ class Ranks:
         """Leave the others without waiting for a thread that is stuck in an exchange."""
         if self._tree is not None:
             gloo.abandon(self._tree)
+
+    def join_node(self) -> gloo.Group | None:
+        """Connect to the other ranks on this node, if there are any. Every rank calls this."""
+        members = self.gather_and_scatter(socket.gethostname, _neighbours)
+        self._node_groups += 1
+        name, groups = f"node-{self._node_groups}-{members[0]}", []
+
+        def connect() -> None:
+            if len(members) > 1:
+                groups.append(self._open_tree.meeting.group(name, members))
+
+        self.run_on_all(connect)
+        return groups[0] if groups else None
 
     def run_on_rank_0(self, work: Callable[[], R]) -> R:
         """Call `work` on rank 0 alone, and give every rank its result."""
@@ -170,6 +189,18 @@ class Ranks:
             return _RankFailure(self.rank, pickle.loads(pickle.dumps(error)))
         except Exception:
             return _RankFailure(self.rank, RuntimeError(described(error)))
+
+
+def _neighbours(hosts: list[str]) -> list[list[int]]:
+    """Give each rank the ranks of its node's group."""
+    filling: dict[str, list[int]] = defaultdict(list)
+    groups = []
+    for rank, host in enumerate(hosts):
+        if len(filling[host]) == _MOST_IN_A_NODE:
+            filling[host] = []
+        filling[host].append(rank)
+        groups.append(filling[host])
+    return groups
 
 
 def _nothing(_: object) -> None:

@@ -26,6 +26,7 @@ For each of them, `filling` takes these stages:
 2. `state.matching` pairs the saved nodes with the running state, and refuses any mismatch while
    the state is untouched. On another world size, `resizing` also refuses to lose a weight.
 3. `loading` copies the stored bytes into the state's tensors, however they were sharded.
+   Through `sharing`, a node reads a block once however many of its ranks need it.
 4. The match is applied: other values are put in place, and each load_state_dict is called.
 
 `export` uses the same reader and loader, with no running state, to write one model for other

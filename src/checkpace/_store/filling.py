@@ -61,9 +61,11 @@ class Filling:
             self._match_resized()
         else:
             self.ranks.run_on_all(self._match_own_record)
+        node = self.ranks.join_node()
         self.modified = True
         try:
-            self.ranks.run_on_all(lambda: self._loader.load(others_read=self.ranks.size > 1))
+            self.ranks.run_on_all(lambda: self._loader.load_shared(node) if node else None)
+            self.ranks.run_on_all(self._loader.load)
         except Lost:
             raise
         except Exception:

@@ -4,20 +4,22 @@ import ctypes
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from math import prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from checkpace._checkpoints.layout import Damaged
+from checkpace._distributed.gloo import Group
 from checkpace._store.copies import BoxFinder
 from checkpace._store.grids import Box
 from checkpace._store.manifest import BLOCK_BYTES, Chunk
 from checkpace._store.memory import Buffer
 from checkpace._store.reader import Block, CheckpointReader
+from checkpace._store.sharing import SharedRead, plan_rounds
 from checkpace._store.state import tensors
 
 Sink = Callable[[int, Buffer, int, int], None]
@@ -39,7 +41,7 @@ class _ByteRange(NamedTuple):
 class TensorLoader:
     """Reads stored tensors into `targets`, each of which is a stored key and a tensor.
 
-    Making one plans the reads and checks that the files are there. Only `load` writes to a target.
+    Making one plans the reads and checks that the files are there. That writes to no target.
     """
 
     def __init__(self, reader: CheckpointReader, targets: Sequence[tuple[str, Tensor]]) -> None:
@@ -59,20 +61,32 @@ class TensorLoader:
         for file in files:
             self._ranges.setdefault((file, 0), [])
 
-    def load(self, *, others_read: bool) -> None:
-        """Fill the targets. `others_read` says that other ranks here may be loading too."""
+    def load_shared(self, node: Group) -> None:
+        """Read the blocks that other ranks of this node need too. They all call this together."""
+        try:
+            rounds = plan_rounds(node, self._ranges)
+        except BaseException:
+            node.hang_up()
+            raise
+        with self._writing():
+            used = SharedRead(node, self._reader, self._copy_block).run(rounds)
+        for block in used:
+            del self._ranges[block]
+
+    def load(self) -> None:
+        """Fill the targets, or what `load_shared` has left of them."""
+        with self._writing():
+            self._reader.read(self._ranges, self._copy_block)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         shards = list(map(tensors.local, self._targets))
-        # The page cache pays off only if most bytes are replicas, which other ranks read too.
-        replicated = sum(
-            tensor.nbytes for tensor in self._targets if not isinstance(tensor, DTensor)
-        )
-        cached = others_read and 2 * replicated > sum(tensor.nbytes for tensor in shards)
         gpus = {tensor.device for tensor in shards if tensor.is_cuda}
         # The reading threads copy on the default stream, whichever one training is on.
         for device in gpus:
             torch.cuda.synchronize(device)
         try:
-            self._reader.read(self._ranges, self._copy_block, cached=cached)
+            yield
         finally:
             for device in gpus:
                 torch.cuda.synchronize(device)

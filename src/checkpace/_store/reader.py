@@ -13,6 +13,7 @@ from checkpace._checkpoints.layout import Absent, Damaged, check_size
 from checkpace._checkpoints.order import Name
 from checkpace._core.errors import quote
 from checkpace._core.locations.base import Location
+from checkpace._core.locations.folder import Folder
 from checkpace._core.threads import in_parallel
 from checkpace._store import manifest
 from checkpace._store.grids import Box
@@ -164,6 +165,19 @@ class CheckpointReader:
         buffer: Buffer = self._per_thread.buffer
         self._fetch_into(buffer, self._extent(block), cached)
         return buffer
+
+    def block_bytes(self, block: Block) -> int:
+        return self._extent(block).bytes
+
+    def is_intact(self, block: Block, buffer: Buffer) -> bool:
+        """Tell whether a buffer that another rank has filled starts with this block."""
+        extent = self._extent(block)
+        return xxh3_64_hexdigest(buffer.view[: extent.bytes]) == extent.xxh3
+
+    @property
+    def has_page_cache(self) -> bool:
+        """Tell whether the node itself can keep what one rank has read for the next."""
+        return isinstance(self._locations[-1], Folder)
 
     def done_reading(self) -> None:
         """Close the files that `fetch` has left open."""

@@ -63,7 +63,7 @@ def really_differ(reader: CheckpointReader, keys: Collection[str]) -> bool:
         tensor = torch.empty(
             table[key].shape, dtype=bits_dtype(table[key].item_bytes), device="cpu"
         )
-        TensorLoader(reader, [(key, tensor)]).load(others_read=False)
+        TensorLoader(reader, [(key, tensor)]).load()
         hashes.add(hash_on_host(tensor))
         if len(hashes) > 1:
             return True

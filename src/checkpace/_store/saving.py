@@ -18,7 +18,7 @@ from checkpace._store.continuity import Continuity
 from checkpace._store.manifest import Manifest, Table
 from checkpace._store.opening import Tier
 from checkpace._store.reuse import Sources
-from checkpace._store.snapshot import RankReport, Snapshot, summarize
+from checkpace._store.snapshot import RankReport, Snapshot, merge_reports, summarize
 from checkpace._store.steadiness import Steadiness
 
 
@@ -139,8 +139,9 @@ class BackgroundSave:
                 early = pool.submit(self._write_early_files, tier)
                 self._look_at_files()
                 sources = self._find_sources(tier)
-                size, self._provenance, shared = self.ranks.gather_and_broadcast(
-                    lambda: self._write(tier, sources, early),
+                size, self._provenance, shared = self.ranks.merge_and_broadcast(
+                    lambda: [self._write(tier, sources, early)],
+                    merge_reports,
                     lambda reports: self._summarize(tier, reports),
                 )
             self._count_reused(tier, sources)

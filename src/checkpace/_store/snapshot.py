@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from checkpace._checkpoints import divergence
 from checkpace._checkpoints.layout import Provenance
 from checkpace._core.version import __version__
 from checkpace._store import manifest, names
@@ -70,6 +71,17 @@ class Snapshot:
         return RankReport(
             shards, record, parts, generators, self.differed, self.watch.scan(self.shards)
         )
+
+
+def merge_reports(runs: list[list[RankReport]]) -> list[RankReport]:
+    """Join some ranks' reports. The first speaks for all on the weights that are not finite.
+
+    When training diverges, every rank may name every weight.
+    """
+    found = divergence.worst(run[0].non_finite for run in runs)
+    reports = [report for run in runs for report in (run[0]._replace(non_finite={}), *run[1:])]
+    reports[0] = reports[0]._replace(non_finite=found)
+    return reports
 
 
 def summarize(

@@ -117,16 +117,22 @@ class Steadiness:
         if not ranks.gather_and_broadcast(lambda: _is_wasteful(shards, steady), any):
             return
         # Each rank has seen only what it writes, and the ranks must end with one set.
-        agreed, refuted = ranks.gather_and_broadcast(
-            lambda: (steady, self._histories.keys() - steady), self._agree
+        agreed, refuted = ranks.merge_and_broadcast(
+            lambda: (steady, self._histories.keys() - steady), _join_views, self._agree
         )
         self.keys = agreed
         self._unreliable |= refuted
 
-    def _agree(self, views: list[tuple[set[str], set[str]]]) -> tuple[frozenset[str], set[str]]:
-        steady = set[str]().union(*(seen for seen, _ in views))
-        changing = set[str]().union(*(seen for _, seen in views))
+    def _agree(self, view: tuple[set[str], set[str]]) -> tuple[frozenset[str], set[str]]:
+        steady, changing = view
         return frozenset(steady - changing), changing & (steady | self.keys)
+
+
+def _join_views(views: list[tuple[set[str], set[str]]]) -> tuple[set[str], set[str]]:
+    """Join the keys that some ranks found steady, and those that they found changing."""
+    steady = set[str]().union(*(seen for seen, _ in views))
+    changing = set[str]().union(*(seen for _, seen in views))
+    return steady, changing
 
 
 def _is_wasteful(shards: Sequence[Shard], steady: set[str]) -> bool:

@@ -119,7 +119,7 @@ def _write_folder(
         read = {
             k: torch.empty(item.sizes, dtype=dtype_named(item.dtype)) for k, item in items.items()
         }
-        TensorLoader(reader, list(read.items())).load(others_read=False)
+        TensorLoader(reader, list(read.items())).load()
         count += len(read)
         return {name: read[key] for name, key in wanted.items()}
 
@@ -258,7 +258,7 @@ def _read_batch(reader: CheckpointReader, batch: list[tuple[str, ShardEntry]]) -
             end += item.bytes
             tensor = torch.frombuffer(memory, dtype=bits_dtype(item.item_bytes))
             targets.append((key, tensor.view(item.sizes)))
-    TensorLoader(reader, targets).load(others_read=False)
+    TensorLoader(reader, targets).load()
     return buffer.view[:end]
 
 
