@@ -15,6 +15,7 @@ NAMES = (
     "saves",
     "store_memory",
     "callbacks",
+    "scale",
     "soak",
     "power_cuts",
     "pacing",
