@@ -120,6 +120,23 @@ def test_a_vote_that_one_rank_never_joins_leaves_no_thread(deep, monkeypatch):
     on_threads(12, vote)
 
 
+def test_a_vote_fails_at_once_when_a_rank_has_stopped_voting(deep):
+    all_told = threading.Barrier(12, timeout=20)
+
+    def vote(rank):
+        votes = agreement.connect(None, None)
+        votes.start([rank])()
+        all_told.wait()
+        if rank == 7:
+            votes.close()
+        else:
+            with pytest.raises(RuntimeError):
+                votes.start([rank])()
+        all_told.wait()
+
+    on_threads(12, vote)
+
+
 def test_a_wrong_interface_is_named_with_the_remedy():
     with pytest.raises(InputError, match=r"interface absent0.*set GLOO_SOCKET_IFNAME on every"):
         on_threads(2, lambda rank: join(), interface="absent0")

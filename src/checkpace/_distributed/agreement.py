@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
+from functools import partial
 from typing import Any, Protocol
 
 from checkpace._core.errors import InputError
@@ -123,24 +124,27 @@ class _TreeAgreement:
 
     def __init__(self, meeting: gloo.Meeting) -> None:
         self.rank, self.size = meeting.rank, meeting.size
-        self._tree = Tree(meeting)
+        self._tree: Tree | None = Tree(meeting)
         self._thread: threading.Thread | None = None
 
     def start(self, values: list[float]) -> Pending:
-        self._thread, pending = _on_a_thread(lambda: self._reduce(values))
+        assert self._tree
+        self._thread, pending = _on_a_thread(partial(self._reduce, self._tree, values))
         return pending
 
     def close(self) -> None:
         if self._thread:
             self._thread.join(_CLOSING_S)
-        if self._thread and self._thread.is_alive():
+        if self._tree and self._thread and self._thread.is_alive():
             # Another rank has left the loop early. A thread that woke from gloo while Python was
             # exiting would abort the process, so it is woken now.
             self._tree.hang_up()
             self._thread.join(_CLOSING_S)
+        # This closes the connections, which tells any rank that goes on to vote again.
+        self._tree = None
 
-    def _reduce(self, values: list[float]) -> Sequence[float]:
-        tree = self._tree
+    @staticmethod
+    def _reduce(tree: Tree, values: list[float]) -> Sequence[float]:
         try:
             rows = [values, *(array("d", data) for data in tree.receive_from_children())]
             maxima = array("d", [max(column) for column in zip(*rows, strict=True)])
