@@ -28,7 +28,10 @@ class Agreement(Protocol):
     """One way for the ranks to exchange numbers. One exchange is under way at a time."""
 
     rank: int
-    size: int | None
+
+    @property
+    def size(self) -> int | None:
+        """The number of ranks, if it is known."""
 
     def start(self, values: list[float]) -> Pending:
         """Begin an exchange. Every rank calls this, with as many values."""
