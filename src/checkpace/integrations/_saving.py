@@ -150,6 +150,8 @@ class TrainerSave:
                 self._move_up()
             sizes.update(self.layout.written(self.name))
             if not sizes:
+                # A newer writer clears an older one's unfinished folder from under it.
+                self.writers[0].check_newest()
                 raise SaveError(f"nothing was written to {self.folder}")
             for files in by_rank:
                 for file, checksum in files.durable.items():
