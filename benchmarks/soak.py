@@ -20,9 +20,12 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import checkpace
 from benchmarks import power_cuts
+from checkpace._store import shards
 
 KILLS = 1000
 KEEP = 1
+BASE_STEPS = 8
+"""One tensor changes only this often, so that its file is linked in between."""
 # Forked from a process that has imported PyTorch, so that a launch takes milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["benchmarks.soak", "checkpace._store.store", "torch._dynamo"])
@@ -32,12 +35,16 @@ def new_state(mesh=None):
     sharded = torch.zeros(1500, 1000)
     if mesh:
         sharded = distribute_tensor(sharded, mesh, [Shard(0)], src_data_rank=None)
-    return {"sharded": sharded, "whole": [torch.zeros(100_000) for _ in range(4)], "step": 0}
+    whole = [torch.zeros(100_000) for _ in range(4)]
+    base = torch.nn.Embedding.from_pretrained(torch.zeros(300, 500))
+    return {"sharded": sharded, "whole": whole, "base": base, "step": 0}
 
 
 def is_whole(state, step):
     sharded = state["sharded"]
     tensors = [sharded.to_local() if isinstance(sharded, DTensor) else sharded, *state["whole"]]
+    if not (state["base"].weight == step // BASE_STEPS).all():
+        return False
     return state["step"] == step and all((tensor == step).all() for tensor in tensors)
 
 
@@ -57,6 +64,10 @@ def trainer(folder, launch, rank, ranks, started):
         dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=ranks)
         mesh = init_device_mesh("cpu", (ranks,))
     state = new_state(mesh)
+    if launch % 2:
+        # With several files and none that looks frozen, a save writes while it still copies.
+        shards._SMALL_FILE_BYTES = 2**19
+        state["base"].requires_grad_()
     started.set()
     with checkpace.Store(folder / "checkpoints", keep=KEEP) as store:
         step = store.restore(state) or 0
@@ -66,6 +77,7 @@ def trainer(folder, launch, rank, ranks, started):
             state["step"] = step = step + 1
             for tensor in (state["sharded"], *state["whole"]):
                 tensor.fill_(step)
+            state["base"].weight.data.fill_(step // BASE_STEPS)
             save = store.save(step, state)
             state["sharded"].fill_(-1)
             save.wait()

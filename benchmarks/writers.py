@@ -32,10 +32,14 @@ class Model(torch.nn.Module):
 
 
 def with_store(folder, size, last, report):
-    state = {"model": (model := Model(size)), "step": 0}
+    # The frozen part's file is linked from each checkpoint to the next.
+    base = torch.nn.Embedding.from_pretrained(torch.zeros(300, 500))
+    state = {"model": (model := Model(size)), "base": base, "step": 0}
     with checkpace.Store(folder, keep=1) as store:
         first = store.restore(state) or 0
-        report.restored(first, model.is_at(first) and state["step"] == first)
+        has_base = bool((base.weight == min(first, 1)).all())
+        report.restored(first, has_base and model.is_at(first) and state["step"] == first)
+        base.weight.fill_(1)
         for step in range(first + 1, last + 1):
             model.counter += 1
             state["step"] = step
