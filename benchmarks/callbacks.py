@@ -10,6 +10,7 @@ import logging
 import multiprocessing
 import tempfile
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -142,6 +143,7 @@ def with_store(model, folder, clock):
 def measure(job, has_callback, layers, width):
     """Run a job in this process, and return its clock and the bytes of its state."""
     logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = transformers.GPT2Config(n_layer=layers, n_embd=width, n_head=width // 64)

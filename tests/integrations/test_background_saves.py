@@ -9,15 +9,23 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from transformers import Trainer, TrainerCallback
 from xxhash import xxh3_64_hexdigest
 
+from checkpace._checkpoints import hashing
 from checkpace.integrations._held import diverting, memory
 from checkpace.integrations._held.diverting import Diversion
 from checkpace.integrations._held.files import HeldFile
+from checkpace.integrations._held.holder import Writing
 from checkpace.integrations._held.memory import HostMemory
+from checkpace.integrations._options import Options
+from checkpace.integrations._resuming import Start
+from checkpace.integrations._session import Session
 from tests.support.hf_trainer import Script, kill, saved_steps
 from tests.support.jobs import records
+from tests.support.processes import call
 from tests.support.training import frozen
 from tests.support.writers import Job, statuses
 
@@ -259,3 +267,38 @@ def test_the_best_model_is_one_that_was_saved(tmp_path, monkeypatch, fails, best
     assert saved_steps(tmp_path) == [best, 16]
     saved = safetensors.torch.load_file(tmp_path / f"checkpoint-{best}/model.safetensors")
     assert all(saved[name].equal(weight) for name, weight in trainer.model.state_dict().items())
+
+
+def save_shards(folder):
+    """Save as DeepSpeed and FSDP do, and note the files that this rank reads to hash them."""
+
+    def checksums(location, name, sizes):
+        hashed.extend(sizes)
+        return stock(location, name, sizes)
+
+    def write(private):
+        torch.save(torch.full((9,), rank), private / f"shard-{rank}.pt")
+        dcp.save({f"part{rank}": torch.ones(9)}, checkpoint_id=private / "dcp")
+
+    rank, hashed, stock = dist.get_rank(), [], hashing.checksums
+    hashing.checksums = checksums
+    options = Options(folder / "run", None, None, True, {"every": "1h"}).checked()
+    writing = Writing(is_sharded=True, needs_files_now=lambda: None)
+    session = Session(options, "shards", Start(0, None, False, {}), {}, writing)
+    session.start_training()
+    for step, now in ((1, False), (2, True)):
+        with session.saving(step) as save:
+            session.write(save, write, now=now)
+    session.finish()
+    (folder / f"hashed-{rank}").write_text(" ".join(sorted(hashed)))
+
+
+@pytest.mark.slow
+def test_each_rank_hashes_its_own_shards_and_reads_none_that_it_held(tmp_path):
+    call(save_shards, tmp_path, ranks=2)
+    assert statuses(tmp_path / "run", verify=True) == {1: "verified", 2: "verified"}
+    hashed = [(tmp_path / f"hashed-{rank}").read_text().split() for rank in (0, 1)]
+    assert hashed == [
+        [*["dcp/.metadata"] * 2, *["dcp/__0_0.distcp"] * 2, "shard-0.pt"],
+        [*["dcp/__1_0.distcp"] * 2, "shard-1.pt"],
+    ]

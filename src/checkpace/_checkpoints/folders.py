@@ -12,10 +12,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+import msgspec
+
 from checkpace._checkpoints import hashing, markers
 from checkpace._checkpoints.layout import ByteProgress, Damaged, Entry, Layout, check_size
 from checkpace._checkpoints.markers import COMPLETE, DAMAGED, INCOMPLETE, Marker, NewerMarker
 from checkpace._checkpoints.order import NO_GENERATION, ORDER_PATTERN, Generation, Name, Order
+from checkpace._core.files import sync_folder
 from checkpace._core.locations.base import Location
 from checkpace._core.locations.folder import Folder
 from checkpace._core.threads import in_parallel
@@ -135,11 +138,13 @@ class Folders(Layout):
         if not self._free(name, run):
             name = name._replace(folder=f"{name.folder}-{name.order}")
             self.remove(name)
-        self.location.make(name.folder)
         # What is there now is not this save's, and so is never removed.
-        begun = markers.new(name.step, name.order, {}, theirs=self._times(name))
-        markers.write(self.location, name.path(INCOMPLETE), begun)
+        self._mark_begun(name, markers.new(name.step, name.order, {}, theirs=self._times(name)))
         return name
+
+    def _mark_begun(self, name: Name, begun: Marker) -> None:
+        self.location.make(name.folder)
+        markers.write(self.location, name.path(INCOMPLETE), begun)
 
     def private_folder(self, name: Name) -> Path:
         """Give the folder that only this save writes to."""
@@ -274,6 +279,31 @@ class Folders(Layout):
         for inner in sorted(listed.folders):
             if not (_PRIVATE.fullmatch(inner) or self.location.is_link(f"{folder}/{inner}")):
                 yield from (f"{inner}/{file}" for file in self._walk(f"{folder}/{inner}"))
+
+
+class LateSyncedFolders(Folders):
+    """Begins a save without waiting for the disk, and catches up before any file is moved up.
+
+    Until then a power cut leaves at most a private folder and a torn marker, which are cleared away
+    as any unfinished save is.
+    """
+
+    location: Folder
+
+    def move_up(self, name: Name, source: Path) -> None:
+        for path in (name.path(INCOMPLETE), name.folder, ""):
+            sync_folder(self.location.path / path)
+        super().move_up(name, source)
+
+    def _mark_begun(self, name: Name, begun: Marker) -> None:
+        if begun.theirs:
+            # Only a whole marker can tell that these files are somebody else's.
+            super()._mark_begun(name, begun)
+            return
+        self.location.make(name.path(_private(name)), sync=False)
+        draft = self.private_folder(name) / INCOMPLETE
+        draft.write_bytes(msgspec.json.encode(begun))
+        draft.replace(self.location.path / name.path(INCOMPLETE))
 
 
 def _private(name: Name) -> str:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from checkpace._checkpoints import divergence, hashing, markers, mirror
-from checkpace._checkpoints.folders import Folders
+from checkpace._checkpoints.folders import LateSyncedFolders
 from checkpace._checkpoints.layout import Damaged
 from checkpace._checkpoints.lineage import Lineage, Settings
 from checkpace._checkpoints.markers import Marker
@@ -26,7 +26,6 @@ from checkpace._checkpoints.writer import Writer, is_full, not_pruned, not_saved
 from checkpace._core.errors import RestoreError, SaveError, is_storage_trouble, storage_trouble
 from checkpace._core.files import sync_folder
 from checkpace._core.findings import FindingLog
-from checkpace._core.locations.folder import Folder
 from checkpace._core.threads import in_parallel
 from checkpace._distributed.environment import leads_a_machine
 from checkpace._distributed.ranks import Lost, Ranks, explained
@@ -66,7 +65,7 @@ class _Chores(NamedTuple):
 @dataclass
 class TrainerSave:
     ranks: Ranks
-    layout: Folders
+    layout: LateSyncedFolders
     writers: list[Writer]
     """On rank 0, the folder's and then the mirror's. The other ranks have none."""
     lineage: Lineage
@@ -115,7 +114,8 @@ class TrainerSave:
                 memory.clear()
             failure = None
             try:
-                self.layout.location.make(str(folder.relative_to(self.layout.location.url)))
+                location = self.layout.location
+                location.make(str(folder.relative_to(location.path)), sync=False)
                 with self.diversion.active():
                     save_to(folder)
             except BaseException as error:
@@ -238,7 +238,6 @@ class TrainerSave:
 
     def _sync_and_hash(self, chores: _Chores) -> dict[str, str]:
         location = self.layout.location
-        assert isinstance(location, Folder)
         to_sync = set(chores.to_hash)
         if leads_a_machine():
             to_sync.update(chores.of_unknown_origin)

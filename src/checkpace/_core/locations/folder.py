@@ -138,7 +138,7 @@ class Folder(Location):
                 call_fresh(Path.unlink, self.path / name)
 
     @retried
-    def make(self, folder: str = "") -> None:
+    def make(self, folder: str = "", *, sync: bool = True) -> None:
         path = self.path / folder
         revalidate_from_root(path)
         new = [step for step in (path, *path.parents) if not step.exists()]
@@ -148,8 +148,9 @@ class Folder(Location):
                 call_fresh(Path.mkdir, step)
         if not stat.S_ISDIR(call_fresh(Path.stat, path).st_mode):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
-        for step in new:
-            call_fresh(sync_folder, step.parent)
+        if sync:
+            for step in new:
+                call_fresh(sync_folder, step.parent)
 
     @retried
     def sync(self, folder: str) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import Trainer, TrainerControl
+from transformers import Trainer, TrainerControl, conversion_mapping
 
 from checkpace._checkpoints import markers
 from checkpace._core.errors import InputError
@@ -67,6 +67,7 @@ class TrainerSaves:
     def installed(self) -> Iterator[None]:
         trainer, own_class = self._trainer, type(self._trainer)
         trainer.__class__ = self._subclass(own_class)
+        _prepare_to_save(trainer.model)
         try:
             with wrapped(trainer.callback_handler, "on_save", self._on_save):
                 yield
@@ -282,6 +283,13 @@ def allow_numpy_scalars() -> None:
     make_scalar: Any = np.float64(0).__reduce__()[0]
     dtypes = [type(np.dtype(name)) for name in ("float64", "float32", "int64")]
     torch.serialization.add_safe_globals([make_scalar, np.dtype, *dtypes])
+
+
+def _prepare_to_save(model: Any) -> None:
+    """Have Transformers build the table of weights' names that its first save would wait for."""
+    look_up = getattr(conversion_mapping, "get_checkpoint_conversion_mapping", None)
+    if look_up and hasattr(model, "save_pretrained"):
+        look_up("")
 
 
 def _copy_missing(source: Path, destination: Path) -> None:
