@@ -102,13 +102,13 @@ def with_trainer(folder, size, last, report):
     callbacks = [callback, Reporter()]
     trainer = transformers.Trainer(Model(size), arguments, train_dataset=data, callbacks=callbacks)
     trainer.train(resume_from_checkpoint=callback.latest())
-    follower.acknowledge()
+    report.acknowledged(last)
 
 
 class Module(lightning.LightningModule):
-    def __init__(self, size, report, follower):
+    def __init__(self, size):
         super().__init__()
-        self.model, self.report, self.follower = Model(size), report, follower
+        self.model = Model(size)
 
     def training_step(self, batch):
         return self.model(batch)["loss"]
@@ -116,21 +116,25 @@ class Module(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
 
-    def on_train_start(self):
-        self.report.restored(self.global_step, self.model.is_at(self.global_step))
-
-    def on_train_batch_start(self, *_):
-        self.follower.acknowledge()
-
 
 def with_lightning(folder, size, last, report):
+    follower = LedgerFollower(folder, report)
+
+    # It has no attributes, since a resume would restore them.
+    class Reporter(lightning.Callback):
+        def on_train_start(self, trainer, module):
+            report.restored(trainer.global_step, module.model.is_at(trainer.global_step))
+
+        def on_train_batch_start(self, *_):
+            follower.acknowledge()
+
     callback = LightningCallback(folder, every="1 steps", keep=1)
     trainer = lightning.Trainer(
         accelerator="cpu",
         num_nodes=torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1,
         strategy="ddp" if torch.distributed.is_initialized() else "auto",
         max_steps=last,
-        callbacks=[callback],
+        callbacks=[callback, Reporter()],
         enable_checkpointing=False,
         enable_model_summary=False,
         enable_progress_bar=False,
@@ -138,9 +142,8 @@ def with_lightning(folder, size, last, report):
     )
     # The epoch outlasts the job, since the save of an epoch's last step comes later.
     loader = torch.utils.data.DataLoader(torch.ones(100_000, 1))
-    follower = LedgerFollower(folder, report)
-    trainer.fit(Module(size, report, follower), loader, ckpt_path=callback.latest())
-    follower.acknowledge()
+    trainer.fit(Module(size), loader, ckpt_path=callback.latest())
+    report.acknowledged(last)
 
 
 WRITERS = {

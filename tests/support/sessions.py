@@ -1,6 +1,7 @@
 """Drive the callbacks' shared session with files that stand for a framework's."""
 
 from checkpace._core.findings import FindingLog
+from checkpace.integrations._held.holder import Writing
 from checkpace.integrations._options import Options
 from checkpace.integrations._resuming import Start
 from checkpace.integrations._session import Session
@@ -12,7 +13,8 @@ def options(folder, mirror=None, keep=2):
 
 def launch(chosen, resumed=0):
     folder = chosen.location / f"checkpoint-{resumed}" if resumed else None
-    session = Session(chosen, "test", Start(resumed, folder, False, {}), {})
+    writing = Writing(is_sharded=False, needs_files_now=lambda: None)
+    session = Session(chosen, "test", Start(resumed, folder, False, {}), {}, writing)
     session.start_training()
     return session
 
@@ -27,7 +29,7 @@ def save(chosen, *steps, resumed=0):
     session = launch(chosen, resumed)
     for step in steps:
         with session.saving(step) as saving:
-            saving.write(lambda folder, step=step: write_files(step, folder))
+            session.write(saving, lambda folder, step=step: write_files(step, folder))
     session.finish()
 
 
