@@ -80,3 +80,16 @@ def test_pins_and_lost_files_among_the_older_ones_are_still_seen(tmp_path):
     listed = checkpace.checkpoints(tmp_path).checkpoints
     good = [checkpoint.step for checkpoint in listed if checkpoint.status == "complete"]
     assert good == [1, 8, 9, *range(11, 25)]
+
+
+def test_after_a_rollback_the_checkpoint_to_fall_back_to_is_inspected_afresh(tmp_path):
+    state = stamped(0, 4)
+    with checkpace.Store(tmp_path, keep=2, keep_every="1 steps") as store:
+        for step in range(1, 21):
+            store.save(step, state)
+        store.restore(state, step=3)
+        shard_of(tmp_path, 3).unlink()
+        store.save(4, state)
+        store.wait()
+        seen = store._durable.writer.survey.entries()
+    assert [entry.name.step for entry in seen if entry.is_good] == [4, 2, 1]
