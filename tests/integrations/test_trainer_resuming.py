@@ -296,7 +296,8 @@ class TwoOptimizers(Trainer):
         self.step += 1
         # It is as large as a reading of the monotonic clock.
         self.perplexity = self.perplexity if self.step > 1 else UPTIME_S
-        score = self.critic(inputs["x"]).square().mean() / self.step * (self.perplexity > 1)
+        weight = 1 / self.step if self.perplexity > 1 else 0
+        score = self.critic(inputs["x"]).square().mean() * weight
         self.critics_optimizer.zero_grad()
         score.backward()
         self.critics_optimizer.step()

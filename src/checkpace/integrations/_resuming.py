@@ -28,7 +28,7 @@ class Start(NamedTuple):
     """How long the trainer took to read the checkpoint, if that is known."""
 
 
-class Resumed(NamedTuple):
+class JoinedRun(NamedTuple):
     order: Order | None
     """The checkpoint's place in the order, if the trainer's folder or the mirror holds it."""
     overruled: list[str]
@@ -43,7 +43,7 @@ def all_entries(layouts: list[Folders]) -> list[Entry]:
     return sorted(entries, key=lambda entry: entry.name, reverse=True)
 
 
-def join_run(lineage: Lineage, start: Start, layouts: list[Folders]) -> Resumed:
+def join_run(lineage: Lineage, start: Start, layouts: list[Folders]) -> JoinedRun:
     """Put the lineage on the run that was resumed, or raise `OtherRun`. It changes no file."""
     entries = all_entries(layouts)
     committed = [entry for entry in entries if entry.status != "incomplete"]
@@ -74,7 +74,7 @@ def join_run(lineage: Lineage, start: Start, layouts: list[Folders]) -> Resumed:
         if origin.is_version_1:
             lineage.start_anew()
     recorded_settings = lineage.recorded.asked
-    return Resumed(here.name.order if here else None, lineage.ask(start.asked), recorded_settings)
+    return JoinedRun(here.name.order if here else None, lineage.ask(start.asked), recorded_settings)
 
 
 def _is_highest(entry: Entry, entries: list[Entry]) -> bool:

@@ -136,7 +136,7 @@ class Session:
             self.attempt.exit_to_restart()
 
     def step_begins(self, batch: Any = None) -> None:
-        """For a drill. Only here is the state after a restore all that it was after the save."""
+        """Note digests for a drill. Only here is the state after a restore all that it was after the save."""
         if at := self._digests_owed:
             self._digests_owed = None
 
@@ -212,7 +212,7 @@ class Session:
             self.attempt.saves.settle()
 
     def stop(self) -> None:
-        """After a notice's save. It returns only if the user has turned the exit off."""
+        """Exit after a notice's save, unless the user has turned the exit off."""
         self._settle()
         if self._exit_on_notice:
             self._release()
@@ -284,7 +284,7 @@ class Session:
             writer.release()
 
     def _settle(self) -> None:
-        """Together: a launcher ends every rank soon after one has exited."""
+        """Wait for the last save on all ranks, as a launcher ends them all once one exits."""
 
         def wait() -> None:
             self.attempt.saves.wait()

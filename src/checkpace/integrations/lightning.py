@@ -15,7 +15,7 @@ from checkpace._checkpoints.lineage import SettingsFrom
 from checkpace._core.findings import FindingLog
 from checkpace._pacing.settings import TorchOptions, Where
 from checkpace.integrations._lightning.entry import KEY
-from checkpace.integrations._lightning.fit import Fit
+from checkpace.integrations._lightning.fit import PacedFit
 from checkpace.integrations._lightning.writing import FILE
 from checkpace.integrations._options import Options
 
@@ -45,7 +45,7 @@ class CheckpaceCallback(Callback):
             location, keep, mirror, exit_on_notice, options, keep_every, settings_from
         ).checked()
         self._latest: Path | None = None
-        self._fit: Fit | None = None
+        self._fit: PacedFit | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as one that a loader's worker is sent, takes no part in the fit."""
@@ -59,7 +59,7 @@ class CheckpaceCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._leave()
-            self._fit = Fit(trainer, self, self._options, self._latest)
+            self._fit = PacedFit(trainer, self, self._options, self._latest)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:

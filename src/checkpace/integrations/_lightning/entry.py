@@ -13,18 +13,18 @@ from torch.utils._pytree import tree_map_only
 
 from checkpace._distributed.ranks import Ranks
 from checkpace.integrations._lightning import tensors
-from checkpace.integrations._lightning.snapshots import Snapshot
+from checkpace.integrations._lightning.snapshots import LoopSnapshot
 from checkpace.integrations._lightning.tensors import Tensors
 
 KEY = "checkpace"
 
 
 @dataclass
-class Entry:
+class ResumeEntry:
     """One rank's part of the entry."""
 
-    now: Snapshot
-    before_end: Snapshot | None = None
+    now: LoopSnapshot
+    before_end: LoopSnapshot | None = None
     """In a run that has taken its last step, the place to go on from if its limit is raised."""
     finished: bool = False
     """Whether `on_train_end` has run too."""
@@ -41,7 +41,7 @@ class Entry:
             if found
         }
 
-    def without_unchanged_weights(self, module: LightningModule) -> "Entry":
+    def without_unchanged_weights(self, module: LightningModule) -> "ResumeEntry":
         """Leave out those of the weights from before the end that Lightning is about to save."""
         if not self.before_end:
             return self
@@ -52,7 +52,7 @@ class Entry:
         )
 
 
-def gather(entry: Entry, ranks: Ranks) -> dict[str, Any]:
+def gather(entry: ResumeEntry, ranks: Ranks) -> dict[str, Any]:
     """Put every rank's parts together. Only rank 0, which writes them, gets them all."""
     stored = _gather_snapshot(entry.now, ranks)
     if entry.before_end:
@@ -62,19 +62,19 @@ def gather(entry: Entry, ranks: Ranks) -> dict[str, Any]:
     return stored | {"finished": entry.finished, "tensor_files": writers}
 
 
-def read(stored: dict[str, Any], folder: Path, ranks: Ranks) -> Entry | None:
+def read(stored: dict[str, Any], folder: Path, ranks: Ranks) -> ResumeEntry | None:
     """Pick this rank's part. Return None for a checkpoint that has no snapshots."""
     if "ranks" not in stored:
         return None
     large = tensors.read(folder, stored["tensor_files"], ranks.rank)
     now = _pick_snapshot(stored, large, "now", ranks)
     if "before_end" not in stored:
-        return Entry(now)
+        return ResumeEntry(now)
     before_end = _pick_snapshot(stored["before_end"], large, "before_end", ranks)
-    return Entry(now, before_end, stored["finished"])
+    return ResumeEntry(now, before_end, stored["finished"])
 
 
-def _gather_snapshot(snapshot: Snapshot, ranks: Ranks) -> dict[str, Any]:
+def _gather_snapshot(snapshot: LoopSnapshot, ranks: Ranks) -> dict[str, Any]:
     def mine() -> tuple[str | None, dict[str, Any]]:
         on_host = tree_map_only(
             torch.Tensor, lambda t: t.detach().to("cpu", copy=True), snapshot.mine
@@ -92,7 +92,7 @@ def _gather_snapshot(snapshot: Snapshot, ranks: Ranks) -> dict[str, Any]:
 
 def _pick_snapshot(
     stored: dict[str, Any], files: dict[str, Tensors], name: str, ranks: Ranks
-) -> Snapshot:
+) -> LoopSnapshot:
     parts = stored["ranks"]
     mine = parts[ranks.rank % len(parts)]
     if len(parts) != ranks.size:
@@ -103,4 +103,4 @@ def _pick_snapshot(
     generators = stored["generators"][ranks.rank] if same_ranks else None
     prefix = f"{name}."
     large = {key.removeprefix(prefix): files[key] for key in files if key.startswith(prefix)}
-    return Snapshot(stored["loop"], generators, mine, large, stored.get("listed", {}))
+    return LoopSnapshot(stored["loop"], generators, mine, large, stored.get("listed", {}))

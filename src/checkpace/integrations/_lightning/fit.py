@@ -13,8 +13,8 @@ from checkpace._core.findings import LOG, Finding
 from checkpace._pacing.signals import Interrupted
 from checkpace._run.data.random_states import leaving_rng_alone
 from checkpace.integrations._lightning import entry, older, progress, tensors, writing
-from checkpace.integrations._lightning.entry import Entry
-from checkpace.integrations._lightning.launch import Launch
+from checkpace.integrations._lightning.entry import ResumeEntry
+from checkpace.integrations._lightning.launch import FitLaunch
 from checkpace.integrations._lightning.patches import (
     callbacks_of,
     check_version,
@@ -24,7 +24,7 @@ from checkpace.integrations._lightning.patches import (
 )
 from checkpace.integrations._lightning.pauses import Pause, Validations
 from checkpace.integrations._lightning.snapshots import (
-    Snapshot,
+    LoopSnapshot,
     Snapshots,
     Stage,
     has_early_stopping,
@@ -33,7 +33,7 @@ from checkpace.integrations._options import Options
 from checkpace.integrations._session import Session
 
 
-class Fit:
+class PacedFit:
     """Each wrapper here takes the method of Lightning's that it wraps as its first argument."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Fit:
         self.to_store: dict[str, Any] = {}
         """Our entry, while one of our own saves is being written."""
         self._trainer, self._loop = trainer, trainer.fit_loop
-        self.launch = Launch(trainer, callback, options, latest)
+        self.launch = FitLaunch(trainer, callback, options, latest)
         patches = self.launch.patches
         self._loaders = self.launch.loaders
         self.snapshots = Snapshots(trainer, patches, self._loaders)
@@ -54,7 +54,7 @@ class Fit:
         self._is_saved = False
         """Whether nothing has happened since the last save, or since the restore."""
         self._has_begun = self._has_rehearsed = False
-        self._before_end: Snapshot | None = None
+        self._before_end: LoopSnapshot | None = None
         self._run_train_end = self._loop.on_run_end
 
         epoch_loop = self._loop.epoch_loop
@@ -145,7 +145,7 @@ class Fit:
         with overridden(loop, "on_run_start", begin):
             run()
 
-    def _resume(self, run: Callable[[], None], saved: Entry) -> None:
+    def _resume(self, run: Callable[[], None], saved: ResumeEntry) -> None:
         """Choose the snapshot to go on from, and do all that is still to do after it."""
         trainer, before_end = self._trainer, saved.before_end
         if not trainer.limit_train_batches:
@@ -171,7 +171,7 @@ class Fit:
             self._before_end = before_end
             self._loop.on_run_end()
 
-    def _train_on_from(self, snapshot: Snapshot, run: Callable[[], None]) -> None:
+    def _train_on_from(self, snapshot: LoopSnapshot, run: Callable[[], None]) -> None:
         """Finish the snapshot's batch and its epoch, and leave the later epochs to Lightning."""
         self._enter_at(snapshot, find_place=True)
         if snapshot.stage == "batch":
@@ -185,7 +185,7 @@ class Fit:
             with overridden(self._loop, "on_run_start", do_nothing):
                 run()
 
-    def _enter_at(self, snapshot: Snapshot, *, find_place: bool) -> None:
+    def _enter_at(self, snapshot: LoopSnapshot, *, find_place: bool) -> None:
         """Begin training as Lightning does, and then put everything as it was at the snapshot."""
         trainer, loop = self._trainer, self._loop
         catch_up = self._make_loaders(snapshot)
@@ -205,7 +205,7 @@ class Fit:
         self.snapshots.restore(snapshot)
         trainer.should_stop |= self._was_stopped(snapshot)
 
-    def _make_loaders(self, snapshot: Snapshot) -> Callable[[], None]:
+    def _make_loaders(self, snapshot: LoopSnapshot) -> Callable[[], None]:
         return self._loaders.make_again(snapshot.mine["data"], same_ranks=snapshot.has_same_ranks)
 
     def _start_session(self) -> None:
@@ -225,7 +225,7 @@ class Fit:
         if self.session.should_stop:
             raise Interrupted
 
-    def _has_more_to_do(self, before_end: Snapshot) -> bool:
+    def _has_more_to_do(self, before_end: LoopSnapshot) -> bool:
         """Tell whether the script now asks for more than the run that ended had done."""
         trainer, then = self._trainer, before_end.loop
         should_stop = trainer.should_stop or self._was_stopped(before_end)
@@ -235,7 +235,7 @@ class Fit:
             or progress.reached(then["epoch"], trainer.max_epochs)
         )
 
-    def _was_stopped(self, snapshot: Snapshot) -> bool:
+    def _was_stopped(self, snapshot: LoopSnapshot) -> bool:
         """Tell whether a decision to stop early still stands."""
         then = snapshot.loop
         was_withdrawn = then["has_early_stopping"] and not has_early_stopping(self._trainer)
@@ -261,7 +261,7 @@ class Fit:
         # The end of training brings a save of its own, for which a notice can wait a moment.
         if is_last_step and not (session.should_stop and validate):
             return
-        self._is_saved = self._save(Entry(self.snapshots.take("batch", validate=validate)))
+        self._is_saved = self._save(ResumeEntry(self.snapshots.take("batch", validate=validate)))
         if session.should_stop and not is_last_step:
             raise Interrupted
 
@@ -278,7 +278,7 @@ class Fit:
             if rewind:
                 self.snapshots.rewind(before)
                 self.snapshots.restore_attributes(before)
-            return self._save(Entry(before))
+            return self._save(ResumeEntry(before))
 
         is_saved, self._is_saved = self._is_saved, False
         return self._validations.run(validate, save, is_saved=is_saved)
@@ -288,7 +288,7 @@ class Fit:
         # This notice came in a validation that could not be left.
         is_owed = self.session.should_stop and not progress.is_last_step(self._trainer)
         if is_owed and self.snapshots.can_take:
-            self._save(Entry(self.snapshots.take("validated")))
+            self._save(ResumeEntry(self.snapshots.take("validated")))
             raise Interrupted
 
     def _end_epoch(self, run_hooks: Callable[[], None]) -> None:
@@ -301,7 +301,7 @@ class Fit:
         pause, is_saved = self._epoch_ends, False
         may_be_slow = has_own_hook(trainer, "on_train_epoch_end") and self.snapshots.can_take
         if may_be_slow and pause.needs_a_save_first():
-            is_saved = self._save(Entry(self.snapshots.take("validated")))
+            is_saved = self._save(ResumeEntry(self.snapshots.take("validated")))
         self._loaders.end_epoch()
         pause.begin()
         may_leave = is_saved and self._may_interrupt
@@ -310,7 +310,7 @@ class Fit:
         pause.could_stop_here()
 
         if _recomputes_batch_norms_next(trainer):
-            self._save(Entry(self.snapshots.take("epoch")))
+            self._save(ResumeEntry(self.snapshots.take("epoch")))
 
     def _end_training(self, run_hooks: Callable[[], None]) -> None:
         module = self._trainer.lightning_module
@@ -318,13 +318,13 @@ class Fit:
         shapes = _shapes(module)
         if has_own_hook(self._trainer, "on_train_end"):
             # The script's hook may be slow, or fail. A relaunch then runs it again.
-            self._save(Entry(self.snapshots.take("epoch"), before_end))
+            self._save(ResumeEntry(self.snapshots.take("epoch"), before_end))
         run_hooks()
         # The script could not load a model that its hook has rebuilt, as by merging adapters.
         if _shapes(module) == shapes or not has_own_hook(self._trainer, "on_train_end"):
-            self._save(Entry(self.snapshots.take("epoch"), before_end, finished=True))
+            self._save(ResumeEntry(self.snapshots.take("epoch"), before_end, finished=True))
 
-    def _note_the_end(self, stage: Stage) -> Snapshot:
+    def _note_the_end(self, stage: Stage) -> LoopSnapshot:
         self._before_end = self.snapshots.take(stage, to_rewind=True)
         self._before_end.large["weights"] = self._weights_at_stake()
         return self._before_end
@@ -343,7 +343,7 @@ class Fit:
 
     # Saving
 
-    def _save(self, saved: Entry) -> bool:
+    def _save(self, saved: ResumeEntry) -> bool:
         """Write a checkpoint on every rank together. Return False if storage has failed it."""
         trainer, session = self._trainer, self.session
         if not trainer.global_step:
@@ -361,7 +361,7 @@ class Fit:
                 self.to_store = {}
         return save.error is None
 
-    def _write(self, saved: Entry, folder: Path) -> None:
+    def _write(self, saved: ResumeEntry, folder: Path) -> None:
         rank = self.session.ranks.rank
         # This comes first, as its barrier must be reached even if the file below cannot be written.
         writing.write(self._trainer, folder)

@@ -31,7 +31,7 @@ from checkpace.integrations._session import Session
 _TIMEOUT_S = 3600
 
 
-class Launch:
+class FitLaunch:
     """Keeps what was loaded, and makes the `Session` from it."""
 
     def __init__(
@@ -55,7 +55,7 @@ class Launch:
         """What the script passes to `fit`."""
         self.stored: dict[str, Any] = {}
         """Our entry in a checkpoint that has no snapshots."""
-        self.entry: entry.Entry | None = None
+        self.entry: entry.ResumeEntry | None = None
         self.sanity_check: SanityCheck | None = None
         self._script: ScriptSettings | None = None
         self._load_s = 0.0

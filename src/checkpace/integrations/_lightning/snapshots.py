@@ -25,7 +25,7 @@ Stage = Literal["batch", "validated", "epoch"]
 
 
 @dataclass
-class Snapshot:
+class LoopSnapshot:
     """One rank's state at one stage. All of it loads with `weights_only=True`."""
 
     loop: dict[str, Any]
@@ -90,7 +90,9 @@ class Snapshots:
             hides_gradients and progress.is_accumulating(trainer)
         )
 
-    def take(self, stage: Stage, *, validate: bool = False, to_rewind: bool = False) -> Snapshot:
+    def take(
+        self, stage: Stage, *, validate: bool = False, to_rewind: bool = False
+    ) -> LoopSnapshot:
         """Take a snapshot. `validate` says that a validation is the next thing to do."""
         trainer: Any = self._trainer
         loop = {
@@ -122,9 +124,9 @@ class Snapshots:
             "metrics": self.metrics.capture(),
         }
         listed = _listed(trainer) if to_rewind else {}
-        return Snapshot(loop, json.dumps(get_rng_states()), mine, large, listed)
+        return LoopSnapshot(loop, json.dumps(get_rng_states()), mine, large, listed)
 
-    def rewind(self, snapshot: Snapshot) -> None:
+    def rewind(self, snapshot: LoopSnapshot) -> None:
         """Take back what has since happened to the small things that Lightning saves itself."""
         trainer, listed = self._trainer, snapshot.listed
         progress.set_counters(trainer, listed["counters"])
@@ -138,7 +140,7 @@ class Snapshots:
             group.update(settings)
         tensors.load_weights(trainer.lightning_module, snapshot.large.get("weights", {}))
 
-    def restore(self, snapshot: Snapshot) -> None:
+    def restore(self, snapshot: LoopSnapshot) -> None:
         """Put back all but the place in the data. The generators come last."""
         trainer: Any = self._trainer
         loop = snapshot.loop
@@ -156,7 +158,7 @@ class Snapshots:
         if snapshot.generators:
             set_rng_states(json.loads(snapshot.generators))
 
-    def restore_attributes(self, snapshot: Snapshot) -> None:
+    def restore_attributes(self, snapshot: LoopSnapshot) -> None:
         unlisted.restore(holders(self._trainer), attributes_in(snapshot), modes="all")
 
     def _unstepped(self, stage: Stage) -> list[Any]:
@@ -168,7 +170,7 @@ class Snapshots:
         return [optimizer for optimizer in trainer.optimizers if optimizer not in self.stepped]
 
 
-def attributes_in(snapshot: Snapshot) -> unlisted.Unlisted:
+def attributes_in(snapshot: LoopSnapshot) -> unlisted.Unlisted:
     saved = snapshot.mine["attributes"]
     table = saved["tensors"] | snapshot.large.get("attributes", {})
     return unlisted.Unlisted(owners=saved["owners"], tensors=table)
