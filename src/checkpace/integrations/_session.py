@@ -136,7 +136,7 @@ class Session:
             self.attempt.exit_to_restart()
 
     def step_begins(self, batch: Any = None) -> None:
-        """Note digests for a drill. Only here is the state after a restore all that it was after the save."""
+        """Note a drill's digests. Only here is a restored state all that it was at the save."""
         if at := self._digests_owed:
             self._digests_owed = None
 

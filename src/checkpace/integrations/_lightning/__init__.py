@@ -1,4 +1,4 @@
-"""The parts of the callback for Lightning. `fit.PacedFit` drives one `trainer.fit`, and uses the rest.
+"""The parts of the callback for Lightning. `fit.PacedFit` drives one `trainer.fit` with them.
 
 Lightning calls a callback in the middle of a step: later callbacks, the module's own hooks and the
 logging are still to come. So `patches` wraps a few methods of its loops, and a save comes where
