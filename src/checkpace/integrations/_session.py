@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from checkpace._checkpoints import divergence, mirror
-from checkpace._checkpoints.folders import LateSyncedFolders
+from checkpace._checkpoints.folders import Folders, LateSyncedFolders
 from checkpace._checkpoints.lineage import Lineage, OtherRun, Settings
 from checkpace._checkpoints.opening import open_for_writing
 from checkpace._checkpoints.order import Order
@@ -58,7 +58,7 @@ class Session:
         self.has_failed_commit = False
         """Whether the last commit that was waited for had failed."""
         self._local, self._mirror = LateSyncedFolders(options.folder()), options.layouts()[1]
-        layouts = [self._local, self._mirror] if self._mirror else [self._local]
+        layouts: list[Folders] = [self._local, self._mirror] if self._mirror else [self._local]
         self._lineage = lineage = Lineage(self._local.location.url, options.settings_from)
         self._resumed = ranks.run_on_rank_0(lambda: join_run(lineage, start, layouts))
         if not ranks.run_on_rank_0(lambda: lineage.knows_masks):

@@ -60,4 +60,4 @@ def _may_read_on_save(callback: Any) -> bool:
         return bool(getattr(callback, "_log_model", "checkpoint") == "checkpoint")
     if kind in _UPLOAD_SWITCHES:
         return bool(getattr(callback, _UPLOAD_SWITCHES[kind], True))
-    return kind != "TrackioCallback"
+    return bool(kind != "TrackioCallback")
