@@ -101,6 +101,7 @@ def test_criu_a_sleep_mode_and_a_fake_restore_against_one_baseline(options, criu
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_docs_example_is_dumped_and_restored(criu, storage, monkeypatch):
     (port,) = free_ports(1)
     page = (EXAMPLES.parent / "docs/bench-serve.md").read_text("utf-8")

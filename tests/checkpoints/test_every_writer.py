@@ -15,7 +15,7 @@ from tests.support.jobs import records
 from tests.support.training import flip
 from tests.support.writers import Job, at, beside, files_of, statuses, until_durable
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")]
 PACED = ["run", "trainer", "lightning"]
 every_writer = pytest.mark.parametrize("kind", ["store", *PACED])
 every_paced_writer = pytest.mark.parametrize("kind", PACED)

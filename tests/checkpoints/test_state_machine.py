@@ -21,7 +21,7 @@ from tests.support.processes import call
 from tests.support.training import flip
 from tests.support.writers import EVERY, KINDS, Job, beside, statuses
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 LAUNCHES = 32
 SEEDS = int(os.environ.get("CHECKPACE_TEST_SEEDS", 1))
 

@@ -14,7 +14,7 @@ from tests.support.jobs import (
 )
 from tests.support.object_stores import BUCKET
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 TRAINERS = ["with_transformers.py", "with_lightning.py"]
 
 

@@ -26,6 +26,8 @@ from tests.support.mounts import caching_mount
 from tests.support.object_stores import BUCKET, free_ports
 from tests.support.services import require
 
+pytestmark = pytest.mark.slow
+
 SAMPLE = Path(__file__).parents[1] / "samples/orbax-v1"
 POLICIES = ocp.checkpoint_managers.preservation_policy
 
@@ -396,7 +398,6 @@ def test_a_diverged_checkpoint_with_no_marker_is_refused_until_it_is_rolled_back
     assert train(tmp_path, 2) == 1
 
 
-@pytest.mark.slow
 def test_hosts_that_cache_names_take_turns(tmp_path):
     (server := tmp_path / "server").mkdir()
     with caching_mount(server, tmp_path / "a") as a, caching_mount(server, tmp_path / "b") as b:
@@ -419,7 +420,6 @@ def script(tmp_path, text):
     return path
 
 
-@pytest.mark.slow
 def test_a_full_disk_makes_room_even_for_the_last_save(tmp_path):
     mount = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=10m none "$0" && exec "$@"']
     can_mount = shutil.which("unshare") and not subprocess.call([*mount, tmp_path, "true"])
@@ -437,7 +437,6 @@ def test_a_full_disk_makes_room_even_for_the_last_save(tmp_path):
         assert "[(3, 'verified'), (4, 'verified')]" in job.end()
 
 
-@pytest.mark.slow
 def test_a_bucket_takes_over_from_orbax_alone_and_falls_back_and_rolls_back(tmp_path, gs):
     text = """
         import fsspec
@@ -507,7 +506,6 @@ def two_processes(tmp_path, fault, text=TWO_PROCESSES):
         yield [stack.enter_context(job) for job in launch]
 
 
-@pytest.mark.slow
 def test_two_processes_outlive_a_failed_write_and_both_see_a_divergence(tmp_path):
     with two_processes(tmp_path, "storage") as jobs:
         for job in jobs:
@@ -521,7 +519,6 @@ def test_two_processes_outlive_a_failed_write_and_both_see_a_divergence(tmp_path
     assert statuses(tmp_path / "run") == [(3, "complete"), (4, "complete"), (5, "diverged")]
 
 
-@pytest.mark.slow
 def test_a_process_that_fails_does_not_wait_for_a_save_that_cannot_end(tmp_path):
     # The second process never finishes its write. JAX's own wait at exit is not ours to test.
     stuck = """
@@ -536,7 +533,6 @@ def test_a_process_that_fails_does_not_wait_for_a_save_that_cannot_end(tmp_path)
         assert "the loop's own error" in jobs[0].output
 
 
-@pytest.mark.slow
 def test_jax_stops_on_a_notice_and_resumes_to_the_same_weights(tmp_path):
     flags = ["--steps=2500", "--every=0.1s"]
     with example("with_jax.py", tmp_path / "stopped", *flags) as job:
@@ -552,7 +548,6 @@ def test_jax_stops_on_a_notice_and_resumes_to_the_same_weights(tmp_path):
     assert len(list(tmp_path.glob("stopped/[0-9]*"))) == 3
 
 
-@pytest.mark.slow
 def test_an_orbax_commit_is_synced_before_it_prunes(tmp_path):
     require(shutil.which("strace"), "strace is not installed")
     watched = ["-e", "trace=fsync,/^(rename|unlink|rmdir)"]

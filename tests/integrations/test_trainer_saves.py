@@ -19,6 +19,8 @@ from tests.support.processes import call
 from tests.support.training import flip
 from tests.support.writers import Job, Model, statuses
 
+pytestmark = pytest.mark.slow
+
 DATA = [{"x": torch.ones(1), "labels": torch.ones(1)}] * 16
 
 
@@ -219,7 +221,6 @@ def fail_on_rank_0(folder):
     Job("lightning", folder / "lightning", 8).run()
 
 
-@pytest.mark.slow
 def test_a_write_that_fails_on_one_rank_is_tried_again_by_all(tmp_path):
     call(fail_on_rank_0, tmp_path, ranks=2)
     for folder in tmp_path.iterdir():

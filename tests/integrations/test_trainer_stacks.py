@@ -16,7 +16,7 @@ from tests.support.jobs import EXAMPLES, records
 from tests.support.processes import call
 from tests.support.training import frozen
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 
 @dataclass

@@ -22,6 +22,8 @@ from checkpace.integrations.transformers import CheckpaceCallback
 from tests.support.jobs import assert_the_state_came_back, marked, records
 from tests.support.training import frozen
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def relaunch(monkeypatch):

@@ -14,15 +14,15 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from checkpace import RestoreError, Run
 from tests.support.custom_loaders import CUSTOM, forever
 from tests.support.loaders import (
-    IN_PROCESS,
     LOADERS,
-    WITH_WORKERS,
     Augmented,
     Cursor,
     ShuffleBuffer,
     prepared,
 )
 from tests.support.processes import call
+
+pytestmark = pytest.mark.slow
 
 
 def seeded(make):
@@ -55,9 +55,7 @@ def launch(folder, make, settings_from=None, **loop):
     return state["seen"]
 
 
-@pytest.mark.parametrize(
-    "name", [*IN_PROCESS, *(pytest.param(name, marks=pytest.mark.slow) for name in WITH_WORKERS)]
-)
+@pytest.mark.parametrize("name", LOADERS)
 def test_it_resumes_as_if_never_stopped(tmp_path, name):
     make = LOADERS[name]
     if name == "persistent, looked at":
@@ -265,7 +263,6 @@ def print_samples(folder, kind, steps):
             os.write(1, "".join(f"{sample} " for sample in batch.tolist()).encode())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sampler", "accelerate"])
 def test_on_other_world_sizes_each_sample_comes_once(tmp_path, kind):
     launches = [(2, 1), (2, 2), (1, 4), (1, 6), (2, 99)]
@@ -273,7 +270,6 @@ def test_on_other_world_sizes_each_sample_comes_once(tmp_path, kind):
     assert sorted(map(int, " ".join(outputs).split())) == list(range(24))
 
 
-@pytest.mark.slow
 def test_a_stream_that_ranks_share_out_is_refused_on_another_world_size(tmp_path):
     call(print_samples, tmp_path, "stream", 2, ranks=2)
     refused = call(print_samples, tmp_path, "stream", 4, ranks=1, check=False)

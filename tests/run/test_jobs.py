@@ -19,7 +19,7 @@ from tests.support.jobs import EXAMPLES, after_a_new_save, example, records, wei
 from tests.support.processes import call
 from tests.support.services import require
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 
 def run_example(name, *flags):
@@ -108,7 +108,6 @@ def test_the_launcher_stays_for_workers_that_outlive_their_own(tmp_path, then, s
     assert (job.returncode, (tmp_path / "ended").exists()) == (status, True)
 
 
-@pytest.mark.thorough
 def test_slurm_requeues_after_a_notice_and_not_after_scancel(tmp_path):
     reason = cluster.why_absent()
     require(not reason, reason)
