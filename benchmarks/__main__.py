@@ -17,7 +17,6 @@ NAMES = (
     "callbacks",
     "scale",
     "soak",
-    "power_cuts",
     "pacing",
     "notices",
     "drills",
