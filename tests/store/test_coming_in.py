@@ -264,3 +264,15 @@ def save_and_go_on(folder):
 def test_a_sharded_folder_starts_a_run_on_any_number_of_ranks(tmp_path):
     call(save_and_go_on, tmp_path, ranks=2)
     assert np.allclose(go_on(tmp_path / "alone", tmp_path / "step-3"), expected())
+
+
+def test_numpy_classes_that_another_library_has_allowed_do_no_harm(tmp_path):
+    saved = {"model": torch.nn.Linear(1, 1).state_dict(), "step": np.int64(3), "seen": np.ones(2)}
+    torch.save(saved, tmp_path / "last.pt")
+    state = {"model": torch.nn.Linear(1, 1)}
+    with torch.serialization.safe_globals([np.dtype, np.ndarray]):
+        with checkpace.Run(
+            tmp_path / "run", state, every="1h", start_from=tmp_path / "last.pt"
+        ) as run:
+            assert run.step == 3
+        assert np.dtype in torch.serialization.get_safe_globals()

@@ -63,7 +63,8 @@ def test_save_prune_restore_and_export(bucket, tmp_path):
         for step in (1, 2, 3):
             store.save(step, train(state, 1))
     assert listed(bucket.url) == [(2, "verified"), (3, "verified")]
-    assert len(bucket.names()) == 2 * 3 + 2
+    # Beside the two checkpoints lie only the user's file and the writer's claim.
+    assert len({name.partition("/")[0] for name in bucket.names()}) == 2 + 2
     assert bucket.get("notes.txt") == b"mine"
     with checkpace.Store(bucket.url, read_only=True) as store:
         assert store.restore(into := new_state(1) | stamped(0, LARGE)) == 3

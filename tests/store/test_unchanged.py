@@ -42,7 +42,9 @@ def update(state, part="lora"):
 
 
 def inodes(folder):
-    return {path.stat().st_ino: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+    """Give each file's size. Its time tells it from a deleted file whose inode it has taken."""
+    files = [path.stat() for path in folder.rglob("*") if path.is_file()]
+    return {(file.st_ino, file.st_mtime_ns): file.st_size for file in files}
 
 
 def new_bytes(store, location, step, state):

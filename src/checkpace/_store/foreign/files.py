@@ -8,7 +8,8 @@ import argparse
 import io
 import pickle
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -59,6 +60,25 @@ def _stand_in(name: str) -> Any:
     return _AnyMapping if name.endswith(("defaultdict", ".AttributeDict")) else UnreadObject
 
 
+@contextmanager
+def _without_numpy_globals() -> Iterator[None]:
+    """Hide the NumPy classes that another library has allowed, as they do not fit our stand-ins."""
+    serialization = torch.serialization
+    before = serialization.get_safe_globals()
+    serialization.clear_safe_globals()
+    serialization.add_safe_globals([entry for entry in before if not _is_numpys(entry)])
+    try:
+        yield
+    finally:
+        serialization.add_safe_globals(before)
+
+
+def _is_numpys(entry: Any) -> bool:
+    name = entry[1] if isinstance(entry, tuple) else entry.__module__
+    return str(name).startswith("numpy")
+
+
+@_without_numpy_globals()
 def _load(source: Path | IO[bytes]) -> Any:
     """Load what torch.save wrote, through PyTorch's own restricted unpickler."""
     is_zip = zipfile.is_zipfile(source)
