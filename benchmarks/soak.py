@@ -140,7 +140,7 @@ def run(results):
     logging.getLogger("checkpace").setLevel(logging.ERROR)
     for ranks in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
-            counts = soak(Path(folder), ranks, KILLS)
+            counts = soak(Path(folder), ranks, KILLS, late=KILLS // 2)
         for name, count in counts.items():
             bound = {"at_most": 0} if name in ("torn", "lost", "damaged") else {}
             results.add(f"{KILLS:,} kills, {ranks}-rank job: {name}", count, **bound)

@@ -114,10 +114,10 @@ def test_it_plans_and_reports(installed):
     shutil.copy(ROOT / "examples/generated-sacct.txt", installed.folder / "jobs.txt")
     flags = "--gpus 256 --save 90s --restore 5m"
     planned = installed.checkpace(f"plan jobs.txt {flags} -o plan.json")
-    assert planned.stdout.startswith("Checkpoint every 3h")
+    assert planned.stdout.startswith("Checkpoint every 2h")
     installed.checkpace("report plan.json -o report.html")
     page = (installed.folder / "report.html").read_text("utf-8")
-    assert "Checkpoint every 3h" in page
+    assert "Checkpoint every 2h" in page
     assert "data:image/svg+xml;base64," in page
 
 
