@@ -125,6 +125,9 @@ def test_slurm_requeues_after_a_notice_and_not_after_scancel(tmp_path):
         job = job.stdout.decode().strip()
         for launches, how in enumerate([["--signal=TERM"], []], 1):
             cluster.wait(lambda n=launches: len(records(ledger, "restore")) == n, "a launch")
+            # A notice before the first step would end the job with nothing to save.
+            saves = len(records(ledger, "saved"))
+            cluster.wait(lambda n=saves: len(records(ledger, "saved")) > n, "a save")
             slurm.run("scancel", *how, job)
             cluster.wait(lambda n=launches: len(records(ledger, "end")) == n, "a stop")
         slurm.wait_idle()
