@@ -42,7 +42,7 @@ def job_timeout_s() -> float | None:
     return max(timeouts, default=None)
 
 
-class Group:
+class RankGroup:
     """A few ranks, each connected to all the others. They are numbered from 0 within it.
 
     It is apart from training's group, so their collectives never interleave, and needs no GPU. It
@@ -92,12 +92,12 @@ class Meeting:
     size: int
     timeout: timedelta
 
-    def group(self, name: str, members: Sequence[int]) -> Group:
+    def group(self, name: str, members: Sequence[int]) -> RankGroup:
         """Connect to the other members, which make the same call. A name serves only once."""
         dist = sys.modules["torch.distributed"]
         store, position = dist.PrefixStore(name, self.store), members.index(self.rank)
         try:
-            return Group(dist.ProcessGroupGloo(store, position, len(members), self.timeout))
+            return RankGroup(dist.ProcessGroupGloo(store, position, len(members), self.timeout))
         except RuntimeError as error:
             interface = os.environ.get("GLOO_SOCKET_IFNAME")
             used = f"the interface {interface}" if interface else "the address of its host name"

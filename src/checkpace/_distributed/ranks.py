@@ -70,7 +70,7 @@ class Ranks:
         if self._tree is not None:
             gloo.abandon(self._tree)
 
-    def join_node(self) -> gloo.Group | None:
+    def join_node(self) -> gloo.RankGroup | None:
         """Connect to the other ranks on this node, if there are any. Every rank calls this."""
         members = self.gather_and_scatter(socket.gethostname, _neighbours)
         self._node_groups += 1

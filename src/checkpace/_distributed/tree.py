@@ -72,7 +72,7 @@ class Tree:
             if group:
                 group.hang_up()
 
-    def _join(self, subtree: range) -> gloo.Group:
+    def _join(self, subtree: range) -> gloo.RankGroup:
         """Connect to the group of a subtree's first rank and its children."""
         family = [subtree.start, *(branch.start for branch in branches(subtree))]
         return self.meeting.group(f"under-{subtree.start}", family)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from checkpace._checkpoints.layout import Damaged
-from checkpace._distributed.gloo import Group
+from checkpace._distributed.gloo import RankGroup
 from checkpace._store.copies import BoxFinder
 from checkpace._store.grids import Box
 from checkpace._store.manifest import BLOCK_BYTES, Chunk
@@ -61,7 +61,7 @@ class TensorLoader:
         for file in files:
             self._ranges.setdefault((file, 0), [])
 
-    def load_shared(self, node: Group) -> None:
+    def load_shared(self, node: RankGroup) -> None:
         """Read the blocks that other ranks of this node need too. They all call this together."""
         try:
             rounds = plan_rounds(node, self._ranges)

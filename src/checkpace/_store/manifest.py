@@ -46,7 +46,7 @@ class StoredFile(Struct, frozen=True):
         return -(-self.bytes // BLOCK_BYTES)
 
 
-class Header(NamedTuple):
+class FileHeader(NamedTuple):
     """The start of a safetensors file, which says where in it each tensor lies."""
 
     bytes: Count
@@ -84,7 +84,7 @@ class Table(NamedTuple):
     """The part of a manifest that is known once a save is planned."""
 
     tensors: dict[str, StoredTensor]
-    headers: list[Header]
+    headers: list[FileHeader]
 
 
 class Manifest(Struct, frozen=True, omit_defaults=True):
@@ -102,7 +102,7 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     files: list[StoredFile]
     tensors: dict[str, StoredTensor]
     provenance: Provenance = Provenance()
-    headers: list[Header] = []
+    headers: list[FileHeader] = []
     """If a tensor has a grid, the header of each safetensors file. Those come first in `files`."""
 
 

@@ -24,7 +24,7 @@ from checkpace._distributed.ranks import Ranks
 from checkpace._store import manifest, replicas, shards
 from checkpace._store.copies import BoxFinder, RankSet, add_holders, pieces_held
 from checkpace._store.grids import Box, Cut, Grid
-from checkpace._store.manifest import Chunk, Header, StoredTensor, Table
+from checkpace._store.manifest import Chunk, FileHeader, StoredTensor, Table
 from checkpace._store.shards import Shard, ShardEntry
 from checkpace._store.state.capture import Capture
 from checkpace._store.state.leaves import dtype_name
@@ -91,7 +91,7 @@ class Assignment(NamedTuple):
 class FilePlan(NamedTuple):
     """The files that a run of ranks will write, in rank order."""
 
-    files: list[tuple[Header, list[tuple[str, int, Box]]]]
+    files: list[tuple[FileHeader, list[tuple[str, int, Box]]]]
     """Each file's header, and the key, the start and the box of its chunks that no grid covers."""
     elements: Counter[Form]
     """How much of each sharded tensor is in them."""
@@ -261,7 +261,7 @@ def plan_files(
     files = shards.divide(sorted(entries))
     for file in files:
         chunks = [(e.key, start, listed[e.key]) for e, start in file.places if e.key in listed]
-        plan.files.append((Header(len(file.header), xxh3_64_hexdigest(file.header)), chunks))
+        plan.files.append((FileHeader(len(file.header), xxh3_64_hexdigest(file.header)), chunks))
     return files, plan
 
 

@@ -41,7 +41,7 @@ class Sources(NamedTuple):
     """The one that will be kept beside it, and with which it must share no file."""
 
 
-class Outcome(NamedTuple):
+class ReuseOutcome(NamedTuple):
     """What came of one save's tries."""
 
     bytes: int
@@ -101,8 +101,8 @@ class FileReuse:
         }
         self._reused_bytes, self._damaged = {}, []
 
-    def outcome(self) -> Outcome:
-        return Outcome(sum(self._reused_bytes.values()), self._damaged)
+    def outcome(self) -> ReuseOutcome:
+        return ReuseOutcome(sum(self._reused_bytes.values()), self._damaged)
 
     def store(
         self,
@@ -174,10 +174,10 @@ def _holds(location: Location, path: str, data: memoryview, starts: Iterable[int
     return True
 
 
-def total(outcomes: list[Outcome]) -> Outcome:
+def total(outcomes: list[ReuseOutcome]) -> ReuseOutcome:
     """Add up the ranks' outcomes."""
     damaged = [path for outcome in outcomes for path in outcome.damaged]
-    return Outcome(sum(outcome.bytes for outcome in outcomes), damaged)
+    return ReuseOutcome(sum(outcome.bytes for outcome in outcomes), damaged)
 
 
 def damage_found(url: str, step: int, paths: list[str]) -> Finding:

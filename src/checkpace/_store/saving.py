@@ -200,7 +200,7 @@ class BackgroundSave:
 
     def _count_reused(self, tier: Tier, sources: Sources) -> None:
         """Add up what the ranks did not have to write, and report any damage that they met."""
-        outcome = reuse.Outcome(0, [])
+        outcome = reuse.ReuseOutcome(0, [])
         if sources.names:
             outcome = self.ranks.gather_and_broadcast(tier.reuse.outcome, reuse.total)
         if outcome.damaged:

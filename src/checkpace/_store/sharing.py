@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from checkpace._core.threads import in_parallel
-from checkpace._distributed.gloo import Group
+from checkpace._distributed.gloo import RankGroup
 from checkpace._store.manifest import BLOCK_BYTES
 from checkpace._store.memory import Buffer
 from checkpace._store.reader import Block, CheckpointReader, UseBlock
@@ -28,7 +28,7 @@ class Round(NamedTuple):
     blocks: list[Block]
 
 
-def plan_rounds(node: Group, needed: Collection[Block]) -> list[Round]:
+def plan_rounds(node: RankGroup, needed: Collection[Block]) -> list[Round]:
     """Find the blocks that several of a node's ranks need. They all call this together."""
     if node.rank != 0:
         node.send_bytes(0, msgspec.msgpack.encode(list(needed)))
@@ -64,7 +64,7 @@ def _rounds(needs: Sequence[Collection[Block]]) -> list[Round]:
 class SharedRead:
     """One rank's part in reading the rounds. All the ranks of its node run one together."""
 
-    def __init__(self, node: Group, reader: CheckpointReader, use: UseBlock) -> None:
+    def __init__(self, node: RankGroup, reader: CheckpointReader, use: UseBlock) -> None:
         self._node, self._reader, self._use = node, reader, use
         self._used: set[Block] = set()
         self._errors: list[Exception] = []

@@ -18,7 +18,7 @@ from checkpace._checkpoints import divergence
 from checkpace._store import shards
 from checkpace._store.state import tensors
 from checkpace._store.watching import Weight, scan_weights, weights_in
-from checkpace.integrations._held.files import HeldFile, Piece
+from checkpace.integrations._held.files import FilePiece, HeldFile
 from checkpace.integrations._held.memory import HostMemory
 
 _SAFETENSORS_WRITERS = (
@@ -158,7 +158,7 @@ class _Recorder:
     """Takes the place of PyTorch's archive writer, and keeps the records that it is given."""
 
     def __init__(self, stack: ExitStack) -> None:
-        self.pieces: list[Piece] = []
+        self.pieces: list[FilePiece] = []
         self._stack = stack
 
     def write_record(self, name: str, data: Any, size: int) -> None:
@@ -171,7 +171,7 @@ class _Recorder:
             data = torch.empty(0, dtype=torch.uint8, device=data.device).set_(data)
         else:
             data = b""
-        self.pieces.append(Piece(name, data))
+        self.pieces.append(FilePiece(name, data))
 
 
 @contextmanager
@@ -206,10 +206,10 @@ def _lay_out(named: Any) -> HeldFile | None:
     if len(set(addresses)) < len(addresses) or not all(entry.is_native for entry in entries):
         return None
     shard = shards.lay_out(entries)
-    pieces = [Piece("", shard.header)]
+    pieces = [FilePiece("", shard.header)]
     for entry, _ in shard.places:
         if entry.bytes:
-            pieces.append(Piece(entry.key, tensors.as_bytes(named[entry.key].detach())))
+            pieces.append(FilePiece(entry.key, tensors.as_bytes(named[entry.key].detach())))
     return HeldFile("safetensors", pieces)
 
 

@@ -12,7 +12,7 @@ _PART_BYTES = 4 * 2**20
 """A part is written while its hashing has left it in the processor's cache."""
 
 
-class Piece(NamedTuple):
+class FilePiece(NamedTuple):
     """Some bytes of a file. A tensor here is one row of bytes, and is not empty."""
 
     name: str
@@ -29,7 +29,7 @@ class HeldFile:
     """The records of an archive of `torch.save`, or the header and tensors of safetensors."""
 
     format: Literal["torch", "safetensors"]
-    pieces: list[Piece]
+    pieces: list[FilePiece]
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -39,7 +39,7 @@ class HeldFile:
         """Return the same file with other tensors, given in the order of its own."""
         others = iter(tensors)
         pieces = [
-            Piece(name, next(others) if isinstance(data, Tensor) else data)
+            FilePiece(name, next(others) if isinstance(data, Tensor) else data)
             for name, data in self.pieces
         ]
         return replace(self, pieces=pieces)
