@@ -28,7 +28,7 @@ test-oldest-extras: .venv/bin/uv
 	.ci/oldest extras
 
 quick: .venv/dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not (slow or thorough or long)"
 
 lint: .venv/dev
 	.venv/bin/ruff check
