@@ -161,7 +161,13 @@ class Passes:
         return self._workers.at_start() if self._workers and self.has_persistent_workers else []
 
     def workers_at_end(self) -> list[WorkerState]:
-        return self._workers.at_end() if self._workers and self.has_persistent_workers else []
+        if not (self._workers and self.has_persistent_workers):
+            return []
+        iterator = getattr(workers.unwrap(self.loader), "_iterator", None)
+        # A stream's worker may have ended, and would never make what it was asked for.
+        outstanding: int = getattr(iterator, "_tasks_outstanding", 0)
+        is_cut_short = loaders.is_indexed(self.loader) and outstanding > 0
+        return self._workers.at_end(getattr(iterator, "_send_idx", 0) if is_cut_short else 0)
 
     def workers_after(self, taken: int) -> list[WorkerState]:
         return self._workers.after(taken) if self._workers and self._jumps else []

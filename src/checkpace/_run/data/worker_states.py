@@ -83,14 +83,22 @@ class WorkerStates:
         """Read each worker's state as it was when its part of `taken` batches had been made."""
         return self._read_all(lambda worker: self._share(worker, taken), 0)
 
-    def at_end(self) -> list[WorkerState]:
-        """Read the state with which each worker ended this pass."""
-        found = []
-        for worker in range(self._workers):
-            headers = [self._header(worker, count) for count in range(self._ring)]
-            counts = [count for in_pass, count, _ in headers if in_pass == self._pass.value]
-            found.append(max(counts, default=_AT_START))
-        return self._read_all(found.__getitem__, 0)
+    def at_end(self, asked_for: int = 0) -> list[WorkerState]:
+        """Read the state with which each worker ended this pass.
+
+        If the pass was left early, the workers still make all the batches that were `asked_for`.
+        """
+        deadline = time.monotonic() + _WAIT_S
+        while True:
+            found = [self._batches_made(worker) for worker in range(self._workers)]
+            if not asked_for or sum(found) >= asked_for or time.monotonic() > deadline:
+                return self._read_all(found.__getitem__, 0)
+            time.sleep(0.002)
+
+    def _batches_made(self, worker: int) -> int:
+        headers = [self._header(worker, count) for count in range(self._ring)]
+        counts = [count for in_pass, count, _ in headers if in_pass == self._pass.value]
+        return max(counts, default=_AT_START)
 
     def latest(self) -> list[WorkerState]:
         """Read each worker's last post, of whichever pass. It serves a ring of one slot."""
