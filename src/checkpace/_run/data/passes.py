@@ -1,7 +1,6 @@
 """Open passes over a loader: a new epoch's, or one that begins at a bookmark."""
 
 import copy
-import gc
 import multiprocessing
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from checkpace._pacing import workers
+from checkpace._pacing.process_state import instances_of
 from checkpace._run.data import loaders
 from checkpace._run.data.own_state import Attributes, OwnState
 from checkpace._run.data.position import Bookmark, EarlierEpoch
@@ -220,10 +220,7 @@ def restart_early_workers() -> None:
     """Restart the persistent workers that any loader started before there was a shield for them."""
     if not multiprocessing.active_children():
         return
-    objects = gc.get_objects()
-    # It goes by type, since isinstance would wake every lazy module and proxy.
-    kinds = {kind for kind in set(map(type, objects)) if DataLoader in getattr(kind, "__mro__", ())}
-    for loader in [found for found in objects if type(found) in kinds]:
+    for loader in instances_of(lambda kind: issubclass(kind, DataLoader)):
         if vars(loader).get("persistent_workers") and "_dataloader" not in vars(loader):
             restart_workers(loader)
 
